@@ -1,0 +1,1 @@
+"""Kernel templates and their lowering by TVM. Nothing here knows about graphs."""

@@ -1,0 +1,198 @@
+"""A small writer of TIR loop nests.
+
+The tuned templates state their loops directly. Schedule primitives need loops that divide evenly,
+and would turn every tail and border into a slow path.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tvm import ir, tirx
+
+from .kernel import Stage, stored_as
+
+Expr = ir.Expr
+Index = Expr | int
+
+_UNBOUNDED = 1 << 40
+
+
+def index(value: Index) -> Expr:
+    return tirx.const(value, "int64") if isinstance(value, int) else value
+
+
+def vector_type(dtype: str, lanes: int) -> str:
+    return dtype if lanes == 1 else f"{dtype}x{lanes}"
+
+
+def element_type(value: Expr) -> str:
+    return str(value.ty.dtype).partition("x")[0]
+
+
+def lanes_of(value: Expr) -> int:
+    return int(value.ty.dtype.lanes)
+
+
+def cast(value: Expr, dtype: str) -> Expr:
+    return value.astype(vector_type(dtype, lanes_of(value)))
+
+
+def bitcast(value: Expr, dtype: str) -> Expr:
+    """Reinterpret each lane as another type of the same width."""
+    return tirx.reinterpret(vector_type(dtype, lanes_of(value)), value)
+
+
+def splat(value: Expr, lanes: int) -> Expr:
+    return value if lanes == lanes_of(value) else tirx.Broadcast(value, lanes)
+
+
+def like(value: Expr, number: float) -> Expr:
+    """A constant of the same type as `value`."""
+    return splat(tirx.const(number, element_type(value)), lanes_of(value))
+
+
+def first_lanes(vectors: Sequence[Expr], count: int) -> Expr:
+    """The first `count` lanes of vectors laid end to end."""
+    if len(vectors) == 1 and lanes_of(vectors[0]) == count:
+        return vectors[0]
+    return tirx.Shuffle(list(vectors), list(range(count)))
+
+
+def unravel(flat: Index, shape: Sequence[int]) -> list[Expr]:
+    """The row-major coordinates of a non-negative position."""
+    rest, coordinates = tirx.Cast("uint64", index(flat)), []  # Unsigned division is cheaper.
+    for extent in reversed(shape[1:]):
+        divisor = tirx.const(extent, "uint64")
+        coordinates.append(tirx.truncmod(rest, divisor))
+        rest = tirx.truncdiv(rest, divisor)
+    return [value.astype("int64") for value in [rest, *reversed(coordinates)]] if shape else []
+
+
+def ravel(coordinates: Sequence[Index], shape: Sequence[int]) -> Expr:
+    flat = index(0)
+    for coordinate, extent in zip(coordinates, shape, strict=True):
+        flat = flat * extent + coordinate
+    return flat
+
+
+def ravel_broadcast(coordinates: Sequence[Index], shape: Sequence[int]) -> Expr:
+    """The position in a tensor of `shape` that NumPy broadcasting gives these coordinates."""
+    trailing = coordinates[len(coordinates) - len(shape) :]
+    return ravel([0 if n == 1 else at for at, n in zip(trailing, shape, strict=True)], shape)
+
+
+def within(value: Expr, extent: int) -> Expr:
+    """`0 <= value < extent` in one comparison."""
+    return tirx.Cast("uint64", value) < tirx.const(extent, "uint64")
+
+
+def pointer_type(dtype: str) -> ir.PointerType:
+    return ir.PointerType(ir.PrimType(dtype), "global")
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A flat buffer that promises no alignment."""
+
+    buffer: ir.Var
+
+    def load(self, at: Index, lanes: int = 1) -> Expr:
+        return tirx.BufferLoad(self.buffer, [_span(at, lanes)])
+
+    def address(self, at: Index) -> Expr:
+        """As an integer, since TIR cannot select between pointers."""
+        return tirx.reinterpret("uint64", tirx.address_of(self.load(at)))
+
+
+def _span(at: Index, lanes: int) -> Expr:
+    return index(at) if lanes == 1 else tirx.Ramp(index(at), index(1), lanes)
+
+
+class Builder:
+    """Writes one stage."""
+
+    def __init__(self) -> None:
+        self._params: list[ir.Var] = []
+        self._scopes: list[list[tirx.Stmt]] = [[]]
+        self._fault = tirx.Var("fault", pointer_type("int32"))
+        self.begin, self.end = tirx.Var("begin", "int64"), tirx.Var("end", "int64")
+
+    def emit(self, statement: tirx.Stmt) -> None:
+        self._scopes[-1].append(statement)
+
+    def pointer(self, dtype: str) -> ir.Var:
+        """Add a parameter."""
+        self._params.append(tirx.Var(f"p{len(self._params)}", pointer_type(dtype)))
+        return self._params[-1]
+
+    def argument(self, dtype: str) -> Memory:
+        """Add a parameter and view what it points to."""
+        return self.view(self.pointer(stored_as(dtype)), dtype)
+
+    def view(self, address: Expr, dtype: str) -> Memory:
+        if not isinstance(address.ty, ir.PointerType):
+            address = tirx.reinterpret(pointer_type(stored_as(dtype)), address)
+        buffer = tirx.decl_buffer((index(_UNBOUNDED),), stored_as(dtype), layout=None)
+        self.emit(tirx.DeclBuffer(buffer, data=address))
+        return Memory(buffer)
+
+    def register(self, initial: Expr) -> Memory:
+        """A mutable value at position 0, which LLVM keeps in a register."""
+        buffer = tirx.decl_buffer((1,), str(initial.ty.dtype), scope="local", layout=None)
+        self.emit(tirx.AllocBuffer(buffer))
+        self.assign(Memory(buffer), initial)
+        return Memory(buffer)
+
+    def assign(self, register: Memory, value: Expr) -> None:
+        self.emit(tirx.BufferStore(register.buffer, value, [index(0)]))
+
+    def store(self, memory: Memory, at: Index, value: Expr) -> None:
+        self.emit(tirx.BufferStore(memory.buffer, value, [_span(at, lanes_of(value))]))
+
+    def let(self, value: Index) -> Expr:
+        value = index(value)
+        if isinstance(value, tirx.IntImm | ir.Var):
+            return value
+        var = tirx.Var("v", value.ty)
+        self.emit(tirx.Bind(var, value))
+        return var
+
+    def prefetch(self, address: Expr) -> None:
+        """Start moving a cache line to L2. Any address is safe."""
+        read, locality, data = (tirx.const(n, "int32") for n in (0, 2, 1))
+        pointer = tirx.reinterpret("handle", address)
+        call = tirx.call_llvm_intrin("void", "llvm.prefetch", pointer, read, locality, data)
+        self.emit(tirx.Evaluate(call))
+
+    def fail(self) -> None:
+        self.store(self.view(self._fault, "int32"), 0, tirx.const(1, "int32"))
+
+    @contextmanager
+    def loop(self, start: Index, stop: Index) -> Iterator[Expr]:
+        if isinstance(start, int) and isinstance(stop, int) and stop - start == 1:
+            yield index(start)
+            return
+        var = tirx.Var("i", "int64")
+        self._scopes.append([])
+        yield var
+        body = self._close()
+        self.emit(tirx.For(var, index(start), index(stop) - start, tirx.ForKind.SERIAL, body))
+
+    @contextmanager
+    def when(self, condition: Expr | bool) -> Iterator[None]:
+        if condition is True:
+            yield
+            return
+        self._scopes.append([])
+        yield
+        body = self._close()
+        self.emit(tirx.IfThenElse(condition, body, None))
+
+    def finish(self, tasks: int) -> Stage:
+        params = [*self._params, self._fault, self.begin, self.end]
+        return Stage(tirx.PrimFunc(params, self._close(), ir.PrimType("int32")), tasks)
+
+    def _close(self) -> tirx.Stmt:
+        statements = self._scopes.pop() or [tirx.Evaluate(0)]
+        return statements[0] if len(statements) == 1 else tirx.SeqStmt(statements)

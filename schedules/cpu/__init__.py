@@ -1,0 +1,1 @@
+"""CPU templates, shared by every instruction set in `instructions`."""

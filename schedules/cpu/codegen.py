@@ -1,0 +1,28 @@
+"""From stages to an object file, through TVM's LLVM back end."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import tvm
+from tvm import ir, tirx
+
+from .. import elementwise
+from ..kernel import Stage
+from .instructions import VectorUnit
+
+
+def write_object(
+    stages: Mapping[str, Stage], unit: VectorUnit, llvm_target: Mapping[str, object], path: Path
+) -> None:
+    """Each stage becomes a plain C function of its name, which needs no TVM runtime."""
+    target = tvm.target.Target({"kind": "llvm", **llvm_target})
+    functions, helpers = {}, unit.llvm_helpers
+    for name, stage in stages.items():
+        body = elementwise.expand(stage.func.body, unit.native)
+        if helpers:
+            body = tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(helpers), body)
+            helpers = ""  # Once for the module.
+        attributes = {"global_symbol": name, "target": target, "tirx.noalias": True}
+        functions[name] = stage.func.with_body(body).with_attr(attributes)
+    module = tirx.transform.LowerIntrin()(tvm.IRModule(functions))
+    tvm.get_global_func("target.build.llvm")(module, target).write_to_file(str(path))

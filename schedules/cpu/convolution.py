@@ -1,0 +1,159 @@
+"""Channels-last convolution as an implicit matrix product. No window makes it a plain one."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from ..builder import Builder, Expr, Memory, index, ravel, unravel, within
+from ..epilogue import Epilogue, EpilogueWriter
+from ..kernel import Kernel, Stage, Tensor, stored_as
+from ..window import Window
+from .cost import choose_knobs
+from .instructions import Dot, VectorUnit
+from .tiling import Accumulators, Knobs, Product, Tile, TileGrid, Weights, ceil_div
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """Its operands are the source, the packed weights, the padding row, then the epilogue's."""
+
+    source: Tensor
+    dot: Dot
+    window: Window
+    groups: int
+    epilogue: Epilogue
+
+    @property
+    def channels(self) -> int:
+        """That one group reads."""
+        return self.source.shape[-1] // self.groups
+
+    @property
+    def padded_axes(self) -> list[int]:
+        source, output = self.source.shape[1:], self.epilogue.output.shape[1:]
+        axes = range(len(self.window.size))
+        return [axis for axis in axes if self.window.overhangs(axis, source[axis], output[axis])]
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.window.taps == 1 and set(self.window.strides) <= {1} and not self.padded_axes
+
+    @property
+    def taps_per_run(self) -> int:
+        """Taps whose activations are adjacent in memory are reduced as one run."""
+        last = len(self.window.size) - 1
+        adjacent = last >= 0 and self.groups == 1 and self.window.dilations[last] == 1
+        return self.window.size[last] if adjacent and last not in self.padded_axes else 1
+
+    @property
+    def run_length(self) -> int:
+        return self.taps_per_run * self.channels
+
+
+def pack_weights(weights: np.ndarray, spec: Convolution, unit: VectorUnit) -> np.ndarray:
+    """From [filters, *window, channels] to [group, vector, run, step, lane, depth]."""
+    depth, length = spec.dot.depth, spec.run_length
+    runs = weights.reshape(spec.groups, len(weights) // spec.groups, -1, length)
+    runs = np.pad(runs, [(0, 0), (0, -runs.shape[1] % unit.lanes), (0, 0), (0, -length % depth)])
+    blocks = runs.reshape(
+        spec.groups, -1, unit.lanes, runs.shape[2], ceil_div(length, depth), depth
+    )
+    return np.ascontiguousarray(blocks.transpose(0, 1, 3, 4, 2, 5))
+
+
+def padding_row(spec: Convolution, zero_point: int) -> np.ndarray:
+    """What a tap that falls outside the source reads."""
+    dtype = stored_as(spec.source.dtype)
+    return np.full(spec.run_length if spec.padded_axes else 1, zero_point, dtype)
+
+
+def convolution(spec: Convolution, unit: VectorUnit) -> Kernel:
+    dot, output = spec.dot, spec.epilogue.output
+    product = Product(
+        rows=math.prod(output.shape[:-1]),
+        columns=output.shape[-1] // spec.groups,
+        reduction=spec.window.taps * spec.channels,
+        groups=spec.groups,
+        scattered_rows=not spec.is_pointwise,
+    )
+    pixels_per_row = math.prod(map(min, spec.window.size, spec.window.strides))
+    row_bytes = Tensor((pixels_per_row, spec.source.shape[-1]), spec.source.dtype).nbytes
+    knobs = choose_knobs(product, dot, unit, row_bytes)
+    name = "conv" if spec.window.size else "matmul"
+    label = f"{name} {knobs.rows}x{knobs.vectors * unit.lanes} {dot.name}"
+    stage = _Template(spec, product, knobs, unit).stage()
+    return Kernel(label, (stage,))
+
+
+class _Template:
+    def __init__(self, spec: Convolution, product: Product, knobs: Knobs, unit: VectorUnit) -> None:
+        self.spec, self.product, self.knobs, self.unit = spec, product, knobs, unit
+        self.builder, self.dot = Builder(), spec.dot
+        self.source = self.builder.argument(spec.source.dtype)
+        self.weights = self.builder.argument(self.dot.weight)
+        self.padding = self.builder.argument(spec.source.dtype)
+        self.writer = EpilogueWriter(self.builder, spec.epilogue)
+        self.runs = spec.window.taps // spec.taps_per_run
+        self.steps = ceil_div(spec.run_length, self.dot.depth)
+        self.step_size = unit.lanes * self.dot.depth
+        self.vector_size = self.runs * self.steps * self.step_size
+
+    def stage(self) -> Stage:
+        grid = TileGrid(self.product, self.knobs, self.unit)
+        for tile in grid.visit(self.builder):
+            self._compute(tile)
+        return self.builder.finish(grid.tasks)
+
+    def _compute(self, tile: Tile) -> None:
+        builder, lanes = self.builder, self.unit.lanes
+        sums = Accumulators(builder, tile, self.dot, lanes)
+        vector = tile.group * ceil_div(self.product.columns, lanes) + tirx.truncdiv(
+            tile.column, lanes
+        )
+        block = builder.let(vector * self.vector_size)
+        origins = [self._origin(tile.row + offset, tile.group) for offset in range(tile.rows)]
+        with builder.loop(0, self.runs) as run:
+            start = builder.let(block + run * (self.steps * self.step_size))
+            weights = Weights(self.weights, start, self.step_size, self.vector_size)
+            prefetch = self._prefetch(block, tile, run) if self.knobs.prefetch else None
+            rows = self._rows(origins, run)
+            sums.add(rows, weights, self.spec.run_length, self.knobs.unroll, prefetch)
+        sums.finish(self.writer, tile.group * self.product.columns + tile.column)
+
+    def _origin(self, row: Expr, group: Expr) -> tuple[Expr, list[Expr]]:
+        """The offset and the spatial coordinates of an output pixel's first tap."""
+        spec, window, let = self.spec, self.spec.window, self.builder.let
+        if spec.is_pointwise:
+            return row * spec.source.shape[-1] + group * spec.channels, []
+        image, *pixel = unravel(row, spec.epilogue.output.shape[:-1])
+        corner = [
+            let(at * stride - before)
+            for at, stride, before in zip(pixel, window.strides, window.before, strict=True)
+        ]
+        return let(ravel([image, *corner, group * spec.channels], spec.source.shape)), corner
+
+    def _rows(self, origins: list[tuple[Expr, list[Expr]]], run: Expr) -> list[Memory]:
+        spec, builder = self.spec, self.builder
+        extents = spec.source.shape[1 : 1 + len(spec.window.size)]
+        tap = unravel(run * spec.taps_per_run, spec.window.size)
+        reach = [
+            builder.let(at * step) for at, step in zip(tap, spec.window.dilations, strict=True)
+        ]
+        shift = builder.let(ravel(reach, extents) * spec.source.shape[-1])
+        rows = []
+        for offset, corner in origins:
+            address = self.source.address(offset + shift)
+            if inside := [within(corner[a] + reach[a], extents[a]) for a in spec.padded_axes]:
+                address = tirx.Select(tirx.all(*inside), address, self.padding.address(0))
+            rows.append(builder.view(address, self.dot.activation))
+        return rows
+
+    def _prefetch(self, block: Expr, tile: Tile, run: Expr) -> tuple[Expr, int]:
+        """Each tile of a chunk fetches its share of the next block, which is often not in cache."""
+        step_bytes = Tensor((self.knobs.vectors, self.step_size), self.dot.weight).nbytes
+        stride = ceil_div(step_bytes, self.knobs.chunk)
+        done = (tile.place_in_chunk * self.runs + run) * index(self.steps * stride)
+        following = self.weights.address(block + self.knobs.vectors * self.vector_size)
+        return self.builder.let(following + done.astype("uint64")), stride

@@ -1,0 +1,75 @@
+"""Kernels that only move runs of bytes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from tvm import tirx
+
+from ..builder import Builder, Index, Memory, index, unravel, within
+from ..kernel import Kernel
+from .instructions import VectorUnit
+from .tiling import ceil_div
+
+_TASK_BYTES = 16384
+
+
+def concatenate(rows: int, row_bytes: Sequence[int], unit: VectorUnit) -> Kernel:
+    """Each output row is the same row of every operand, end to end."""
+    builder, total = Builder(), sum(row_bytes)
+    sources = [builder.argument("uint8") for _ in row_bytes]
+    output = builder.argument("uint8")
+    starts = np.cumsum([0, *row_bytes]).tolist()
+    # A long row, as when the first axis is joined, is split so that threads can share it.
+    parts = ceil_div(max(row_bytes), _TASK_BYTES)
+    with builder.loop(builder.begin, builder.end) as task:
+        row, part = map(builder.let, unravel(task, (rows, parts)))
+        for source, length, start in zip(sources, row_bytes, starts, strict=False):
+            whole, rest = divmod(length, _TASK_BYTES)
+            read, written = (
+                row * length + part * _TASK_BYTES,
+                row * total + start + part * _TASK_BYTES,
+            )
+            for size, condition in (
+                (whole and _TASK_BYTES, part < whole),
+                (rest, tirx.EQ(part, index(whole))),
+            ):
+                if size:
+                    with builder.when(condition):
+                        _copy(builder, source, read, output, written, size, unit)
+    return Kernel("concat", (builder.finish(rows * parts),))
+
+
+def gather(
+    outer: int, extent: int, row_bytes: int, count: int, index_dtype: str, unit: VectorUnit
+) -> Kernel:
+    """Picks `count` rows of `extent`, in each of `outer` blocks. Negative indices count back."""
+    builder = Builder()
+    table, indices = builder.argument("uint8"), builder.argument(index_dtype)
+    output = builder.argument("uint8")
+    with builder.loop(builder.begin, builder.end) as task:
+        block, position = unravel(task, (outer, count))
+        given = builder.let(indices.load(position).astype("int64"))
+        row = builder.let(tirx.Select(given < 0, given + extent, given))
+        with builder.when(within(row, extent)):
+            start = (block * extent + row) * row_bytes
+            _copy(builder, table, start, output, task * row_bytes, row_bytes, unit)
+        with builder.when(tirx.Not(within(row, extent))):
+            builder.fail()
+    return Kernel("gather", (builder.finish(outer * count),))
+
+
+def _copy(
+    builder: Builder,
+    source: Memory,
+    read: Index,
+    output: Memory,
+    written: Index,
+    size: int,
+    unit: VectorUnit,
+) -> None:
+    width = 4 * unit.lanes
+    vectors, rest = divmod(size, width)
+    with builder.loop(0, vectors) as at:
+        builder.store(output, written + at * width, source.load(read + at * width, width))
+    if rest:
+        builder.store(output, written + vectors * width, source.load(read + vectors * width, rest))

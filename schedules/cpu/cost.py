@@ -1,0 +1,55 @@
+"""The cost rule that picks a tile's knobs without measuring."""
+
+import numpy as np
+
+from ..kernel import stored_as
+from .instructions import Dot, VectorUnit
+from .tiling import Knobs, Product, ceil_div, row_tiles
+
+_CACHE_LINE = 64
+_LOADS_PER_CYCLE = 2
+_MOST_VECTORS = 8
+_MOST_ROWS, _MOST_SCATTERED_ROWS = 12, 8
+# What a load adds even where the ports have room for it, in cycles. Weights come from L2.
+_ACTIVATION_LOAD, _WEIGHT_LOAD = 0.05, 0.15
+
+
+def choose_knobs(product: Product, dot: Dot, unit: VectorUnit, row_bytes: int) -> Knobs:
+    """`row_bytes` is how much of the source each further row brings into the cache."""
+    most_rows = min(product.rows, _MOST_SCATTERED_ROWS if product.scattered_rows else _MOST_ROWS)
+    all_vectors = ceil_div(product.columns, unit.lanes)
+    tiles = [
+        (rows, vectors)
+        for rows in range(1, most_rows + 1)
+        for vectors in range(1, min(_MOST_VECTORS, all_vectors) + 1)
+        if rows * vectors + vectors + 1 + dot.temporaries <= unit.registers
+    ]
+    rows, vectors = min(tiles, key=lambda tile: _cycles(product.rows, all_vectors, *tile, dot))
+
+    weight_size = np.dtype(stored_as(dot.weight)).itemsize
+    weight_bytes = product.groups * product.columns * product.reduction * weight_size
+    count = ceil_div(product.rows, rows)
+    budget = unit.cache_bytes // 2
+    if weight_bytes <= budget:
+        chunk = 1  # The weights stay in L2, so each row tile is finished while it is in L1.
+    else:
+        chunk = ceil_div(count, ceil_div(count, max(budget // (row_bytes * rows), 4)))
+    unroll = max(1, _CACHE_LINE // (unit.lanes * dot.depth * weight_size))
+    return Knobs(rows, vectors, chunk, unroll, prefetch=chunk >= max(2, vectors))
+
+
+def _cycles(all_rows: int, all_vectors: int, rows: int, vectors: int, dot: Dot) -> float:
+    """For one step of the reduction, over the whole output."""
+    count, height, tall = row_tiles(all_rows, rows)
+    full, rest = divmod(all_vectors, vectors)
+    return sum(
+        down * across * _step_cycles(m, n, dot)
+        for m, down in ((height, tall), (height - 1, count - tall))
+        for n, across in ((vectors, full), (rest, bool(rest)))
+    )
+
+
+def _step_cycles(rows: int, vectors: int, dot: Dot) -> float:
+    arithmetic = max(rows * vectors * dot.interval, dot.latency + 1)
+    loads = (rows + vectors) / _LOADS_PER_CYCLE
+    return max(arithmetic, loads) + rows * _ACTIVATION_LOAD + vectors * _WEIGHT_LOAD

@@ -1,0 +1,48 @@
+"""The fp32 product of two tensors that are both known only at run time.
+
+A constant right-hand side is packed ahead of time and goes through `convolution` instead.
+"""
+
+import math
+from dataclasses import dataclass
+
+from ..builder import Builder, ravel_broadcast, unravel
+from ..epilogue import Epilogue, EpilogueWriter
+from ..kernel import Kernel, Tensor
+from .cost import choose_knobs
+from .instructions import VectorUnit
+from .tiling import Accumulators, Product, TileGrid, Weights
+
+
+@dataclass(frozen=True)
+class BatchedMatmul:
+    """Its operands are the left side, the right side, then the epilogue's."""
+
+    left: Tensor
+    right: Tensor
+    epilogue: Epilogue
+
+
+def batched_matmul(spec: BatchedMatmul, unit: VectorUnit) -> Kernel:
+    *batch_shape, rows, columns = spec.epilogue.output.shape
+    dot, length = unit.dots["float32"], spec.left.shape[-1]
+    product = Product(rows, columns, length, batches=math.prod(batch_shape))
+    knobs = choose_knobs(product, dot, unit, row_bytes=4 * length)
+    builder, grid = Builder(), TileGrid(product, knobs, unit)
+    left, right = builder.argument("float32"), builder.argument("float32")
+    writer = EpilogueWriter(builder, spec.epilogue)
+    for tile in grid.visit(builder):
+        batch = unravel(tile.batch, batch_shape)
+        first_row = tile.row + (ravel_broadcast(batch, spec.left.shape[:-2]) - tile.batch) * rows
+        addresses = [left.address((first_row + offset) * length) for offset in range(tile.rows)]
+        start = ravel_broadcast(batch, spec.right.shape[:-2]) * (length * columns) + tile.column
+        sums = Accumulators(builder, tile, dot, unit.lanes)
+        sums.add(
+            [builder.view(address, "float32") for address in addresses],
+            Weights(right, builder.let(start), columns, unit.lanes),
+            length,
+            knobs.unroll,
+        )
+        sums.finish(writer, tile.column)
+    label = f"batched matmul {knobs.rows}x{knobs.vectors * unit.lanes} {dot.name}"
+    return Kernel(label, (builder.finish(grid.tasks),))

@@ -1,0 +1,162 @@
+"""The register tile that convolution and matrix product share, and the order of its visits."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from ..builder import Builder, Expr, Index, Memory, first_lanes, index, splat, unravel
+from ..epilogue import EpilogueWriter
+from ..kernel import stored_as
+from .instructions import Dot, VectorUnit
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+@dataclass(frozen=True)
+class Product:
+    """`batches` x `groups` products of a rows x reduction matrix and a reduction x columns one."""
+
+    rows: int
+    columns: int
+    reduction: int
+    groups: int = 1
+    batches: int = 1
+    # Each row has an address of its own, which takes a scalar register.
+    scattered_rows: bool = False
+
+
+@dataclass(frozen=True)
+class Knobs:
+    rows: int  # of a tile
+    vectors: int  # across a tile
+    chunk: int  # row tiles that use one block of weights before the next block is touched
+    unroll: int
+    prefetch: bool
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Where a tile lies is known at run time, and its size now."""
+
+    batch: Expr
+    row: Expr  # counted across batches
+    rows: int
+    group: Expr
+    column: Expr  # within the group
+    columns: int
+    place_in_chunk: Expr
+
+
+def row_tiles(rows: int, tile_rows: int) -> tuple[int, int, int]:
+    """Even tiles: their count, their greatest height, and how many are not one row shorter."""
+    count = ceil_div(rows, tile_rows)
+    height = ceil_div(rows, count)
+    return count, height, rows - count * (height - 1)
+
+
+class TileGrid:
+    """Numbers the tiles so that neighbouring tasks share what is in the cache."""
+
+    def __init__(self, product: Product, knobs: Knobs, unit: VectorUnit) -> None:
+        self._product, self._chunk, self._width = product, knobs.chunk, knobs.vectors * unit.lanes
+        self._count, self._height, self._tall = row_tiles(product.rows, knobs.rows)
+        self._blocks = ceil_div(product.columns, self._width)
+        chunks = ceil_div(self._count, knobs.chunk)
+        self._shape = (product.batches, chunks, product.groups, self._blocks, knobs.chunk)
+        self.tasks = int(np.prod(self._shape))
+
+    def visit(self, builder: Builder) -> Iterator[Tile]:
+        """Open the task loop, and yield once in the branch for each size of tile."""
+        product, count, tall = self._product, self._count, self._tall
+        with builder.loop(builder.begin, builder.end) as task:
+            batch, chunk, group, block, place = map(builder.let, unravel(task, self._shape))
+            number = builder.let(chunk * self._chunk + place)
+            shortened = tirx.max(number - tall, index(0)) if tall < count else 0
+            row = builder.let(batch * product.rows + number * self._height - shortened)
+            column = builder.let(block * self._width)
+            heights = [(self._height, number < tall)]
+            if tall < count:
+                heights.append((self._height - 1, tirx.all(number >= tall, number < count)))
+            full, rest = divmod(product.columns, self._width)
+            widths = [(self._width, block < full)] * bool(full) + [(rest, block >= full)] * bool(
+                rest
+            )
+            for rows, row_condition in heights:
+                for columns, column_condition in widths:
+                    with builder.when(tirx.all(row_condition, column_condition)):
+                        yield Tile(batch, row, rows, group, column, columns, place)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Where the weights for one step of the reduction lie."""
+
+    memory: Memory
+    start: Expr
+    step_stride: int
+    vector_stride: int
+
+
+class Accumulators:
+    """A tile's sums, held in registers."""
+
+    def __init__(self, builder: Builder, tile: Tile, dot: Dot, lanes: int) -> None:
+        self._builder, self._tile, self._dot, self._lanes = builder, tile, dot, lanes
+        zero = splat(tirx.const(0, dot.accumulator), lanes)
+        vectors = range(ceil_div(tile.columns, lanes))
+        self._sums = [[builder.register(zero) for _ in vectors] for _ in range(tile.rows)]
+
+    def add(
+        self,
+        rows: Sequence[Memory],
+        weights: Weights,
+        length: int,
+        unroll: int,
+        prefetch: tuple[Expr, int] | None = None,
+    ) -> None:
+        """Add the products over `length` adjacent activations of each row.
+
+        `prefetch` is an address and how many bytes it advances with each step.
+        """
+        steps, partial = divmod(length, self._dot.depth)
+        if steps >= unroll:
+            with self._builder.loop(0, steps // unroll) as outer:
+                if prefetch:
+                    address, stride = prefetch
+                    self._builder.prefetch(address + (outer * (unroll * stride)).astype("uint64"))
+                for inner in range(unroll):
+                    self._step(rows, weights, outer * unroll + inner, self._dot.depth)
+        for step in range(steps - steps % unroll, steps):
+            self._step(rows, weights, step, self._dot.depth)
+        if partial:
+            self._step(rows, weights, steps, partial)
+
+    def finish(self, writer: EpilogueWriter, column: Expr) -> None:
+        for offset, sums in enumerate(self._sums):
+            row = first_lanes([total.load(0) for total in sums], self._tile.columns)
+            writer.write(self._tile.row + offset, column, row)
+
+    def _step(self, rows: Sequence[Memory], weights: Weights, step: Index, valid: int) -> None:
+        builder, dot = self._builder, self._dot
+        start = weights.start + step * weights.step_stride
+        loaded = [
+            builder.let(
+                weights.memory.load(start + v * weights.vector_stride, self._lanes * dot.depth)
+            )
+            for v in range(len(self._sums[0]))
+        ]
+        for memory, sums in zip(rows, self._sums, strict=True):
+            word = memory.load(step * dot.depth, dot.depth)
+            if dot.depth > 1:
+                word = tirx.reinterpret("int32", word)
+            if valid < dot.depth and dot.accumulator == "float32":
+                # What follows the run meets a zero weight, but may be a NaN.
+                bits = 8 * np.dtype(stored_as(dot.activation)).itemsize * valid
+                word = word & tirx.const((1 << bits) - 1, "int32")
+            x = builder.let(splat(word, self._lanes))
+            for total, w in zip(sums, loaded, strict=True):
+                builder.assign(total, dot.apply(total.load(0), x, w))

@@ -1,0 +1,88 @@
+"""Branch-free float32 functions that vectorize. Their absolute or relative error is under 1e-6."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from tvm import tirx
+
+from .builder import Expr, bitcast, like
+
+Let = Callable[[Expr], Expr]
+
+# Floats near this one are a whole unit apart, so adding it rounds to an integer.
+ROUNDER = 1.5 * 2**23
+_LN2_HIGH = 355 / 512  # Few enough bits that its product with an exponent is exact.
+_EXP_UNDERFLOW, _EXP_OVERFLOW = -87.3, 89.0
+# Abramowitz and Stegun, formula 7.1.26.
+_ERFC_P = 0.3275911
+_ERFC_TERMS = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+_ERF_SERIES = [
+    2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(6)
+]
+_TANH_SERIES = (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835)
+
+
+def clamp(x: Expr, low: float, high: float) -> Expr:
+    """Keeps NaN."""
+    return tirx.Min(like(x, high), tirx.Max(like(x, low), x))
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    total = like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + like(x, coefficient)
+    return total
+
+
+def _with_sign_of(x: Expr, magnitude: Expr) -> Expr:
+    return tirx.Select(x < like(x, 0), like(x, 0) - magnitude, magnitude)
+
+
+def exp(let: Let, x: Expr) -> Expr:
+    bounded = let(clamp(x, _EXP_UNDERFLOW, _EXP_OVERFLOW))
+    shifted = let(bounded * like(x, 1 / math.log(2)) + like(x, ROUNDER))
+    whole = let(shifted - like(x, ROUNDER))
+    rest = let(bounded - whole * like(x, _LN2_HIGH) - whole * like(x, math.log(2) - _LN2_HIGH))
+    result = _polynomial(rest, [1 / math.factorial(n) for n in range(8)])
+    # Scaling in two halves reaches the largest floats, and infinity.
+    exponent = let(bitcast(shifted, "int32") - bitcast(like(x, ROUNDER), "int32"))
+    half = let(exponent >> like(exponent, 1))
+    for part in (half, exponent - half):
+        result = result * bitcast((part + like(part, 127)) << like(part, 23), "float32")
+    return tirx.Select(x < like(x, _EXP_UNDERFLOW), like(x, 0), result)
+
+
+def sigmoid(let: Let, x: Expr) -> Expr:
+    return like(x, 1) / (like(x, 1) + exp(let, let(like(x, 0) - x)))
+
+
+def tanh(let: Let, x: Expr) -> Expr:
+    size = let(tirx.abs(x))
+    far = let(like(x, 1) - like(x, 2) / (exp(let, let(size + size)) + like(x, 1)))
+    near = x * _polynomial(let(x * x), _TANH_SERIES)
+    return tirx.Select(size < like(x, 0.3), near, _with_sign_of(x, far))
+
+
+def _erfc_of_positive(let: Let, x: Expr) -> Expr:
+    t = let(like(x, 1) / (x * like(x, _ERFC_P) + like(x, 1)))
+    return t * _polynomial(t, _ERFC_TERMS) * exp(let, let(like(x, 0) - x * x))
+
+
+def erf(let: Let, x: Expr) -> Expr:
+    size = let(tirx.abs(x))
+    far = let(like(x, 1) - _erfc_of_positive(let, size))
+    near = x * _polynomial(let(x * x), _ERF_SERIES)
+    return tirx.Select(size < like(x, 0.5), near, _with_sign_of(x, far))
+
+
+def gelu(let: Let, x: Expr) -> Expr:
+    tail = let(_erfc_of_positive(let, let(tirx.abs(x) * like(x, math.sqrt(0.5)))) * like(x, 0.5))
+    return x * tirx.Select(x < like(x, 0), tail, like(x, 1) - tail)
+
+
+def softplus(let: Let, x: Expr) -> Expr:
+    # log(1 + t) = 2 atanh(t / (2 + t)), whose series is short for t up to 1.
+    t = let(exp(let, let(like(x, 0) - tirx.abs(x))))
+    s = let(t / (t + like(x, 2)))
+    log1p = s * _polynomial(let(s * s), [2 / (2 * n + 1) for n in range(7)])
+    return tirx.Max(like(x, 0), x) + log1p

@@ -1,0 +1,171 @@
+"""Streams samples from every form that data comes in. Nothing is unpickled."""
+
+import math
+import os
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .errors import Error, quoted, shape_text
+from .runtime.tensors import TensorInfo, as_input, check_names
+
+Sample = dict[str, np.ndarray]
+Data = str | os.PathLike[str] | Mapping[str, ArrayLike] | Iterable[Mapping[str, ArrayLike]]
+
+LABEL = "label"
+_ARRAY_SUFFIXES = (".npy", ".npz")
+
+
+def samples(data: Data, inputs: Sequence[TensorInfo]) -> Iterator[Sample]:
+    """Each sample has exactly the inputs' names, types and shapes."""
+    is_empty = True
+    for subject, arrays in _sources(data, inputs):
+        for sample in _cut(subject, arrays, inputs):
+            is_empty = False
+            yield sample
+    if is_empty:
+        where = f" in {os.fspath(data)!r}" if isinstance(data, str | os.PathLike) else ""
+        raise Error(f"There are no samples{where}. Give at least one.")
+
+
+class _ArrayStream:
+    """An array in a file, read a few rows at a time."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        major, _ = np.lib.format.read_magic(file)
+        read_header = (
+            np.lib.format.read_array_header_1_0
+            if major == 1
+            else np.lib.format.read_array_header_2_0
+        )
+        self.shape, is_fortran, self._dtype = read_header(file)
+        self._file = file
+        if self._dtype.hasobject:
+            raise ValueError("it holds Python objects, not numbers")
+        self._whole = self._read(self.shape[::-1]).T if is_fortran or not self.shape else None
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        """Rows must be asked for in order."""
+        if self._whole is not None:
+            return self._whole[rows] if self.shape else self._whole
+        return self._read((len(range(self.shape[0])[rows]), *self.shape[1:]))
+
+    def _read(self, shape: tuple[int, ...]) -> np.ndarray:
+        data = self._file.read(math.prod(shape) * self._dtype.itemsize)
+        return np.frombuffer(data, self._dtype).reshape(shape)
+
+
+_Arrays = Mapping[str, np.ndarray | _ArrayStream]
+_DAMAGE = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error)
+
+
+def _sources(data: Data, inputs: Sequence[TensorInfo]) -> Iterator[tuple[str, _Arrays]]:
+    if isinstance(data, str | os.PathLike):
+        for path in _array_files(Path(data)):
+            with ExitStack() as stack:
+                yield repr(str(path)), _open_arrays(path, inputs, stack)
+        return
+    by_name = {tensor.name: tensor for tensor in inputs}
+    is_one = isinstance(data, Mapping | np.ndarray) or not isinstance(data, Iterable)
+    for number, item in enumerate([data] if is_one else data):
+        if not isinstance(item, Mapping):
+            raise Error(
+                f"Sample {number} must be {{input name: array}}, not {type(item).__name__}."
+            )
+        yield (
+            f"Sample {number}",
+            {k: as_input(v, by_name[k]) if k in by_name else v for k, v in item.items()},
+        )
+
+
+def _array_files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    files = [file for file in sorted(path.iterdir()) if not file.name.startswith(".")]
+    return [file for file in files if file.suffix.lower() in _ARRAY_SUFFIXES]
+
+
+def _open_arrays(path: Path, inputs: Sequence[TensorInfo], stack: ExitStack) -> _Arrays:
+    names = [tensor.name for tensor in inputs]
+    try:
+        if zipfile.is_zipfile(path):
+            archive = stack.enter_context(zipfile.ZipFile(path))
+            files = {
+                n.removesuffix(".npy"): n
+                for n in archive.namelist()
+                if n.removesuffix(".npy") != LABEL or LABEL in names
+            }
+            arrays = {
+                k: _ArrayStream(stack.enter_context(archive.open(n))) for k, n in files.items()
+            }
+        else:
+            arrays = {"arr_0": _ArrayStream(stack.enter_context(path.open("rb")))}
+    except _DAMAGE as error:
+        raise _unreadable(repr(str(path)), error) from None
+    if list(arrays) != ["arr_0"] or names == ["arr_0"]:  # What NumPy calls an unnamed array.
+        return arrays
+    if len(names) != 1:
+        raise Error(
+            f"{str(path)!r} has one unnamed array. Save an .npz with the arrays {quoted(names)}."
+        )
+    return {names[0]: arrays["arr_0"]}
+
+
+def _unreadable(subject: str, error: Exception) -> Error:
+    cause = getattr(error, "strerror", None) or error
+    return Error(
+        f"Cannot read {subject}: {cause}. Give a whole .npz or .npy file, or a folder of them."
+    )
+
+
+def _cut(subject: str, arrays: _Arrays, inputs: Sequence[TensorInfo]) -> Iterator[Sample]:
+    names = {tensor.name for tensor in inputs}
+    check_names([name for name in arrays if name != LABEL or name in names], inputs, subject)
+    cuts = {
+        tensor.name: _rows_and_count(subject, arrays[tensor.name].shape, tensor)
+        for tensor in inputs
+    }
+    counts = {count for _, count in cuts.values()}
+    if len(counts) > 1:
+        listed = ", ".join(f"{count} of {name!r}" for name, (_, count) in cuts.items())
+        raise Error(f"{subject} has {listed}. Give every input the same number of samples.")
+    for at in range(max(counts, default=1)):
+        sample = {}
+        for tensor in inputs:
+            array, rows = arrays[tensor.name], cuts[tensor.name][0]
+            try:
+                part = (
+                    array[at * rows : (at + 1) * rows]
+                    if array.shape or isinstance(array, _ArrayStream)
+                    else array
+                )
+            except _DAMAGE as error:
+                raise _unreadable(subject, error) from None
+            sample[tensor.name] = as_input(part, tensor).reshape(tensor.shape)
+        yield sample
+
+
+def _rows_and_count(subject: str, shape: tuple[int, ...], tensor: TensorInfo) -> tuple[int, int]:
+    """How much of axis 0 makes one sample, and how many samples there are."""
+    wanted = tensor.shape
+    if shape == wanted or (1, *shape) == wanted:
+        return math.prod(shape[:1]), 1
+    if shape and shape[1:] == wanted:
+        return 1, shape[0]
+    if shape and wanted and shape[1:] == wanted[1:]:
+        if shape[0] % wanted[0]:
+            raise Error(
+                f"{subject} has {shape[0]} rows of {tensor.name!r}, which do not divide into the "
+                f"model's batches of {wanted[0]}. Add or drop some."
+            )
+        return wanted[0], shape[0] // wanted[0]
+    raise Error(
+        f"{subject} gives {tensor.name!r} the shape {shape_text(shape)}, but the model takes "
+        f"{shape_text(wanted)}. Give that shape, or several of them stacked along axis 0."
+    )

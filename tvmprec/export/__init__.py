@@ -1,0 +1,1 @@
+"""The program, its memory plan, its C source and linking."""

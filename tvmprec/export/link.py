@@ -1,0 +1,81 @@
+"""Builds the shared library with zig, which brings its own compiler, linker and libc stubs."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from ..errors import Error
+from ..runtime.info import LibraryInfo
+from ..schedules.cpu.codegen import write_object
+from ..target import Target
+from .memory import MemoryPlan
+from .program import Program
+from .source import INFO_FILE, WEIGHTS_FILE, program_source, runtime_file
+
+MOST_CONSTANT_BYTES = 2_000_000_000  # Code reaches its data through 32-bit offsets.
+_OLDEST_GLIBC = "2.17"
+_RUNTIME = ("interface.h", "program.h", "pool.h", "cpu.h", "model.c", "pool.c", "cpu.c")
+
+
+def link_library(
+    program: Program, memory: MemoryPlan, info: LibraryInfo, target: Target, folder: Path
+) -> Path:
+    """Everything is written in `folder` under fixed names, so no user's text reaches a command."""
+    if memory.constant_bytes > MOST_CONSTANT_BYTES:
+        raise Error(
+            "The weights exceed 2 GB, which one library cannot hold. Use a lower precision."
+        )
+    write_object(program.stages, target.unit, target.llvm, folder / "kernels.o")
+    with (folder / WEIGHTS_FILE).open("wb") as file:
+        for buffer in memory.constants:
+            file.seek(memory.offsets[buffer])
+            file.write(buffer.data.data if buffer.data is not None else b"")
+        file.truncate(memory.constant_bytes)
+    sources = {name: runtime_file(name, info.prefix) for name in _RUNTIME}
+    sources["program.c"] = program_source(program, memory, info)
+    sources[INFO_FILE] = info.to_json()
+    sources["exports.map"] = f"{{ global: {'; '.join(_interface(info.prefix))}; local: *; }};\n"
+    for name, text in sources.items():
+        (folder / name).write_text(text)
+    flags = [
+        "-target",
+        f"{target.machine}-linux-gnu.{_OLDEST_GLIBC}",
+        "-shared",
+        "-fPIC",
+        "-O2",
+        "-s",
+    ]
+    flags += ["-Wl,--version-script=exports.map", "-Wl,--gc-sections", "-Wl,-z,defs"]
+    _zig_cc(
+        [
+            *flags,
+            *(name for name in sources if name.endswith(".c")),
+            "kernels.o",
+            "-lm",
+            "-o",
+            "model.so",
+        ],
+        folder,
+    )
+    return folder / "model.so"
+
+
+def _interface(prefix: str) -> list[str]:
+    return sorted(set(re.findall(rf"\b({prefix}_\w+)\(", runtime_file("interface.h", prefix))))
+
+
+def _zig_cc(arguments: list[str], folder: Path) -> None:
+    # zig would otherwise keep a copy of every model's weights in the user's cache.
+    environment = os.environ | {"ZIG_LOCAL_CACHE_DIR": str(folder / "cache")}
+    if not os.access(os.environ.get("XDG_CACHE_HOME") or os.environ.get("HOME", ""), os.W_OK):
+        environment.setdefault("ZIG_GLOBAL_CACHE_DIR", str(folder / "cache"))
+    command = [sys.executable, "-m", "ziglang", "cc", *arguments]
+    result = subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace"
+    )
+    if result.returncode:
+        raise Error(
+            f"Linking failed. Check that {str(folder.parent)!r} has room.\n{result.stderr[-1500:]}"
+        )

@@ -1,0 +1,231 @@
+"""Converts an ONNX graph to Relax, node by node. Whatever is constant is computed here."""
+
+import contextlib
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import onnx
+import tvm
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+from tvm import ir, relax
+
+from ..errors import Error, quoted, shape_text
+from ..passes.graph import Emitter, Expr, array_of, constant, is_constant, tensor_of
+from ..passes.origins import ORIGINS_ATTRIBUTE, Origin, Origins
+from ..runtime.tensors import DTYPE_CODES, DTYPES, TensorInfo
+from ..schedules.kernel import Tensor
+from . import ops_elementwise, ops_linear, ops_reduce, ops_resize, ops_shape  # noqa: F401
+from .model import MOST_ELEMENTS, ONNX_DOMAINS, opset_of
+from .node import CONVERTERS, Node, Unsupported, Value, name_of
+
+_READ_ONLY_SHAPES = ("Shape", "Size")
+_RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
+# For these ONNX's shape inference rounds differently from its specification, in some opsets.
+_INFERRED_LOOSELY = ("AveragePool", "MaxPool", "Resize", "Upsample")
+_SHAPE_LIKE_ELEMENTS = 64
+
+
+def import_model(model: onnx.ModelProto, inputs: Sequence[TensorInfo]) -> tvm.IRModule:
+    if unsupported := unsupported_operators(model):
+        listed = "; ".join(f"{op} (node {quoted(names, 2)})" for op, names in unsupported.items())
+        raise Error(
+            f"The model has unsupported operators: {listed}. Export it without them, or cut it "
+            "before them with onnx.utils.extract_model."
+        )
+    return tvm.IRModule({"main": _Importer(model).convert(inputs)})
+
+
+def unsupported_operators(model: onnx.ModelProto) -> dict[str, list[str]]:
+    """Each operator that can be neither converted nor folded, with its nodes."""
+    known = {tensor.name for tensor in model.graph.initializer} | {""}
+    found = defaultdict(list)
+    for node in _needed_nodes(model.graph):
+        is_onnx = node.domain in ONNX_DOMAINS
+        if _can_fold(node) and (node.op_type in _READ_ONLY_SHAPES or known >= set(node.input)):
+            known.update(node.output)
+        elif not is_onnx or node.op_type not in CONVERTERS:
+            found[node.op_type if is_onnx else f"{node.domain}.{node.op_type}"].append(
+                name_of(node)
+            )
+    return dict(found)
+
+
+def _can_fold(node: onnx.NodeProto) -> bool:
+    has_subgraph = any(attribute.HasField("g") for attribute in node.attribute)
+    is_standard = node.domain in ONNX_DOMAINS and onnx.defs.has(node.op_type)
+    return is_standard and not has_subgraph and not node.op_type.startswith(_RANDOM)
+
+
+def _needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """The nodes that an output depends on, each after its producers."""
+    producers = {name: at for at, node in enumerate(graph.node) for name in node.output if name}
+    done: dict[int, bool] = {}
+    stack = [producers[out.name] for out in reversed(graph.output) if out.name in producers]
+    order = []
+    while stack:
+        at = stack[-1]
+        if at in done:
+            order += [] if done[at] else [at]
+            done[stack.pop()] = True
+            continue
+        done[at] = False
+        for source in [producers[n] for n in reversed(graph.node[at].input) if n in producers]:
+            if done.get(source) is False:
+                raise Error(
+                    f"Node {name_of(graph.node[at])!r} is on a cycle. Export the model again."
+                )
+            stack.append(source)
+    in_order = all(producers.get(name, -1) < at for at in order for name in graph.node[at].input)
+    return [graph.node[at] for at in (sorted(order) if in_order else order)]
+
+
+@contextlib.contextmanager
+def _blaming(node: onnx.NodeProto) -> Iterator[None]:
+    label = f"Node {name_of(node)!r} ({node.op_type})"
+    try:
+        yield
+    except Unsupported as cause:
+        raise Error(f"{label} is not supported: {cause}. Export the model without that.") from None
+    except Error:
+        raise
+    except Exception as cause:  # ONNX and TVM reject an ill-formed node with errors of any type.
+        detail = " ".join(str(cause).split())[:400]
+        raise Error(
+            f"{label} is not valid: {detail}. Check the input shapes and the export."
+        ) from cause
+
+
+def _type_of(value: Value) -> Tensor:
+    return (
+        Tensor(value.shape, value.dtype.name) if isinstance(value, np.ndarray) else tensor_of(value)
+    )
+
+
+class _Importer:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self.model, self.opset = model, opset_of(model)
+        self.nodes = _needed_nodes(model.graph)
+        names = [name for node in self.nodes for name in node.output]
+        self.emitter = Emitter([*names, *(value.name for value in model.graph.input)])
+        self.weights = {tensor.name: tensor for tensor in model.graph.initializer}
+        self.values: dict[str, Value] = {}
+
+    def convert(self, inputs: Sequence[TensorInfo]) -> relax.Function:
+        params = [relax.Var(x.name, relax.TensorType(x.shape, x.dtype)) for x in inputs]
+        self.values.update((param.name, param) for param in params)
+        for node in self.nodes:
+            operands = [
+                self._value(name, f"Node {name_of(node)!r}") if name else None
+                for name in node.input
+            ]
+            with _blaming(node):
+                self._add(node, operands)
+        outputs = [self._output(value) for value in self.model.graph.output]
+        origins = Origins([Origin.of(node, name_of(node)) for node in self.model.graph.node])
+        attributes = {"global_symbol": "main", ORIGINS_ATTRIBUTE: origins.to_json()}
+        return self.emitter.function(params, ir.Tuple(outputs), attributes)
+
+    def _value(self, name: str, reader: str) -> Value:
+        if name in self.values:
+            return self.values[name]
+        if name not in self.weights:
+            raise Error(f"{reader} reads {name!r}, which nothing defines. Export the model again.")
+        if onnx.external_data_helper.uses_external_data(self.weights[name]):
+            raise Error(
+                f"The weight {name!r} is in an external file. Pass the model's path instead."
+            )
+        try:
+            return numpy_helper.to_array(self.weights[name])
+        except (ValueError, TypeError, KeyError) as cause:
+            raise Error(
+                f"The weight {name!r} is damaged ({cause}). Export the model again."
+            ) from None
+
+    def _output(self, declared: onnx.ValueInfoProto) -> Expr:
+        value = self._value(declared.name, "The model's output")
+        tensor, code = _type_of(value), declared.type.tensor_type.elem_type
+        if tensor.dtype not in DTYPE_CODES or code not in (0, DTYPE_CODES[tensor.dtype]):
+            raise Error(
+                f"Output {declared.name!r} is computed as {tensor.dtype}, which is not its declared "
+                "type or not a supported one. Export the model again."
+            )
+        return constant(value) if isinstance(value, np.ndarray) else value
+
+    def _add(self, proto: onnx.NodeProto, operands: list[Value | None]) -> None:
+        if proto.op_type in _READ_ONLY_SHAPES:
+            operands = [np.broadcast_to(np.float32(0), _type_of(operands[0]).shape)]
+        expected = self._infer(proto, operands)
+        if _can_fold(proto) and not any(isinstance(value, Expr) for value in operands):
+            self.values.update(self._fold(proto, operands))
+            return
+        node = Node(proto, self.opset, operands, self.emitter)
+        results = CONVERTERS[proto.op_type](node)
+        if node.unread:
+            raise Unsupported(f"the attribute {quoted(sorted(node.unread))}")
+        results = list(results) if isinstance(results, list | tuple) else [results]
+        for name in filter(None, proto.output[len(results) :]):
+            if self._is_read(name):
+                raise Unsupported(f"its output {name!r}")
+        for name, result in zip(proto.output, results, strict=False):
+            if name:
+                value = (
+                    result if isinstance(result, np.ndarray) else self.emitter.bind(result, name)
+                )
+                self.values[name] = array_of(value) if is_constant(value) else value
+                self._check(proto, _type_of(value), expected.get(name))
+
+    def _is_read(self, name: str) -> bool:
+        is_output = any(value.name == name for value in self.model.graph.output)
+        return is_output or any(name in node.input for node in self.nodes)
+
+    def _infer(self, proto: onnx.NodeProto, operands: list[Value | None]) -> dict[str, Tensor]:
+        """ONNX's own check of the node, and its opinion of the outputs where it has one."""
+        types, data = {"": onnx.TypeProto()}, {}
+        for name, value in zip(proto.input, operands, strict=True):
+            if value is not None:
+                tensor = _type_of(value)
+                dtype = value.dtype if isinstance(value, np.ndarray) else np.dtype(tensor.dtype)
+                types[name] = helper.make_tensor_type_proto(
+                    helper.np_dtype_to_tensor_dtype(dtype), tensor.shape
+                )
+                if isinstance(value, np.ndarray) and tensor.size <= _SHAPE_LIKE_ELEMENTS:
+                    data[name] = numpy_helper.from_array(value)
+        schema = onnx.defs.get_schema(proto.op_type, self.opset)
+        inferred = onnx.shape_inference.infer_node_outputs(
+            schema, proto, types, data, opset_imports=[helper.make_opsetid("", self.opset)]
+        )
+        expected = {}
+        for name, value in inferred.items():
+            dims = value.tensor_type.shape.dim
+            if value.tensor_type.HasField("shape") and all(
+                dim.HasField("dim_value") for dim in dims
+            ):
+                shape = tuple(dim.dim_value for dim in dims)
+                expected[name] = Tensor(shape, DTYPES.get(value.tensor_type.elem_type, ""))
+                if expected[name].size > MOST_ELEMENTS:
+                    raise Unsupported(
+                        f"a result of over {MOST_ELEMENTS} elements, {shape_text(shape)}"
+                    )
+        return expected
+
+    def _fold(self, proto: onnx.NodeProto, operands: list[Value | None]) -> dict[str, np.ndarray]:
+        feeds = {name: value for name, value in zip(proto.input, operands, strict=True) if name}
+        names = list(filter(None, proto.output))
+        ports = [
+            [helper.make_empty_tensor_value_info(name) for name in side] for side in (feeds, names)
+        ]
+        graph = helper.make_graph([proto], "constant", *ports)
+        with warnings.catch_warnings(action="ignore"):
+            results = ReferenceEvaluator(graph, opsets={proto.domain: self.opset}).run(None, feeds)
+        return dict(zip(names, map(np.asarray, results), strict=True))
+
+    def _check(self, proto: onnx.NodeProto, got: Tensor, expected: Tensor | None) -> None:
+        if got.dtype not in DTYPE_CODES:
+            raise Unsupported(f"the type {got.dtype}")
+        if not 0 < got.size <= MOST_ELEMENTS or min(got.shape, default=1) < 1:
+            raise Unsupported(f"a result of the shape {shape_text(got.shape)}")
+        if expected not in (None, got) and proto.op_type not in _INFERRED_LOOSELY:
+            raise Unsupported(f"ONNX expects {expected}, but the conversion gives {got}")

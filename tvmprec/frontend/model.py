@@ -1,0 +1,159 @@
+"""Reads an ONNX model and settles its input shapes."""
+
+import operator
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from ..errors import Error, quoted, shape_text
+from ..runtime.tensors import DTYPES, TensorInfo
+
+ModelSource = str | os.PathLike[str] | onnx.ModelProto
+Shapes = Mapping[str, Sequence[int]]
+
+OLDEST_OPSET = 7
+MOST_ELEMENTS = 2**31 - 1
+ONNX_DOMAINS = ("", "ai.onnx")
+
+
+@dataclass(frozen=True)
+class Declared:
+    """An input or output as the file states it. A dynamic axis is its name, or "?"."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...] | None
+
+
+def read_model(source: ModelSource) -> onnx.ModelProto:
+    """A ModelProto is returned as it is, so nothing may modify the result."""
+    if isinstance(source, onnx.ModelProto):
+        model, label = source, "The model"
+    elif isinstance(source, str | os.PathLike):
+        model, label = _read_file(Path(source)), repr(os.fspath(source))
+    else:
+        raise Error(f"The model must be a path or an onnx.ModelProto, not {type(source).__name__}.")
+    if not model.graph.output or not opset_of(model):
+        raise Error(
+            f"{label} is not a whole ONNX model: it has no outputs or no opset. "
+            "If the file is truncated, copy or export it again."
+        )
+    newest = onnx.defs.onnx_opset_version()
+    if not OLDEST_OPSET <= opset_of(model) <= newest:
+        raise Error(
+            f"{label} uses opset {opset_of(model)}. Export or convert it to one from "
+            f"{OLDEST_OPSET} to {newest}."
+        )
+    return model
+
+
+def _read_file(path: Path) -> onnx.ModelProto:
+    try:
+        model = onnx.load_model_from_string(path.read_bytes())
+    except OSError as error:
+        raise Error(
+            f"Cannot read the model {str(path)!r}: {error.strerror}. Check the path."
+        ) from None
+    except DecodeError:
+        raise Error(
+            f"{str(path)!r} is not an ONNX model, or is truncated. Copy or export it again."
+        ) from None
+    try:
+        onnx.load_external_data_for_model(model, str(path.parent))
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise Error(
+            f"Cannot read the external weights of {str(path)!r}; keep them whole, in its folder. {error}"
+        ) from None
+    return model
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    return max((o.version for o in model.opset_import if o.domain in ONNX_DOMAINS), default=0)
+
+
+def declared(value: onnx.ValueInfoProto) -> Declared:
+    tensor = value.type.tensor_type
+    dtype = DTYPES.get(tensor.elem_type) or onnx.TensorProto.DataType.Name(tensor.elem_type).lower()
+    if not tensor.HasField("shape"):
+        return Declared(value.name, dtype, None)
+    shape = [
+        dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in tensor.shape.dim
+    ]
+    return Declared(value.name, dtype, tuple(shape))
+
+
+def declared_inputs(model: onnx.ModelProto) -> list[Declared]:
+    """Old exporters list every weight as an input too."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    return [declared(value) for value in model.graph.input if value.name not in weights]
+
+
+def resolve_inputs(model: onnx.ModelProto, shapes: Shapes | None) -> list[TensorInfo]:
+    inputs = declared_inputs(model)
+    if isinstance(shapes, list | tuple) and len(shapes) == 1:
+        shapes = shapes[0]
+    if not isinstance(shapes, Mapping | None):
+        raise Error(
+            "`shapes` must be one {input: shape}. Compile a library for each set of shapes."
+        )
+    shapes = shapes or {}
+    if unknown := set(shapes) - {value.name for value in inputs}:
+        raise Error(
+            f"A shape is given for {quoted(sorted(unknown, key=str))}, but the model's inputs are "
+            f"{quoted(value.name for value in inputs)}."
+        )
+    for value in inputs:
+        if value.dtype not in DTYPES.values():
+            raise Error(f"Input {value.name!r} has the type {value.dtype}. Export it as float32.")
+    given = {v.name: _checked(v, shapes[v.name]) for v in inputs if v.name in shapes}
+    symbols = {
+        axis: extent
+        for value in inputs
+        for axis, extent in zip(value.shape or (), given.get(value.name, ()), strict=False)
+        if isinstance(axis, str) and axis != "?"
+    }
+    resolved = {v.name: given[v.name] if v.name in given else _filled(v, symbols) for v in inputs}
+    if dynamic := [value for value in inputs if resolved[value.name] is None]:
+        raise Error(" ".join(map(_dynamic_axis_message, dynamic)))
+    return [TensorInfo(value.name, value.dtype, resolved[value.name] or ()) for value in inputs]
+
+
+def _filled(value: Declared, symbols: Mapping[str, int]) -> tuple[int, ...] | None:
+    if value.shape is None or any(isinstance(n, str) and n not in symbols for n in value.shape):
+        return None
+    return _checked(value, [symbols[n] if isinstance(n, str) else n for n in value.shape])
+
+
+def _checked(value: Declared, given: Sequence[int]) -> tuple[int, ...]:
+    try:
+        shape = tuple(map(operator.index, given))
+    except TypeError:
+        raise Error(f"The shape of {value.name!r} must be whole numbers, not {given!r}.") from None
+    if min(shape, default=1) < 1 or np.prod(shape, dtype=object) > MOST_ELEMENTS:
+        raise Error(
+            f"Input {value.name!r} has the shape {shape_text(shape)}. "
+            f"Give it from 1 to {MOST_ELEMENTS} elements."
+        )
+    fixed = shape if value.shape is None else value.shape
+    if len(fixed) != len(shape) or any(
+        isinstance(want, int) and want != got for want, got in zip(fixed, shape, strict=True)
+    ):
+        raise Error(
+            f"The model declares input {value.name!r} as {shape_text(fixed)}, which the shape "
+            f"{shape_text(shape)} does not fit. Change only its dynamic axes, or export it again."
+        )
+    return shape
+
+
+def _dynamic_axis_message(value: Declared) -> str:
+    example = [n if isinstance(n, int) else 1 for n in value.shape or (1, 3, 224, 224)]
+    state = "no shape" if value.shape is None else f"a dynamic axis ({shape_text(value.shape)})"
+    return (
+        f"Input {value.name!r} has {state}. Fix it, as in shapes={{{value.name!r}: {tuple(example)}}} "
+        f"or --shape {value.name}={shape_text(example)}."
+    )

@@ -1,0 +1,1 @@
+"""From a fused function to a template's description of it."""

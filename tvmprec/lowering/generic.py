@@ -1,0 +1,86 @@
+"""Any other fused function, through TVM's own definitions of its operators."""
+
+import tvm
+import tvm_ffi
+from tvm import ir, relax, te, tirx
+
+from ..passes import kinds
+from ..passes.graph import (
+    Expr,
+    Graph,
+    array_of,
+    dtype_of,
+    is_constant,
+    shape_of,
+    substitute,
+    tensor_of,
+)
+from ..schedules import elementwise
+from ..schedules.cpu.generic import generic
+from ..schedules.cpu.instructions import VectorUnit
+from ..schedules.kernel import stored_as
+from .epilogues import operation_of
+from .launch import Launch
+
+
+def lower_generic(graph: Graph, unit: VectorUnit) -> Launch:
+    read = dict.fromkeys(x for var in graph.values for x in graph.operands(var))
+    arguments = [x for x in read if x in graph.params or (is_constant(x) and shape_of(x))]
+    params = [
+        relax.Var("p", relax.TensorType(shape_of(x), stored_as(dtype_of(x)))) for x in arguments
+    ]
+    builder = relax.BlockBuilder()
+    new: dict[Expr, Expr] = dict(zip(arguments, params, strict=True))
+    with builder.function("kernel", params, {"Primitive": True}, private=True):
+        with builder.dataflow():
+            for var, call in graph.values.items():
+                if kinds.is_vectorized(graph, var):
+                    new[var] = _emit_vectorized(builder, graph, var, new)
+                else:
+                    new[var] = builder.emit(substitute(call, lambda x: new.get(x, x)))
+            output = builder.emit_output(new[graph.outputs[0]])
+        builder.emit_func_output(output)
+    module = builder.get()
+    operands = tuple(array_of(x) if is_constant(x) else x for x in arguments)
+    key = tvm_ffi.StructuralKey(module), unit
+    return Launch(
+        key, lambda: generic(_as_loops(module), unit), operands, tensor_of(graph.outputs[0])
+    )
+
+
+def _emit_vectorized(
+    builder: relax.BlockBuilder, graph: Graph, var: Expr, new: dict[Expr, Expr]
+) -> Expr:
+    operation, operands, numbers = operation_of(graph, var)
+    variables = [operand for operand in operands if operand in new]
+
+    def compute(*tensors: te.Tensor) -> te.Tensor:
+        def element(*at: Expr) -> Expr:
+            values = [
+                _element(x, tensors[variables.index(x)] if x in new else None, at) for x in operands
+            ]
+            return elementwise.apply(operation, *values, *numbers)
+
+        return te.compute(shape_of(var), element, operation)
+
+    return builder.emit_te(compute, *(new[operand] for operand in variables))
+
+
+def _element(operand: Expr, tensor: te.Tensor | None, at: tuple[Expr, ...]) -> Expr:
+    if tensor is None:
+        return tirx.const(array_of(operand).item(), dtype_of(operand))
+    shape = shape_of(operand)
+    return tensor(
+        *(0 if n == 1 else i for i, n in zip(at[len(at) - len(shape) :], shape, strict=True))
+    )
+
+
+def _as_loops(module: tvm.IRModule) -> tirx.PrimFunc:
+    """FuseTIR merges only a function that is called."""
+    builder, kernel = relax.BlockBuilder(module), module.get_global_var("kernel")
+    params = [relax.Var("p", param.ty) for param in module[kernel].params]
+    with builder.function("main", params):
+        with builder.dataflow():
+            output = builder.emit_output(ir.Call(kernel, params))
+        builder.emit_func_output(output)
+    return relax.transform.FuseTIR()(relax.transform.LegalizeOps()(builder.get()))["kernel"]

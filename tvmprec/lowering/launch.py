@@ -1,0 +1,35 @@
+"""A kernel together with what it is called on."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..passes.graph import Var
+from ..schedules.kernel import Kernel, Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """An operand is a parameter of the fused function, a constant, or another launch's result."""
+
+    key: Hashable  # Launches with equal keys share their code.
+    build: Callable[[], Kernel]
+    operands: "tuple[Var | np.ndarray | Launch, ...]"
+    result: Tensor
+    operations: int = 0  # multiplications and additions of a product
+
+
+Operand = Var | np.ndarray | Launch
+
+
+def launch(
+    template: Callable[..., Kernel],
+    settings: tuple[Hashable, ...],
+    operands: list[Operand],
+    result: Tensor,
+    operations: int = 0,
+) -> Launch:
+    return Launch(
+        (template, settings), lambda: template(*settings), tuple(operands), result, operations
+    )

@@ -1,0 +1,47 @@
+"""Divides the graph into layers: the units that plans, overrides and reports speak of."""
+
+import json
+from collections.abc import Mapping
+
+import tvm
+from tvm import relax
+
+from .graph import LAYERS_ATTRIBUTE, Graph, Var, function_pass
+from .grouping import find_groups
+from .origins import Origins
+
+
+def AssignLayers(
+    precision: str = "fp32", pinned: Mapping[str, str] | None = None
+) -> tvm.transform.Pass:
+    """A layer is named after its first node. A node pinned to another precision starts a new one."""
+    return function_pass("AssignLayers", lambda graph: _assign(graph, precision, pinned or {}))
+
+
+def _assign(graph: Graph, precision: str, pinned: Mapping[str, str]) -> relax.Function:
+    origins = Origins.of(graph)
+    node = {var: origins.of_variable(var.name).name for var in graph.values}
+    starts: set[str] = set()
+
+    def may_fuse(producer: Var, user: Var) -> bool:
+        return node[user] not in starts or node[producer] == node[user]
+
+    while True:
+        groups, known = find_groups(graph, may_fuse), len(starts)
+        for group in groups:
+            wanted = pinned.get(node[group[0]], precision)
+            others = [node[var] for var in group if pinned.get(node[var], wanted) != wanted]
+            starts.update([name for name in others if name not in starts][:1])
+        if len(starts) == known:
+            break
+
+    layers = {var: node[group[0]] for group in groups for var in group}
+    views = [group[0] for group in groups if graph.op(group[-1]) in ("reshape", "")]
+    for view in reversed(views):
+        if graph.users[view]:
+            layers[view] = layers[graph.users[view][0]]
+    for view in views:
+        sources = [source for source in graph.operands(view) if source in layers]
+        layers[view] = layers[sources[0] if sources else view]
+    names = {var.name: layers[var] for var in graph.values}
+    return graph.func.with_attr(LAYERS_ATTRIBUTE, json.dumps(names))

@@ -1,0 +1,124 @@
+"""Moves channels to the last axis for convolutions and pools, and keeps them there if it can."""
+
+from collections.abc import Sequence
+
+import tvm
+from tvm import ir, relax
+
+from . import kinds, windows
+from .graph import (
+    Expr,
+    Graph,
+    Rewriter,
+    Var,
+    array_of,
+    constant,
+    function_pass,
+    is_constant,
+    shape_of,
+    substitute,
+)
+
+_REDUCTIONS = {"max", "mean", "min", "prod", "sum"}
+
+
+def ChannelsLast() -> tvm.transform.Pass:
+    return function_pass("ChannelsLast", lambda graph: _Converter(graph).run())
+
+
+def _to_last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def _to_first(rank: int) -> list[int]:
+    """Also where each axis goes when channels move last."""
+    return [0, rank - 1, *range(1, rank - 1)]
+
+
+def _permuted(value: Expr, shape: Sequence[int], axes: Sequence[int]) -> Expr:
+    """`value`, seen with `shape`, transposed."""
+    if is_constant(value):
+        return constant(array_of(value).reshape(shape).transpose(axes))
+    moved = [axis for axis in axes if shape[axis] != 1]
+    if moved == sorted(moved):
+        result = tuple(shape[axis] for axis in axes)
+        return value if result == shape_of(value) else relax.op.reshape(value, result)
+    full = value if tuple(shape) == shape_of(value) else relax.op.reshape(value, tuple(shape))
+    return relax.op.permute_dims(full, list(axes))
+
+
+class _Converter(Rewriter):
+    """Gives each value in its old layout too. What nothing reads is dropped."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self._born_last: set[Expr] = set()
+        self._last: dict[tuple[Expr, int], Expr] = {}
+
+    def rewrite(self, var: Var) -> Expr:
+        graph = self.graph
+        if graph.op(var) == "permute_dims" and graph.operands(var)[0] in self._born_last:
+            return self._composed(var)
+        converted = self._converted(var)
+        if converted is None:
+            return super().rewrite(var)
+        rank = len(shape_of(var))
+        self._born_last.add(var)
+        self._last[var, rank] = last = self.helper(converted, var.name)
+        if kinds.is_widening(graph, var):  # Stays next to its reader, and moves fewer bytes.
+            return super().rewrite(var)
+        return _permuted(last, shape_of(last), _to_first(rank))
+
+    def _moved(self, old: Expr, rank: int) -> Expr:
+        """An operand with its channels last, as broadcasting to `rank` axes sees it."""
+        shape = shape_of(old)
+        if not shape:
+            return self.new(old)
+        if (old, rank) not in self._last:
+            if kinds.is_widening(self.graph, old) and len(shape) == rank:
+                call = self.graph.values[old]
+                operands = [self._moved(call.args[0], rank), *call.args[1:]]
+                moved = ir.Call(call.op, operands, call.attrs)  # Weights' scales stay on axis 0.
+            else:
+                moved = _permuted(self.new(old), (1,) * (rank - len(shape)) + shape, _to_last(rank))
+            self._last[old, rank] = self.helper(moved, getattr(old, "name", ""))
+        return self._last[old, rank]
+
+    def _composed(self, var: Var) -> Expr:
+        rank, axes = len(shape_of(var)), self.graph.values[var].attrs.axes
+        source = self._last[self.graph.operands(var)[0], rank]
+        order = [_to_first(rank)[int(axis)] for axis in axes or reversed(range(rank))]
+        return _permuted(source, shape_of(source), order)
+
+    def _converted(self, var: Var) -> Expr | None:
+        graph, call, op = self.graph, self.graph.values[var], self.graph.op(var)
+        operands = graph.operands(var)
+        if op in kinds.CONVOLUTIONS | kinds.POOLS:
+            if not kinds.is_anchor(graph, var) or not windows.channels_first(call):
+                return None
+            return windows.channels_last_call(call, [self._moved(x, var.ty.ndim) for x in operands])
+        if not op or not any(x in self._born_last and x.ty.ndim == var.ty.ndim for x in operands):
+            return None
+        rank = var.ty.ndim
+        if op in kinds.ELEMENTWISE:
+            return substitute(call, lambda operand: self._moved(operand, rank))
+        place, source = _to_first(rank), self._moved(operands[0], rank)
+        if op == "concat":
+            return relax.op.concat([self._moved(x, rank) for x in operands], place[call.attrs.axis])
+        if op == "take" and operands[1].ty.ndim == 1:
+            return relax.op.take(
+                source, self.new(operands[1]), place[call.attrs.axis], call.attrs.mode
+            )
+        if op == "softmax":
+            return relax.op.nn.softmax(source, place[call.attrs.axis])
+        if op in _REDUCTIONS and call.attrs.axis is not None:
+            return getattr(relax.op, op)(source, [place[int(a)] for a in call.attrs.axis], True)
+        if op == "strided_slice":
+            axes = [place[int(axis)] for axis in call.args[1].fields]
+            return relax.op.strided_slice(source, axes, *call.args[2:], call.attrs.assume_inbound)
+        if op == "pad":
+            widths = [
+                int(call.attrs.pad_width[2 * a + end]) for a in _to_last(rank) for end in (0, 1)
+            ]
+            return relax.op.nn.pad(source, widths, call.attrs.pad_mode, call.attrs.pad_value)
+        return None

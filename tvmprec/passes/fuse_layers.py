@@ -1,0 +1,52 @@
+"""Gives each kernel a function of its own."""
+
+import tvm
+from tvm import ir, relax
+
+from .graph import Emitter, Expr, Graph, Var, is_constant, substitute
+from .grouping import find_groups
+
+
+def FuseLayers() -> tvm.transform.Pass:
+    """Each convolution, product or pool takes its epilogue. Reshapes stay in `main` as views."""
+    return tvm.transform.module_pass(lambda module, _: _fuse(module), 0, "FuseLayers")
+
+
+def _fuse(module: tvm.IRModule) -> tvm.IRModule:
+    graph, builder, emitter = Graph(module["main"]), relax.BlockBuilder(module), Emitter()
+    replaced: dict[Expr, Expr] = {}
+
+    def new(old: Expr) -> Expr:
+        return replaced.get(old, old)
+
+    def same_layer(producer: Var, user: Var) -> bool:
+        return graph.layer(producer) in (None, graph.layer(user))
+
+    for number, group in enumerate(find_groups(graph, same_layer)):
+        last = group[-1]
+        if graph.op(last) in ("reshape", ""):
+            value = substitute(graph.values[last], new)
+        else:
+            func, arguments = _extract(graph, group)
+            value = ir.Call(_declare(builder, func, f"kernel{number}"), list(map(new, arguments)))
+        replaced[last] = emitter.bind(value, last.name)
+    result = substitute(graph.func.body.body, new)
+    fused = builder.get()
+    fused["main"] = emitter.function(graph.params, result, graph.func.attrs)
+    return fused
+
+
+def _declare(builder: relax.BlockBuilder, func: relax.Function, name: str) -> ir.GlobalVar:
+    return builder.add_func(func.with_attr("Primitive", True), name)
+
+
+def _extract(graph: Graph, group: list[Var]) -> tuple[relax.Function, list[Expr]]:
+    read = dict.fromkeys(x for var in group for x in graph.operands(var))
+    arguments = [x for x in read if x not in group and not is_constant(x)]
+    inner: dict[Expr, Expr] = {x: relax.Var(x.name, x.ty) for x in arguments}
+    params, emitter = list(inner.values()), Emitter()
+    for var in group:
+        inner[var] = emitter.bind(
+            substitute(graph.values[var], lambda x: inner.get(x, x)), var.name
+        )
+    return emitter.function(params, inner[group[-1]]), arguments

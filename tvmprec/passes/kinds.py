@@ -1,0 +1,86 @@
+"""Which Relax operations play which role. Every pass asks here."""
+
+from .graph import Expr, Graph, Var, dtype_of, is_constant, shape_of
+
+CONVOLUTIONS = {"conv1d", "conv2d", "conv3d"}
+MAX_POOLS = {"max_pool1d", "max_pool2d", "max_pool3d"}
+POOLS = MAX_POOLS | {"avg_pool1d", "avg_pool2d", "avg_pool3d"}
+# These choose among their operands' elements, so they work on any stored type.
+SELECTIONS = MAX_POOLS | {
+    "broadcast_to",
+    "concat",
+    "permute_dims",
+    "reshape",
+    "strided_slice",
+    "take",
+}
+# In float32 these have a vector form in schedules/elementwise.py, under the same name.
+VECTORIZED = {
+    *("abs", "add", "divide", "erf", "exp", "gelu", "greater", "less", "maximum", "minimum"),
+    *("multiply", "negative", "relu", "sigmoid", "softplus", "sqrt", "subtract", "tanh", "where"),
+}
+ELEMENTWISE = VECTORIZED | {
+    *("acos", "acosh", "asin", "asinh", "astype", "atan", "atanh", "ceil", "cos", "cosh"),
+    *("dequantize", "equal", "floor", "greater_equal", "isnan", "less_equal", "log", "power"),
+    *("logical_and", "logical_not", "logical_or", "logical_xor", "not_equal", "quantize"),
+    *("round", "sign", "sin", "sinh", "tan"),
+}
+# Each output element needs a bounded number of input elements.
+INJECTIVE = ELEMENTWISE | (SELECTIONS - MAX_POOLS) | {"pad", "tile", "tril", "triu"}
+_HALVES = ("bfloat16", "float16")
+
+
+def is_narrowing(graph: Graph, var: Expr) -> bool:
+    """From float32 to a stored type."""
+    if graph.op(var) == "astype" and dtype_of(var) in _HALVES:
+        return dtype_of(graph.operands(var)[0]) == "float32"
+    return graph.op(var) == "quantize"
+
+
+def is_widening(graph: Graph, var: Expr) -> bool:
+    if graph.op(var) == "astype" and dtype_of(var) == "float32":
+        return dtype_of(graph.operands(var)[0]) in _HALVES
+    return graph.op(var) == "dequantize"
+
+
+def stored(graph: Graph, value: Expr) -> Expr:
+    """What a kernel reads from memory to get this value."""
+    return graph.operands(value)[0] if is_widening(graph, value) else value
+
+
+def is_vectorized(graph: Graph, var: Var) -> bool:
+    if graph.op(var) not in VECTORIZED:
+        return is_narrowing(graph, var) or is_widening(graph, var)
+    numbers = graph.operands(var)[1:] if graph.op(var) == "where" else graph.operands(var)
+    return all(dtype_of(operand) == "float32" for operand in numbers)
+
+
+def has_weights(graph: Graph, var: Var) -> bool:
+    """A float32 convolution or matrix product whose second operand can be packed."""
+    if graph.op(var) not in {*CONVOLUTIONS, "matmul"} or dtype_of(var) != "float32":
+        return False
+    weights = graph.operands(var)[1]
+    is_matrix = graph.op(var) != "matmul" or len(shape_of(weights)) == 2
+    return is_matrix and is_constant(stored(graph, weights))
+
+
+def is_anchor(graph: Graph, var: Var) -> bool:
+    """A template of its own runs it."""
+    op = graph.op(var)
+    if op == "take":
+        return not is_constant(graph.operands(var)[1])
+    if op in POOLS:
+        return dtype_of(var) in ("float32", "uint8", *_HALVES)
+    if op == "matmul" and dtype_of(var) == "float32":
+        return all(len(shape_of(operand)) >= 2 for operand in graph.operands(var)) or has_weights(
+            graph, var
+        )
+    return op == "concat" or has_weights(graph, var)
+
+
+def takes_epilogue(graph: Graph, var: Var) -> bool:
+    return (
+        is_anchor(graph, var)
+        and graph.op(var) not in ("concat", "take")
+        and dtype_of(var) == "float32"
+    )

@@ -1,0 +1,1 @@
+"""Statistics, ranges and the precision plan."""

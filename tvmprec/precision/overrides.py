@@ -1,0 +1,47 @@
+"""Resolves the user's overrides to a precision for each node that they name."""
+
+import fnmatch
+from collections.abc import Mapping
+
+from ..errors import Error, nearest, quoted
+from ..passes.origins import Origin, Origins
+from .plan import STORAGE
+
+_OP = "op:"
+
+
+def check_precision(precision: object, subject: str, more: tuple[str, ...] = ()) -> None:
+    if not isinstance(precision, str) or precision not in (*STORAGE, *more):
+        raise Error(
+            f"{subject} is {precision!r}, which is unknown. Choose from {quoted([*STORAGE, *more])}."
+        )
+
+
+def resolve_overrides(overrides: Mapping[str, str] | None, origins: Origins) -> dict[str, str]:
+    """An exact name wins, then the longest pattern, then the operator type."""
+    if not isinstance(overrides, Mapping | None) or not all(
+        isinstance(k, str) for k in overrides or ()
+    ):
+        raise Error('`overrides` must look like {"op:Conv": "int8", "/fc3/*": "fp32"}.')
+    nodes, pinned = origins.nodes, {}
+
+    def rank(key: str) -> tuple[int, int]:
+        return 2 if key in nodes else 0 if key.startswith(_OP) else 1, len(key)
+
+    for key, precision in sorted((overrides or {}).items(), key=lambda item: rank(item[0])):
+        check_precision(precision, f"The precision for {key!r}")
+        if key in nodes:
+            matched = [key]
+        elif key.startswith(_OP):
+            matched = [name for name, node in nodes.items() if node.op == key.removeprefix(_OP)]
+        elif not (matched := [name for name, node in nodes.items() if _matches(node, key)]):
+            known = {text: None for node in nodes.values() for text in (node.name, *node.scopes)}
+            raise Error(
+                f"The override {key!r} matches no node. The nearest names are {nearest(key, known)}."
+            )
+        pinned.update(dict.fromkeys(matched, precision))
+    return pinned
+
+
+def _matches(node: Origin, pattern: str) -> bool:
+    return any(fnmatch.fnmatchcase(text, pattern) for text in (node.name, *node.scopes))

@@ -1,0 +1,56 @@
+"""Shows long steps on a terminal, and nothing anywhere else."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    import rich.progress
+
+T = TypeVar("T")
+
+
+class Progress:
+    def __init__(self, bars: "rich.progress.Progress | None" = None) -> None:
+        self._bars = bars
+
+    @contextmanager
+    def step(
+        self, description: str, total: int | None = None
+    ) -> Iterator["rich.progress.TaskID | None"]:
+        if self._bars is None:
+            yield None
+            return
+        task = self._bars.add_task(description, total=total, done="")
+        try:
+            yield task
+        finally:
+            self._bars.remove_task(task)
+
+    def track(self, items: Iterable[T], description: str) -> Iterator[T]:
+        with self.step(description, len(items) if isinstance(items, Sized) else None) as task:
+            for done, item in enumerate(items, 1):
+                yield item
+                if self._bars is not None and task is not None:
+                    self._bars.update(task, completed=done, done=done)
+
+
+@contextmanager
+def show_progress() -> Iterator[Progress]:
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield Progress()
+        return
+    from rich import console, progress
+
+    columns = (
+        "{task.description}",
+        progress.BarColumn(),
+        "{task.fields[done]}",
+        progress.TimeElapsedColumn(),
+    )
+    terminal = console.Console(stderr=True)
+    with progress.Progress(
+        *columns, console=terminal, transient=True, redirect_stdout=False
+    ) as bars:
+        yield Progress(bars)

@@ -1,0 +1,1 @@
+"""The C runtime, and the Python loader, which needs only NumPy."""

@@ -1,0 +1,92 @@
+"""What a library says about itself. It is read from the file, so no foreign code runs."""
+
+import json
+import os
+import struct
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from ..errors import Error
+from .tensors import TensorInfo
+
+FORMAT_VERSION = 1
+INFO_SECTION = ".tvmprec"
+
+_ELF_HEADER = struct.Struct("<6s34xQ12xHH")  # magic; the section table's offset, length and names
+_SECTION = struct.Struct("<I20xQQ24x")  # name, offset, size
+_ELF64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One step of what the library runs."""
+
+    name: str  # of its ONNX node
+    op: str
+    precision: str  # the type that its operands are stored in
+    kernel: str  # the templates and instructions that run it
+    nodes: list[str]  # all the ONNX nodes that it covers
+    fused: list[str]  # the operator types that it absorbed
+    reason: str | None  # why it is not at the precision that was asked for
+    operations: int  # multiplications and additions in its convolution or matrix product
+
+
+@dataclass(frozen=True)
+class LibraryInfo:
+    target: str
+    features: list[str]
+    precision: str
+    prefix: str
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    layers: list[Layer]
+    weight_bytes: int
+    arena_bytes: int
+
+    def to_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)})
+
+
+def is_elf(path: str | os.PathLike[str]) -> bool:
+    try:
+        with Path(path).open("rb") as file:
+            return file.read(4) == _ELF64_LITTLE_ENDIAN[:4]
+    except OSError as error:
+        raise Error(f"Cannot read {os.fspath(path)!r}: {error.strerror}. Check the path.") from None
+
+
+def read_info(path: str | os.PathLike[str]) -> LibraryInfo:
+    name = repr(os.fspath(path))
+    if not is_elf(path):
+        raise Error(f"{name} is not a library. Make one with `tvmprec compile`.")
+    try:
+        with Path(path).open("rb") as file:
+            fields = json.loads(_info_section(file))
+        if (version := fields.pop("format_version")) > FORMAT_VERSION:
+            raise Error(f"{name} has library format {version}. Upgrade tvmprec to load it.")
+        for side in ("inputs", "outputs"):
+            fields[side] = [
+                TensorInfo(t["name"], t["dtype"], tuple(t["shape"])) for t in fields[side]
+            ]
+        return LibraryInfo(**fields | {"layers": [Layer(**layer) for layer in fields["layers"]]})
+    except (OSError, LookupError, TypeError, ValueError, struct.error):
+        raise Error(
+            f"{name} is truncated, or is not a tvmprec library. Copy or compile it again."
+        ) from None
+
+
+def _info_section(file: BinaryIO) -> bytes:
+    def read(offset: int, size: int) -> bytes:
+        if offset + size > os.fstat(file.fileno()).st_size:
+            raise ValueError("truncated")
+        file.seek(offset)
+        return file.read(size)
+
+    magic, table, count, names_index = _ELF_HEADER.unpack(read(0, _ELF_HEADER.size))
+    if magic != _ELF64_LITTLE_ENDIAN:
+        raise ValueError("another kind of ELF file")
+    sections = list(_SECTION.iter_unpack(read(table, count * _SECTION.size)))
+    names = read(*sections[names_index][1:])
+    places = {names[name : names.index(0, name)]: place for name, *place in sections}
+    return read(*places[INFO_SECTION.encode()]).rstrip(b"\0")

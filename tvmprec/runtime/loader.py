@@ -1,0 +1,135 @@
+"""Runs a compiled library from Python, with ctypes and NumPy alone."""
+
+import ctypes
+import itertools
+import operator
+import os
+import threading
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..errors import Error
+from .info import read_info
+from .tensors import DTYPE_CODES, as_input, check_names
+
+_MOST_THREADS = 1024
+_loads = itertools.count(1)
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("rank", ctypes.c_int32),
+        ("dtype", ctypes.c_int32),
+    )
+
+
+_HANDLE, _INT = ctypes.c_void_p, ctypes.c_int
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "create": (_HANDLE, _INT),
+    "run": (_INT, _HANDLE, ctypes.POINTER(_Tensor), _INT, ctypes.POINTER(_Tensor), _INT),
+    "destroy": (None, _HANDLE),
+    "last_error": (ctypes.c_char_p,),
+    "layer_seconds": (ctypes.c_double, _HANDLE, _INT),
+}
+
+
+def _open_afresh(path: Path) -> ctypes.CDLL:
+    """dlopen reuses a library whose path is spelled the same, even if the file was replaced."""
+    detour = "".join("./" if bit == "1" else "/" for bit in f"{next(_loads):b}")
+    try:
+        return ctypes.CDLL(f"{path.absolute().parent}/{detour}{path.name}")
+    except OSError as error:
+        cause = str(error).rpartition(f"{path.name}: ")[2]
+        raise Error(
+            f"Cannot load {str(path)!r} ({cause}). Check that its target is this machine."
+        ) from None
+
+
+def _close_library(library: ctypes.CDLL) -> None:
+    dlclose = ctypes.CDLL(None).dlclose
+    dlclose.argtypes = [ctypes.c_void_p]
+    dlclose(library._handle)
+
+
+class Model:
+    """A loaded library. Threads may share it, and then take turns."""
+
+    def __init__(self, path: str | os.PathLike[str], threads: int = 0) -> None:
+        if not hasattr(threads, "__index__") or not 0 <= threads <= _MOST_THREADS:
+            raise Error(
+                f"Cannot use {threads!r} threads. Ask for 1 to {_MOST_THREADS}, or 0 for all cores."
+            )
+        info = read_info(path)
+        self.inputs, self.outputs, self.layers = info.inputs, info.outputs, info.layers
+        library = _open_afresh(Path(path))
+        self._calls = {name: library[f"{info.prefix}_{name}"] for name in _SIGNATURES}
+        for name, (result, *parameters) in _SIGNATURES.items():
+            self._calls[name].restype, self._calls[name].argtypes = result, parameters
+        handle, destroy = self._calls["create"](operator.index(threads)), self._calls["destroy"]
+
+        def release() -> None:
+            destroy(handle)
+            _close_library(library)
+
+        self._handle, self._lock = handle, threading.Lock()
+        self._release = weakref.finalize(self, release)
+        self._release.atexit = False  # A daemon thread may still be running it.
+        if not handle:
+            raise Error(f"Cannot run {os.fspath(path)!r}. {self._last_error()}")
+
+    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
+        """Returns new arrays, in the graph's order. The GIL is released meanwhile."""
+        if not isinstance(inputs, Mapping):
+            raise Error(f"`run` takes {{input name: array}}, not {type(inputs).__name__}.")
+        check_names(inputs, self.inputs, "The data")
+        arrays = [as_input(inputs[tensor.name], tensor) for tensor in self.inputs]
+        given, results = (_Tensor * len(arrays))(), (_Tensor * len(self.outputs))()
+        for at, (array, tensor) in enumerate(zip(arrays, self.inputs, strict=True)):
+            shape = (ctypes.c_int64 * array.ndim)(*array.shape)
+            given[at] = _Tensor(array.ctypes.data, shape, array.ndim, DTYPE_CODES[tensor.dtype])
+        outputs = {tensor.name: np.empty(tensor.shape, tensor.dtype) for tensor in self.outputs}
+        with self._lock:
+            if self._calls["run"](self._open_handle(), given, len(given), results, len(results)):
+                raise Error(self._last_error())
+            for tensor, result in zip(self.outputs, results, strict=True):
+                ctypes.memmove(
+                    outputs[tensor.name].ctypes.data, result.data, outputs[tensor.name].nbytes
+                )
+        return outputs
+
+    def layer_seconds(self) -> list[float]:
+        """What each of `layers` took in the latest run."""
+        with self._lock:
+            handle = self._open_handle()
+            return [self._calls["layer_seconds"](handle, at) for at in range(len(self.layers))]
+
+    def close(self) -> None:
+        """Frees the threads and the memory now, rather than with this object."""
+        with self._lock:
+            self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open_handle(self) -> int:
+        if not self._release.alive:
+            raise Error("The model is closed. Load it again.")
+        return int(self._handle)
+
+    def _last_error(self) -> str:
+        return str(self._calls["last_error"]().decode(errors="replace"))
+
+
+def load(path: str | os.PathLike[str], threads: int = 0) -> Model:
+    """With 0 threads, it uses the cores that this process may use."""
+    return Model(path, threads)

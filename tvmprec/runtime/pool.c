@@ -1,0 +1,163 @@
+/* Each thread owns a contiguous share of the tasks, so that it meets the same data in one layer
+   after another, and steals from the far end of other shares when its own is done. The caller
+   waits for tasks, never for threads: a worker that is late, or was lost in a fork, holds up
+   nothing. */
+#define _GNU_SOURCE
+#include "pool.h"
+
+#include <limits.h>
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { CACHE_LINE = 64, SPINS_PER_YIELD = 256, CLAIMED_FRACTION = 4 };
+/* Long enough to span the gap between runs that come back to back. */
+static const double LINGER_SECONDS = 200e-6;
+
+typedef struct {
+  _Alignas(CACHE_LINE) _Atomic uint64_t unclaimed; /* begin << 32 | end */
+  rt_pool *pool;
+  pthread_t thread;
+} share;
+
+struct rt_pool {
+  /* Valid for whoever holds a task that is not yet finished. */
+  rt_kernel *kernel;
+  void *const *arguments;
+  int threads;
+  pid_t process;
+  _Atomic uint32_t generation;
+  _Atomic int busy, stopping, sleepers, faulted;
+  _Alignas(CACHE_LINE) _Atomic uint32_t unfinished;
+  share shares[];
+};
+
+double rt_seconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec + now.tv_nsec * 1e-9;
+}
+
+/* Returns whether it gave the core away, in case the thread that it waits for needs it. */
+static int spin(unsigned *spins) {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#else
+  __asm__ volatile("yield");
+#endif
+  return ++*spins % SPINS_PER_YIELD == 0 && sched_yield() == 0;
+}
+
+static void announce(rt_pool *pool) {
+  pool->generation++;
+  if (pool->sleepers) syscall(SYS_futex, &pool->generation, FUTEX_WAKE_PRIVATE, INT_MAX, 0, 0, 0);
+}
+
+/* Claims shrink as a share empties, so that the threads finish together. */
+static uint32_t drain(rt_pool *pool, share *from, int is_owner) {
+  uint32_t finished = 0;
+  for (uint64_t seen = from->unclaimed;;) {
+    uint64_t begin = seen >> 32, end = (uint32_t)seen;
+    if (begin == end) return finished;
+    uint64_t count = (end - begin + CLAIMED_FRACTION - 1) / CLAIMED_FRACTION;
+    uint64_t left = is_owner ? seen + (count << 32) : seen - count;
+    if (!atomic_compare_exchange_weak(&from->unclaimed, &seen, left)) continue;
+    int32_t fault = 0;
+    uint64_t first = is_owner ? begin : end - count;
+    pool->kernel(pool->arguments, &fault, first, first + count);
+    if (fault) pool->faulted = 1;
+    finished += count;
+    seen = left;
+  }
+}
+
+static void work(rt_pool *pool, int self) {
+  uint32_t finished = 0;
+  for (int i = 0; i < pool->threads; i++)
+    finished += drain(pool, &pool->shares[(self + i) % pool->threads], i == 0);
+  if (finished) pool->unfinished -= finished;
+}
+
+static void await_change(rt_pool *pool, uint32_t seen) {
+  double deadline = 0;
+  for (unsigned spins = 0; pool->generation == seen;) {
+    if (!spin(&spins) || pool->busy) continue;
+    if (!deadline) deadline = rt_seconds() + LINGER_SECONDS;
+    if (rt_seconds() < deadline) continue;
+    pool->sleepers++;
+    syscall(SYS_futex, &pool->generation, FUTEX_WAIT_PRIVATE, seen, 0, 0, 0);
+    pool->sleepers--;
+  }
+}
+
+static void *worker(void *own) {
+  rt_pool *pool = ((share *)own)->pool;
+  for (;;) {
+    uint32_t seen = pool->generation;
+    if (pool->stopping) return NULL;
+    work(pool, (share *)own - pool->shares);
+    await_change(pool, seen);
+  }
+}
+
+static void join_workers(rt_pool *pool, int threads) {
+  pool->stopping = 1;
+  announce(pool);
+  if (pool->process == getpid())
+    for (int i = 1; i < threads; i++) pthread_join(pool->shares[i].thread, NULL);
+  free(pool);
+}
+
+rt_pool *rt_pool_start(int threads) {
+  size_t bytes = sizeof(rt_pool) + threads * sizeof(share);
+  rt_pool *pool = aligned_alloc(CACHE_LINE, bytes);
+  if (!pool) return NULL;
+  memset(pool, 0, bytes);
+  pool->threads = threads;
+  pool->process = getpid();
+
+  sigset_t all, before; /* The program's signals are not for our threads. */
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  int started = 1;
+  for (; started < threads; started++) {
+    share *own = &pool->shares[started];
+    own->pool = pool;
+    if (pthread_create(&own->thread, NULL, worker, own)) break;
+  }
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  if (started == threads) return pool;
+  join_workers(pool, started);
+  return NULL;
+}
+
+int rt_pool_execute(rt_pool *pool, rt_kernel *kernel, void *const *arguments, uint32_t tasks) {
+  if (pool->threads == 1 || tasks == 1) {
+    int32_t fault = 0;
+    kernel(arguments, &fault, 0, tasks);
+    return fault;
+  }
+  pool->kernel = kernel;
+  pool->arguments = arguments;
+  pool->unfinished = tasks;
+  for (uint64_t i = 0, n = pool->threads; i < n; i++)
+    pool->shares[i].unclaimed = (tasks * i / n) << 32 | tasks * (i + 1) / n;
+  announce(pool);
+  work(pool, 0);
+  for (unsigned spins = 0; pool->unfinished;) spin(&spins);
+  return pool->faulted && atomic_exchange(&pool->faulted, 0);
+}
+
+void rt_pool_set_busy(rt_pool *pool, int busy) {
+  pool->busy = busy;
+  if (busy) announce(pool);
+}
+
+void rt_pool_stop(rt_pool *pool) { join_workers(pool, pool->threads); }

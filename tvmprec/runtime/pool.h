@@ -1,0 +1,19 @@
+/* A thread pool that spins between the kernels of a run, and sleeps between runs. */
+#pragma once
+
+#include "program.h"
+
+typedef struct rt_pool rt_pool;
+
+/* `threads` counts the caller. NULL on failure. */
+rt_pool *rt_pool_start(int threads);
+
+/* Runs every task, and returns non-zero if one of them faulted. */
+int rt_pool_execute(rt_pool *pool, rt_kernel *kernel, void *const *arguments, uint32_t tasks);
+
+/* While the pool is busy its workers stay awake. */
+void rt_pool_set_busy(rt_pool *pool, int busy);
+
+void rt_pool_stop(rt_pool *pool);
+
+double rt_seconds(void);

@@ -1,0 +1,38 @@
+/* The tables that the compiler writes for one model. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* Runs tasks [begin, end), and sets *fault if it meets an index that is out of range. */
+typedef void rt_kernel(void *const *arguments, int32_t *fault, int64_t begin, int64_t end);
+
+typedef const char *rt_name;
+
+typedef struct {
+  rt_name name;
+  const int64_t *shape;
+  int32_t rank, dtype;
+  size_t offset, bytes; /* in the arena */
+} rt_port;
+
+typedef struct {
+  rt_kernel *kernel;
+  uint32_t tasks;
+  int32_t first_argument;
+  int32_t layer; /* negative for a copy that belongs to none */
+} rt_call;
+
+typedef struct {
+  size_t offset;
+  int is_weight; /* else it is in the arena */
+} rt_argument;
+
+extern const rt_port rt_inputs[], rt_outputs[];
+extern const rt_call rt_calls[];
+extern const rt_argument rt_arguments[];
+extern const rt_name rt_features[], rt_layers[];
+extern const int rt_inputs_length, rt_outputs_length, rt_calls_length, rt_arguments_length,
+    rt_features_length, rt_layers_length;
+extern const size_t rt_arena_bytes;
+extern const char rt_weights[], rt_info[];

@@ -1,0 +1,58 @@
+"""The tensors that cross a library's interface."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..errors import Error, quoted
+
+# By ONNX's TensorProto.DataType.
+DTYPES = {
+    1: "float32",
+    2: "uint8",
+    3: "int8",
+    4: "uint16",
+    5: "int16",
+    6: "int32",
+    7: "int64",
+    9: "bool",
+    11: "float64",
+    12: "uint32",
+    13: "uint64",
+}
+DTYPE_CODES = {name: code for code, name in DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+def check_names(given: Iterable[str], inputs: Sequence[TensorInfo], subject: str) -> None:
+    given, wanted = list(given), [tensor.name for tensor in inputs]
+    if set(given) != set(wanted):
+        raise Error(
+            f"{subject} has {quoted(given)}, but the model's inputs are {quoted(wanted)}. Use those names."
+        )
+
+
+def as_input(value: ArrayLike, tensor: TensorInfo) -> np.ndarray:
+    """Floats may change their width. Anything else is converted only if no value changes.
+
+    Bytes are not taken for floats: they are most often pixels that were not normalized.
+    """
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise Error(f"Input {tensor.name!r} is not an array: {error}") from None
+    wanted = np.dtype(tensor.dtype)
+    kinds = "f" if wanted.kind == "f" else "biu"
+    if array.dtype.kind in kinds:
+        converted = np.asarray(array, wanted, order="C")
+        if array.dtype == wanted or kinds == "f" or np.array_equal(converted, array):
+            return converted
+    raise Error(f"Input {tensor.name!r} has the type {array.dtype}. Convert it to {wanted}.")

@@ -1,0 +1,83 @@
+"""What each target offers, as data."""
+
+import platform
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from .errors import Error, quoted
+from .schedules.cpu import instructions
+from .schedules.cpu.instructions import VectorUnit
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    machine: str
+    unit: VectorUnit
+    llvm_cpu: str
+    llvm_extensions: tuple[str, ...] = ()
+    # Everything that the two fields above allow, as /proc/cpuinfo and runtime/cpu.c name it.
+    features: tuple[str, ...] = ()
+
+    @property
+    def llvm(self) -> dict[str, object]:
+        return {
+            "mtriple": f"{self.machine}-linux-gnu",
+            "mcpu": self.llvm_cpu,
+            "mattr": [f"+{name}" for name in self.llvm_extensions],
+        }
+
+
+_V3 = ("avx2", "fma", "f16c", "bmi1", "bmi2", "abm", "movbe")
+_V4 = ("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl", *_V3)
+
+# Best first. `native` takes the first one that the host can run.
+TARGETS = (
+    Target(
+        "x86-avx512-bf16",
+        "x86_64",
+        instructions.AVX512_BF16,
+        "x86-64-v4",
+        ("avx512vnni", "avx512bf16"),
+        (*_V4, "avx512_vnni", "avx512_bf16"),
+    ),
+    Target(
+        "x86-avx512-vnni",
+        "x86_64",
+        instructions.AVX512_VNNI,
+        "x86-64-v4",
+        ("avx512vnni",),
+        (*_V4, "avx512_vnni"),
+    ),
+    Target("x86-avx512", "x86_64", instructions.AVX512, "x86-64-v4", features=_V4),
+    Target("x86-avx2", "x86_64", instructions.AVX2, "x86-64-v3", features=_V3),
+    Target("x86-sse2", "x86_64", instructions.SSE2, "x86-64"),
+    Target("arm-neon", "aarch64", instructions.NEON, "generic", ("neon",)),
+)
+
+
+def find_target(name: str) -> Target:
+    if name == "native":
+        return host_target()
+    for target in TARGETS:
+        if target.name == name:
+            return target
+    names = quoted(["native", *(target.name for target in TARGETS)])
+    raise Error(f"There is no target {name!r}. Choose from {names}.")
+
+
+def host_target() -> Target:
+    for target in TARGETS:
+        if runs_on_host(target):
+            return target
+    raise Error(
+        f"Libraries run on x86-64 and AArch64 Linux, not on {sys.platform} {platform.machine()}. "
+        "Compile there, or name a target and leave out calibration."
+    )
+
+
+def runs_on_host(target: Target) -> bool:
+    if sys.platform != "linux" or platform.machine() != target.machine:
+        return False
+    return set(target.features) <= set(Path("/proc/cpuinfo").read_text().split())
