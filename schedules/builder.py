@@ -7,13 +7,14 @@ and would turn every tail and border into a slow path.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from tvm import ir, tirx
 
 from .kernel import Stage, stored_as
 
-Expr = ir.Expr
-Index = Expr | int
+Expr: TypeAlias = ir.Expr
+Index: TypeAlias = Expr | int
 
 _UNBOUNDED = 1 << 40
 

@@ -47,7 +47,7 @@ class EpilogueWriter:
         self._output = builder.argument(epilogue.output.dtype)
 
     def write(self, row: Expr, column: Index, accumulator: Expr) -> None:
-        """Finish adjacent elements of the output, seen as a matrix whose columns are its last axis."""
+        """Finish adjacent elements of the output. Its columns are its last axis."""
         builder, lanes = self._builder, lanes_of(accumulator)
         results = [builder.let(accumulator)]
 

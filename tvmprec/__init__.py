@@ -7,15 +7,44 @@ from .errors import Error
 from .runtime.loader import load
 
 if TYPE_CHECKING:
-    from .pipeline import compile
+    from .comparison import compare
+    from .compiler import calibrate, compile
+    from .images import Images
+    from .inspection import inspect
+    from .precision.options import Quantization
+    from .precision.plan import Plan
+    from .precision.statistics import Statistics
+    from .timing import bench
 
-__all__ = ["Error", "compile", "load"]
+__all__ = [
+    "Error",
+    "Images",
+    "Plan",
+    "Quantization",
+    "Statistics",
+    "bench",
+    "calibrate",
+    "compare",
+    "compile",
+    "inspect",
+    "load",
+]
 
 # Imported on first use, so that a device with only NumPy can load a library.
-_COMPILER = {"compile": ".pipeline"}
+_MODULES = {
+    "Images": ".images",
+    "Plan": ".precision.plan",
+    "Quantization": ".precision.options",
+    "Statistics": ".precision.statistics",
+    "bench": ".timing",
+    "calibrate": ".compiler",
+    "compare": ".comparison",
+    "compile": ".compiler",
+    "inspect": ".inspection",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _COMPILER:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_COMPILER[name], __name__), name)
+    return getattr(importlib.import_module(_MODULES[name], __name__), name)

@@ -1,7 +1,9 @@
 """Streams samples from every form that data comes in. Nothing is unpickled."""
 
+import itertools
 import math
 import os
+import warnings
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,10 +15,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .errors import Error, quoted, shape_text
+from .images import Images, image_samples, photos_in
 from .runtime.tensors import TensorInfo, as_input, check_names
 
 Sample = dict[str, np.ndarray]
-Data = str | os.PathLike[str] | Mapping[str, ArrayLike] | Iterable[Mapping[str, ArrayLike]]
+Data = str | os.PathLike[str] | Images | Mapping[str, ArrayLike] | Iterable[Mapping[str, ArrayLike]]
 
 LABEL = "label"
 _ARRAY_SUFFIXES = (".npy", ".npz")
@@ -30,8 +33,14 @@ def samples(data: Data, inputs: Sequence[TensorInfo]) -> Iterator[Sample]:
             is_empty = False
             yield sample
     if is_empty:
-        where = f" in {os.fspath(data)!r}" if isinstance(data, str | os.PathLike) else ""
+        path = data.folder if isinstance(data, Images) else data
+        where = f" in {os.fspath(path)!r}" if isinstance(path, str | os.PathLike) else ""
         raise Error(f"There are no samples{where}. Give at least one.")
+
+
+def started(stream: Iterator[Sample]) -> Iterator[Sample]:
+    """Reads the first sample now, so that bad data is refused before anything is built."""
+    return itertools.chain([next(stream)], stream)
 
 
 class _ArrayStream:
@@ -66,8 +75,18 @@ _DAMAGE = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error)
 
 
 def _sources(data: Data, inputs: Sequence[TensorInfo]) -> Iterator[tuple[str, _Arrays]]:
+    if isinstance(data, Images):
+        data = image_samples(data, inputs)
     if isinstance(data, str | os.PathLike):
-        for path in _array_files(Path(data)):
+        files = _array_files(Path(data))
+        if not files and photos_in(Path(data)):
+            warnings.warn(
+                f"Reading the images in {os.fspath(data)!r} as RGB from 0 to 1. If the model wants "
+                "them otherwise, say so with tvmprec.Images, or --mean, --std and --scale.",
+                stacklevel=1,
+            )
+            yield from _sources(Images(data), inputs)
+        for path in files:
             with ExitStack() as stack:
                 yield repr(str(path)), _open_arrays(path, inputs, stack)
         return
@@ -80,7 +99,7 @@ def _sources(data: Data, inputs: Sequence[TensorInfo]) -> Iterator[tuple[str, _A
             )
         yield (
             f"Sample {number}",
-            {k: as_input(v, by_name[k]) if k in by_name else v for k, v in item.items()},
+            {k: as_input(v, by_name[k]) if k in by_name else np.empty(0) for k, v in item.items()},
         )
 
 

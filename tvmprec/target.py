@@ -21,6 +21,10 @@ class Target:
     features: tuple[str, ...] = ()
 
     @property
+    def limits_pairs(self) -> bool:
+        return self.unit.dots["uint8"].adds_pairs_in_int16
+
+    @property
     def llvm(self) -> dict[str, object]:
         return {
             "mtriple": f"{self.machine}-linux-gnu",

@@ -28,8 +28,8 @@ _FEWEST_TASKS = 32
 class Channelwise:
     """Its operands are the source, the weights if it is depthwise, then the epilogue's.
 
-    Weights are float32 [*window, channels]. The epilogue gets float32 with the zero point taken off,
-    except that the maximum of uint8 stays uint8.
+    Weights are float32 [*window, channels]. The epilogue gets float32 with the zero point taken
+    off, except that the maximum of uint8 stays uint8.
     """
 
     kind: Literal["depthwise", "max", "sum"]

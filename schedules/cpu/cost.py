@@ -24,7 +24,9 @@ def choose_knobs(product: Product, dot: Dot, unit: VectorUnit, row_bytes: int) -
         for vectors in range(1, min(_MOST_VECTORS, all_vectors) + 1)
         if rows * vectors + vectors + 1 + dot.temporaries <= unit.registers
     ]
-    rows, vectors = min(tiles, key=lambda tile: _cycles(product.rows, all_vectors, *tile, dot))
+    rows, vectors = min(
+        tiles, key=lambda tile: _cycles(product.rows, all_vectors, tile[0], tile[1], dot)
+    )
 
     weight_size = np.dtype(stored_as(dot.weight)).itemsize
     weight_bytes = product.groups * product.columns * product.reduction * weight_size

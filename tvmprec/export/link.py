@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 from ..errors import Error
@@ -12,7 +13,7 @@ from ..schedules.cpu.codegen import write_object
 from ..target import Target
 from .memory import MemoryPlan
 from .program import Program
-from .source import INFO_FILE, WEIGHTS_FILE, program_source, runtime_file
+from .source import INFO_FILE, PLAN_FILE, WEIGHTS_FILE, program_source, runtime_file
 
 MOST_CONSTANT_BYTES = 2_000_000_000  # Code reaches its data through 32-bit offsets.
 _OLDEST_GLIBC = "2.17"
@@ -20,7 +21,12 @@ _RUNTIME = ("interface.h", "program.h", "pool.h", "cpu.h", "model.c", "pool.c", 
 
 
 def link_library(
-    program: Program, memory: MemoryPlan, info: LibraryInfo, target: Target, folder: Path
+    program: Program,
+    memory: MemoryPlan,
+    info: LibraryInfo,
+    plan_json: str,
+    target: Target,
+    folder: Path,
 ) -> Path:
     """Everything is written in `folder` under fixed names, so no user's text reaches a command."""
     if memory.constant_bytes > MOST_CONSTANT_BYTES:
@@ -33,6 +39,7 @@ def link_library(
             file.seek(memory.offsets[buffer])
             file.write(buffer.data.data if buffer.data is not None else b"")
         file.truncate(memory.constant_bytes)
+    (folder / PLAN_FILE).write_bytes(zlib.compress(plan_json.encode()))
     sources = {name: runtime_file(name, info.prefix) for name in _RUNTIME}
     sources["program.c"] = program_source(program, memory, info)
     sources[INFO_FILE] = info.to_json()

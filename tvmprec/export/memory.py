@@ -23,7 +23,7 @@ def _aligned(size: int) -> int:
 def plan_memory(program: Program) -> MemoryPlan:
     lives: dict[Buffer, list[int]] = {buffer: [0, 0] for buffer in program.inputs}
     for time, call in enumerate(program.calls):
-        for buffer in call.arguments:
+        for buffer in (*call.arguments, *(flag for flag, _ in call.guards)):
             lives.setdefault(buffer, [time, time])[1] = time
     for buffer in program.outputs:
         # For the whole run, since a caller may pass the previous run's output as an input.

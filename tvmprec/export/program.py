@@ -15,6 +15,10 @@ class Buffer:
     data: np.ndarray | None = None
 
 
+# A buffer that holds one bool, and the value that it must have.
+Guard = tuple[Buffer, bool]
+
+
 @dataclass(frozen=True)
 class Call:
     stage: str
@@ -22,6 +26,7 @@ class Call:
     layer: str | None
     label: str
     operations: int
+    guards: tuple[Guard, ...] = ()  # It is skipped unless all of them hold.
 
 
 @dataclass

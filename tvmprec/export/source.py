@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from importlib import resources
 
 from ..errors import shape_text
-from ..runtime.info import INFO_SECTION, LibraryInfo
+from ..runtime.info import INFO_SECTION, PLAN_SECTION, LibraryInfo
 from ..runtime.tensors import DTYPE_CODES, TensorInfo
 from .memory import ALIGNMENT, MemoryPlan
 from .program import Buffer, Program
 
-WEIGHTS_FILE, INFO_FILE = "weights.bin", "info.json"
+WEIGHTS_FILE, INFO_FILE, PLAN_FILE = "weights.bin", "info.json", "plan.json.z"
 _PLAIN = set(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_ ./:-")
 
 
@@ -35,10 +35,14 @@ def header(info: LibraryInfo) -> str:
 
 def program_source(program: Program, memory: MemoryPlan, info: LibraryInfo) -> str:
     layers = {layer.name: at for at, layer in enumerate(info.layers)}
-    calls, arguments = [], []
+    calls: list[str] = []
+    arguments: list[str] = []
+    guards: list[str] = []
     for call in program.calls:
         tasks, layer = program.stages[call.stage].tasks, layers.get(call.layer or "", -1)
-        calls.append(f"{{call_{call.stage}, {tasks}, {len(arguments)}, {layer}}}")
+        places = f"{len(arguments)}, {len(guards)}, {len(call.guards)}"
+        calls.append(f"{{call_{call.stage}, {tasks}, {places}, {layer}}}")
+        guards += [f"{{{memory.offsets[flag]}u, {int(value)}}}" for flag, value in call.guards]
         arguments += [
             f"{{{memory.offsets[b]}u, {int(b.data is not None)}}}" for b in call.arguments
         ]
@@ -48,6 +52,7 @@ def program_source(program: Program, memory: MemoryPlan, info: LibraryInfo) -> s
         "outputs": ("port", _ports(info.outputs, program.outputs, memory)),
         "calls": ("call", calls),
         "arguments": ("argument", arguments),
+        "guards": ("guard", guards),
         "features": ("name", list(map(_string, info.features))),
         "layers": ("name", list(map(_string, layers))),
     }
@@ -56,6 +61,7 @@ def program_source(program: Program, memory: MemoryPlan, info: LibraryInfo) -> s
             '#include "program.h"',
             _embedded("rt_weights", WEIGHTS_FILE, ".rodata.weights"),
             _embedded("rt_info", INFO_FILE, INFO_SECTION),
+            _embedded("rt_plan", PLAN_FILE, PLAN_SECTION, ""),
             *(_thunk(name, count) for name, count in pointers.items()),
             *(_table(name, kind, rows) for name, (kind, rows) in tables.items()),
             f"const size_t rt_arena_bytes = {memory.arena_bytes}u;\n",
@@ -67,9 +73,10 @@ def _string(text: str) -> str:
     return '"' + "".join(chr(b) if b in _PLAIN else f"\\{b:03o}" for b in text.encode()) + '"'
 
 
-def _embedded(symbol: str, file: str, section: str) -> str:
+def _embedded(symbol: str, file: str, section: str, flags: str = "a") -> str:
+    """Without the flag "a", a section stays in the file and is never loaded."""
     lines = [
-        f'.pushsection {section}, "a"',
+        f'.pushsection {section}, "{flags}"',
         f".globl {symbol}",
         f".hidden {symbol}",
         f".balign {ALIGNMENT}",

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import onnx
@@ -12,12 +12,13 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from tvm import ir, relax
 
-from ..errors import Error, quoted, shape_text
+from ..errors import Error, nearest, quoted, shape_text
 from ..passes.graph import Emitter, Expr, array_of, constant, is_constant, tensor_of
 from ..passes.origins import ORIGINS_ATTRIBUTE, Origin, Origins
 from ..runtime.tensors import DTYPE_CODES, DTYPES, TensorInfo
 from ..schedules.kernel import Tensor
 from . import ops_elementwise, ops_linear, ops_reduce, ops_resize, ops_shape  # noqa: F401
+from .flatten import FlatGraph, FlatNode, is_branch
 from .model import MOST_ELEMENTS, ONNX_DOMAINS, opset_of
 from .node import CONVERTERS, Node, Unsupported, Value, name_of
 
@@ -28,21 +29,29 @@ _INFERRED_LOOSELY = ("AveragePool", "MaxPool", "Resize", "Upsample")
 _SHAPE_LIKE_ELEMENTS = 64
 
 
-def import_model(model: onnx.ModelProto, inputs: Sequence[TensorInfo]) -> tvm.IRModule:
-    if unsupported := unsupported_operators(model):
-        listed = "; ".join(f"{op} (node {quoted(names, 2)})" for op, names in unsupported.items())
-        raise Error(
-            f"The model has unsupported operators: {listed}. Export it without them, or cut it "
-            "before them with onnx.utils.extract_model."
-        )
-    return tvm.IRModule({"main": _Importer(model).convert(inputs)})
+def import_model(
+    model: onnx.ModelProto, inputs: Sequence[TensorInfo], outputs: Sequence[str]
+) -> tvm.IRModule:
+    """`outputs` may name any tensors."""
+    return tvm.IRModule({"main": _Importer(model, outputs).convert(inputs)})
 
 
-def unsupported_operators(model: onnx.ModelProto) -> dict[str, list[str]]:
+def inner_tensors(
+    model: onnx.ModelProto, inputs: Sequence[TensorInfo], outputs: Sequence[str]
+) -> list[TensorInfo]:
+    """Every tensor that depends on an input, with its inferred type."""
+    importer = _Importer(model, outputs)
+    importer.convert(inputs)
+    types = {name: tensor_of(x) for name, x in importer.values.items() if isinstance(x, Expr)}
+    return [TensorInfo(name, tensor.dtype, tensor.shape) for name, tensor in types.items()]
+
+
+def unsupported_operators(
+    nodes: Sequence[FlatNode], weights: Iterable[str]
+) -> dict[str, list[str]]:
     """Each operator that can be neither converted nor folded, with its nodes."""
-    known = {tensor.name for tensor in model.graph.initializer} | {""}
-    found = defaultdict(list)
-    for node in _needed_nodes(model.graph):
+    known, found = {*weights, ""}, defaultdict(list)
+    for node in (flat.proto for flat in nodes):
         is_onnx = node.domain in ONNX_DOMAINS
         if _can_fold(node) and (node.op_type in _READ_ONLY_SHAPES or known >= set(node.input)):
             known.update(node.output)
@@ -54,32 +63,9 @@ def unsupported_operators(model: onnx.ModelProto) -> dict[str, list[str]]:
 
 
 def _can_fold(node: onnx.NodeProto) -> bool:
-    has_subgraph = any(attribute.HasField("g") for attribute in node.attribute)
+    has_subgraph = is_branch(node) or any(attribute.HasField("g") for attribute in node.attribute)
     is_standard = node.domain in ONNX_DOMAINS and onnx.defs.has(node.op_type)
     return is_standard and not has_subgraph and not node.op_type.startswith(_RANDOM)
-
-
-def _needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """The nodes that an output depends on, each after its producers."""
-    producers = {name: at for at, node in enumerate(graph.node) for name in node.output if name}
-    done: dict[int, bool] = {}
-    stack = [producers[out.name] for out in reversed(graph.output) if out.name in producers]
-    order = []
-    while stack:
-        at = stack[-1]
-        if at in done:
-            order += [] if done[at] else [at]
-            done[stack.pop()] = True
-            continue
-        done[at] = False
-        for source in [producers[n] for n in reversed(graph.node[at].input) if n in producers]:
-            if done.get(source) is False:
-                raise Error(
-                    f"Node {name_of(graph.node[at])!r} is on a cycle. Export the model again."
-                )
-            stack.append(source)
-    in_order = all(producers.get(name, -1) < at for at in order for name in graph.node[at].input)
-    return [graph.node[at] for at in (sorted(order) if in_order else order)]
 
 
 @contextlib.contextmanager
@@ -105,30 +91,44 @@ def _type_of(value: Value) -> Tensor:
 
 
 class _Importer:
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self.model, self.opset = model, opset_of(model)
-        self.nodes = _needed_nodes(model.graph)
-        names = [name for node in self.nodes for name in node.output]
-        self.emitter = Emitter([*names, *(value.name for value in model.graph.input)])
-        self.weights = {tensor.name: tensor for tensor in model.graph.initializer}
-        self.values: dict[str, Value] = {}
+    def __init__(self, model: onnx.ModelProto, outputs: Sequence[str]) -> None:
+        self.opset, self.graph, self.outputs = opset_of(model), FlatGraph(model), outputs
+        self.output_types = {x.name: x.type.tensor_type.elem_type for x in model.graph.output}
+        self.nodes, self.weights = self.graph.needed(outputs), self.graph.weights
+        self.read = {*outputs, *(name for node in self.nodes for name in node.proto.input)}
+        self.emitter = Emitter(self.graph.names)
+        self.values: dict[str, Value | None] = {}
 
     def convert(self, inputs: Sequence[TensorInfo]) -> relax.Function:
+        if unsupported := unsupported_operators(self.nodes, self.weights):
+            listed = "; ".join(
+                f"{op} (node {quoted(names, 2)})" for op, names in unsupported.items()
+            )
+            raise Error(
+                f"The model has unsupported operators: {listed}. Export it without them, or cut it "
+                "before them with onnx.utils.extract_model."
+            )
         params = [relax.Var(x.name, relax.TensorType(x.shape, x.dtype)) for x in inputs]
         self.values.update((param.name, param) for param in params)
-        for node in self.nodes:
-            operands = [
-                self._value(name, f"Node {name_of(node)!r}") if name else None
-                for name in node.input
-            ]
+        for flat in self.nodes:
+            node, reader = flat.proto, f"Node {name_of(flat.proto)!r}"
+            if any(self._rules_out(*condition) for condition in flat.conditions):
+                self.values.update(dict.fromkeys(node.output))
+                continue
+            operands = [self._value(name, reader) if name else None for name in node.input]
             with _blaming(node):
                 self._add(node, operands)
-        outputs = [self._output(value) for value in self.model.graph.output]
-        origins = Origins([Origin.of(node, name_of(node)) for node in self.model.graph.node])
+        origins = Origins([Origin.of(x.proto, name_of(x.proto)) for x in self.graph.nodes])
         attributes = {"global_symbol": "main", ORIGINS_ATTRIBUTE: origins.to_json()}
-        return self.emitter.function(params, ir.Tuple(outputs), attributes)
+        return self.emitter.function(
+            params, ir.Tuple(list(map(self._output, self.outputs))), attributes
+        )
 
-    def _value(self, name: str, reader: str) -> Value:
+    def _rules_out(self, condition: str, taken: bool) -> bool:
+        value = self._value(condition, "An If")
+        return isinstance(value, np.ndarray) and bool(value.all()) != taken
+
+    def _value(self, name: str, reader: str) -> Value | None:
         if name in self.values:
             return self.values[name]
         if name not in self.weights:
@@ -144,12 +144,17 @@ class _Importer:
                 f"The weight {name!r} is damaged ({cause}). Export the model again."
             ) from None
 
-    def _output(self, declared: onnx.ValueInfoProto) -> Expr:
-        value = self._value(declared.name, "The model's output")
-        tensor, code = _type_of(value), declared.type.tensor_type.elem_type
+    def _output(self, name: str) -> Expr:
+        if name not in self.graph.names and name not in self.output_types:
+            raise Error(
+                f"There is no tensor {name!r}. The nearest are {nearest(name, self.graph.names)}."
+            )
+        if (value := self._value(name, "The model's output")) is None:
+            raise Error(f"The tensor {name!r} is in a branch that never runs. Choose another.")
+        tensor, code = _type_of(value), self.output_types.get(name, 0)
         if tensor.dtype not in DTYPE_CODES or code not in (0, DTYPE_CODES[tensor.dtype]):
             raise Error(
-                f"Output {declared.name!r} is computed as {tensor.dtype}, which is not its declared "
+                f"Output {name!r} is computed as {tensor.dtype}, which is not its declared "
                 "type or not a supported one. Export the model again."
             )
         return constant(value) if isinstance(value, np.ndarray) else value
@@ -157,7 +162,7 @@ class _Importer:
     def _add(self, proto: onnx.NodeProto, operands: list[Value | None]) -> None:
         if proto.op_type in _READ_ONLY_SHAPES:
             operands = [np.broadcast_to(np.float32(0), _type_of(operands[0]).shape)]
-        expected = self._infer(proto, operands)
+        expected = {} if is_branch(proto) else self._infer(proto, operands)
         if _can_fold(proto) and not any(isinstance(value, Expr) for value in operands):
             self.values.update(self._fold(proto, operands))
             return
@@ -167,7 +172,7 @@ class _Importer:
             raise Unsupported(f"the attribute {quoted(sorted(node.unread))}")
         results = list(results) if isinstance(results, list | tuple) else [results]
         for name in filter(None, proto.output[len(results) :]):
-            if self._is_read(name):
+            if name in self.read:
                 raise Unsupported(f"its output {name!r}")
         for name, result in zip(proto.output, results, strict=False):
             if name:
@@ -176,10 +181,6 @@ class _Importer:
                 )
                 self.values[name] = array_of(value) if is_constant(value) else value
                 self._check(proto, _type_of(value), expected.get(name))
-
-    def _is_read(self, name: str) -> bool:
-        is_output = any(value.name == name for value in self.model.graph.output)
-        return is_output or any(name in node.input for node in self.nodes)
 
     def _infer(self, proto: onnx.NodeProto, operands: list[Value | None]) -> dict[str, Tensor]:
         """ONNX's own check of the node, and its opinion of the outputs where it has one."""
@@ -214,10 +215,10 @@ class _Importer:
     def _fold(self, proto: onnx.NodeProto, operands: list[Value | None]) -> dict[str, np.ndarray]:
         feeds = {name: value for name, value in zip(proto.input, operands, strict=True) if name}
         names = list(filter(None, proto.output))
-        ports = [
-            [helper.make_empty_tensor_value_info(name) for name in side] for side in (feeds, names)
-        ]
-        graph = helper.make_graph([proto], "constant", *ports)
+        inputs, outputs = (
+            list(map(helper.make_empty_tensor_value_info, side)) for side in (feeds, names)
+        )
+        graph = helper.make_graph([proto], "constant", inputs, outputs)
         with warnings.catch_warnings(action="ignore"):
             results = ReferenceEvaluator(graph, opsets={proto.domain: self.opset}).run(None, feeds)
         return dict(zip(names, map(np.asarray, results), strict=True))

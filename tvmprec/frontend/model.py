@@ -1,5 +1,6 @@
 """Reads an ONNX model and settles its input shapes."""
 
+import hashlib
 import operator
 import os
 from collections.abc import Mapping, Sequence
@@ -38,13 +39,13 @@ def read_model(source: ModelSource) -> onnx.ModelProto:
         model, label = _read_file(Path(source)), repr(os.fspath(source))
     else:
         raise Error(f"The model must be a path or an onnx.ModelProto, not {type(source).__name__}.")
-    if not model.graph.output or not opset_of(model):
+    if not model.graph.output or not model.opset_import:
         raise Error(
             f"{label} is not a whole ONNX model: it has no outputs or no opset. "
             "If the file is truncated, copy or export it again."
         )
     newest = onnx.defs.onnx_opset_version()
-    if not OLDEST_OPSET <= opset_of(model) <= newest:
+    if not OLDEST_OPSET <= (opset_of(model) or newest) <= newest:
         raise Error(
             f"{label} uses opset {opset_of(model)}. Export or convert it to one from "
             f"{OLDEST_OPSET} to {newest}."
@@ -67,9 +68,22 @@ def _read_file(path: Path) -> onnx.ModelProto:
         onnx.load_external_data_for_model(model, str(path.parent))
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
         raise Error(
-            f"Cannot read the external weights of {str(path)!r}; keep them whole, in its folder. {error}"
+            f"Cannot read the external weights of {str(path)!r}; "
+            f"keep them whole, in its folder. {error}"
         ) from None
     return model
+
+
+def digest_of(model: onnx.ModelProto) -> str:
+    """Tells models apart by their nodes and weights, whatever their shapes and metadata."""
+    digest = hashlib.sha256()
+    for node in model.graph.node:
+        digest.update(repr((node.op_type, node.name, [*node.input], [*node.output])).encode())
+        for attribute in node.attribute:
+            digest.update(attribute.SerializeToString())
+    for tensor in sorted(model.graph.initializer, key=lambda tensor: tensor.name):
+        digest.update(tensor.raw_data or tensor.SerializeToString())
+    return digest.hexdigest()[:16]
 
 
 def opset_of(model: onnx.ModelProto) -> int:
@@ -154,6 +168,7 @@ def _dynamic_axis_message(value: Declared) -> str:
     example = [n if isinstance(n, int) else 1 for n in value.shape or (1, 3, 224, 224)]
     state = "no shape" if value.shape is None else f"a dynamic axis ({shape_text(value.shape)})"
     return (
-        f"Input {value.name!r} has {state}. Fix it, as in shapes={{{value.name!r}: {tuple(example)}}} "
+        f"Input {value.name!r} has {state}. Fix it, as in "
+        f"shapes={{{value.name!r}: {tuple(example)}}} "
         f"or --shape {value.name}={shape_text(example)}."
     )

@@ -1,14 +1,15 @@
 """One ONNX node, as a converter sees it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
+from tvm import relax
 
 from ..passes.graph import Emitter, Expr, constant, dtype_of, shape_of
 
-Value = Expr | np.ndarray
+Value: TypeAlias = Expr | np.ndarray
 Converter = Callable[["Node"], Value | Sequence[Value]]
 
 CONVERTERS: dict[str, Converter] = {}
@@ -24,6 +25,11 @@ def converts(*op_types: str) -> Callable[[Converter], Converter]:
         return converter
 
     return register
+
+
+def take(x: Expr, indices: Expr, axis: int) -> Expr:
+    """Constant indices are checked here and others at run time, but TVM warns of its fast mode."""
+    return relax.op.take(x, indices, axis, "clip")
 
 
 def name_of(node: onnx.NodeProto) -> str:

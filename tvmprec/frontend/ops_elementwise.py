@@ -69,9 +69,11 @@ def _reciprocal(node: Node) -> Expr:
 @converts("Pow")
 def _pow(node: Node) -> Expr:
     x = node.tensor()
-    if node.is_known(1) and node.array(1).size == 1 and len(node.shape(1)) <= len(node.shape()):
-        if (exponent := node.array(1).item()) in (1, 2, 3, 4):
-            return functools.reduce(op.multiply, [x] * int(exponent))
+    is_number = (
+        node.is_known(1) and node.array(1).size == 1 and len(node.shape(1)) <= len(node.shape())
+    )
+    if is_number and (exponent := node.array(1).item()) in (1, 2, 3, 4):
+        return functools.reduce(op.multiply, [x] * int(exponent))
     if "float" not in node.dtype():
         raise Unsupported("a power of integers")
     return op.power(x, op.astype(node.tensor(1), node.dtype()))

@@ -8,7 +8,7 @@ import numpy as np
 from tvm.relax import op
 
 from ..passes.graph import Expr, constant, shape_of
-from .node import Node, Unsupported, converts
+from .node import Node, Unsupported, converts, take
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def _sliding(node: Node, size: list[int]) -> _Geometry:
 def _with_bias(node: Node, result: Expr) -> Expr:
     if not node.has(2):
         return result
-    shape = (-1, *[1] * (len(node.shape()) - 2))
+    shape = (*node.shape(2), *[1] * (len(node.shape()) - 2))
     bias = (
         constant(node.array(2).reshape(shape))
         if node.is_known(2)
@@ -120,7 +120,7 @@ def _spread(node: Node, x: Expr, axis: int, stride: int) -> Expr:
     indices = np.arange(shape[axis] * stride)
     gaps = (indices % stride > 0).reshape(-1, *[1] * (len(shape) - axis - 1))
     return node.emit(
-        op.where(constant(gaps), node.number(0), op.take(x, constant(indices // stride), axis))
+        op.where(constant(gaps), node.number(0), take(x, constant(indices // stride), axis))
     )
 
 

@@ -65,7 +65,9 @@ def _softmax(node: Node) -> Expr:
     if node.opset >= 13 or math.prod(shape[axis + 1 :]) == 1:
         return function(node.tensor(), axis)
     # Older opsets work on everything from the axis onwards.
-    return op.reshape(function(op.reshape(node.tensor(), (*shape[:axis], -1)), -1), shape)
+    return op.reshape(
+        function(op.reshape(node.tensor(), (*shape[:axis], math.prod(shape[axis:]))), -1), shape
+    )
 
 
 def _standardized(node: Node, x: Expr, axes: list[int]) -> Expr:
@@ -90,7 +92,7 @@ def _layer_norm(node: Node) -> Expr:
 def _group_norm(node: Node) -> Expr:
     shape = node.shape()
     if groups := node.attribute("num_groups"):
-        grouped = op.reshape(node.tensor(), (shape[0], groups, -1))
+        grouped = op.reshape(node.tensor(), (shape[0], groups, math.prod(shape[1:]) // groups))
         x = op.reshape(_standardized(node, grouped, [2]), shape)
     else:
         x = _standardized(node, node.tensor(), list(range(2, len(shape))))
@@ -112,7 +114,7 @@ def _lp_norm(node: Node) -> Expr:
 @converts("LRN")
 def _local_response_norm(node: Node) -> Expr:
     shape, size = node.shape(), node.attribute("size")
-    squares = op.reshape(_squared(node.tensor()), (shape[0], 1, shape[1], -1))
+    squares = op.reshape(_squared(node.tensor()), (shape[0], 1, shape[1], math.prod(shape[2:])))
     padding = ((size - 1) // 2, 0, size // 2, 0)
     mean = op.reshape(
         op.nn.avg_pool2d(squares, (size, 1), padding=padding, count_include_pad=True), shape

@@ -1,14 +1,15 @@
 """Resize, one axis at a time: each output is a weighted sum of inputs that are picked here."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 from tvm.relax import op
 
 from ..passes.graph import Expr, constant
-from .node import Node, Unsupported, converts
+from .node import Node, Unsupported, converts, take
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,
@@ -64,7 +65,7 @@ def _along(node: Node, x: Expr, axis: int, sources: np.ndarray, scale: np.float3
     extent, mode = node.shape()[axis], node.attribute("mode", "nearest")
 
     def picked(positions: np.ndarray) -> Expr:
-        return op.take(x, constant(positions.clip(0, extent - 1), "int64"), axis)
+        return take(x, constant(positions.clip(0, extent - 1), "int64"), axis)
 
     if mode == "nearest":
         old_rounding = "floor" if scale > 1 else "ceil"

@@ -7,7 +7,7 @@ import numpy as np
 from tvm.relax import op
 
 from ..passes.graph import Expr, constant, shape_of
-from .node import Node, Unsupported, converts
+from .node import Node, Unsupported, converts, take
 
 
 def _reshaped(node: Node, shape: Sequence[int]) -> Expr:
@@ -57,7 +57,7 @@ def _picked(node: Node, x: Expr, axis: int, positions: range) -> Expr:
     if positions == range(shape_of(x)[axis]):
         return x
     if positions.step < 0:
-        return node.emit(op.take(x, constant(positions, "int64"), axis))
+        return node.emit(take(x, constant(positions, "int64"), axis))
     step = positions.step if len(positions) > 1 else 1
     return node.emit(op.strided_slice(x, [axis], [positions[0]], [positions[-1] + 1], [step]))
 
@@ -95,17 +95,15 @@ def _in_range(indices: np.ndarray, extent: int | np.ndarray) -> np.ndarray:
 def _gather(node: Node) -> Expr:
     axis = node.axis(node.attribute("axis", 0))
     if node.is_known(1):
-        return op.take(node.tensor(), constant(_in_range(node.array(1), node.shape()[axis])), axis)
-    return op.take(node.tensor(), node.tensor(1), axis)
+        return take(node.tensor(), constant(_in_range(node.array(1), node.shape()[axis])), axis)
+    return take(node.tensor(), node.tensor(1), axis)
 
 
 def _gather_flat(node: Node, coordinates: Sequence[np.ndarray]) -> Expr:
     """Index the leading axes."""
     leading, rest = node.shape()[: len(coordinates)], node.shape()[len(coordinates) :]
     rows = np.ravel_multi_index(tuple(coordinates), leading)
-    return op.take(
-        op.reshape(node.tensor(), (math.prod(leading), *rest)), constant(rows, "int64"), 0
-    )
+    return take(op.reshape(node.tensor(), (math.prod(leading), *rest)), constant(rows, "int64"), 0)
 
 
 @converts("GatherND")
@@ -155,7 +153,7 @@ def _pad(node: Node) -> Expr:
         if mode == "constant" or not any(added):
             x, widths[2 * axis : 2 * axis + 2] = _picked(node, x, axis, kept), added
         else:
-            x = node.emit(op.take(x, constant(np.pad(np.array(kept), added, mode)), axis))
+            x = node.emit(take(x, constant(np.pad(np.array(kept), added, mode)), axis))
     if float(value) != value:
         raise Unsupported(f"the padding value {value}")
     return op.nn.pad(x, widths, "constant", float(value)) if any(widths) else x
@@ -174,3 +172,15 @@ def _depth_and_space(node: Node) -> Expr:
         order = (0, 3, 4, 1, 5, 2) if depth_first else (0, 1, 4, 2, 5, 3)
         result = (n, c // b**2, h * b, w * b)
     return op.reshape(op.permute_dims(op.reshape(node.tensor(), split), order), result)
+
+
+@converts("If")
+def _if(node: Node) -> list[Expr]:
+    """Both branches are converted. The program later skips the one that is not taken."""
+    count = node.output_count
+    if node.is_known(0):
+        return [node.tensor(1 + at + (0 if node.array(0).all() else count)) for at in range(count)]
+    flag = node.emit(_reshaped(node, ()))
+    if any(node.shape(1 + at) != node.shape(1 + count + at) for at in range(count)):
+        raise Unsupported("branches whose results differ in shape")
+    return [op.where(flag, node.tensor(1 + at), node.tensor(1 + count + at)) for at in range(count)]

@@ -48,16 +48,42 @@ class EpilogueReader:
     def _evaluate(self, value: Expr) -> Value:
         graph = self._graph
         if is_constant(value):
-            array = array_of(value)
-            return float(array.item()) if array.size == 1 else self._constant(array)
+            return self._constant(array_of(value))
         if value in graph.params:
             return self._operand(value, tensor_of(value))
         operation, operands, numbers = operation_of(graph, value)
-        if operation == "quantize" and numbers[1] == 0 and graph.op(operands[0]) == "relu":
-            operands = graph.operands(operands[0])  # Quantizing clips at zero anyway.
+        if operation == "quantize":
+            return self._quantize(operands[0], *numbers)
+        if (
+            operation == "multiply"
+            and graph.op(operands[0]) == "dequantize"
+            and is_constant(operands[1])
+        ):
+            _, (source,), (scale, zero_point) = operation_of(graph, operands[0])
+            if operands[0] not in self._values:
+                return self._add(
+                    "dequantize",
+                    [
+                        self._value(source),
+                        self._constant(array_of(operands[1]) * np.float32(scale)),
+                        zero_point,
+                    ],
+                )
         return self._add(operation, [*map(self._value, operands), *numbers])
 
+    def _quantize(self, source: Expr, inverse_scale: float, zero_point: float) -> Value:
+        """Takes in a positive gain before it, and a ReLU that its own clipping makes needless."""
+        graph, factor = self._graph, np.array(inverse_scale, "float32")
+        gains = graph.operands(source)[1] if graph.op(source) == "multiply" else None
+        if is_constant(gains) and (array_of(gains) > 0).all():
+            source, factor = graph.operands(source)[0], array_of(gains) * factor
+        if graph.op(source) == "relu" and zero_point == 0:
+            source = graph.operands(source)[0]
+        return self._add("quantize", [self._value(source), self._constant(factor), zero_point])
+
     def _constant(self, array: np.ndarray) -> Value:
+        if array.size == 1 and array.dtype == "float32":
+            return float(array.item())
         return self._operand(array, Tensor(array.shape, array.dtype.name))
 
     def _operand(self, operand: Operand, tensor: Tensor) -> Value:

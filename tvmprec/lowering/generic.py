@@ -22,6 +22,21 @@ from ..schedules.kernel import stored_as
 from .epilogues import operation_of
 from .launch import Launch
 
+# TVM lacks some of these, and has only rough series for others.
+_FROM_LIBM = {
+    "acos",
+    "acosh",
+    "asin",
+    "asinh",
+    "atan",
+    "atanh",
+    "cosh",
+    "erf",
+    "sinh",
+    "tan",
+    "tanh",
+}
+
 
 def lower_generic(graph: Graph, unit: VectorUnit) -> Launch:
     read = dict.fromkeys(x for var in graph.values for x in graph.operands(var))
@@ -36,6 +51,8 @@ def lower_generic(graph: Graph, unit: VectorUnit) -> Launch:
             for var, call in graph.values.items():
                 if kinds.is_vectorized(graph, var):
                     new[var] = _emit_vectorized(builder, graph, var, new)
+                elif graph.op(var) in _FROM_LIBM:
+                    new[var] = builder.emit_te(_from_libm, new[call.args[0]], graph.op(var))
                 else:
                     new[var] = builder.emit(substitute(call, lambda x: new.get(x, x)))
             output = builder.emit_output(new[graph.outputs[0]])
@@ -64,6 +81,11 @@ def _emit_vectorized(
         return te.compute(shape_of(var), element, operation)
 
     return builder.emit_te(compute, *(new[operand] for operand in variables))
+
+
+def _from_libm(x: te.Tensor, name: str) -> te.Tensor:
+    name += "f" if str(x.dtype) == "float32" else ""
+    return te.compute(x.shape, lambda *at: tirx.call_pure_extern(str(x.dtype), name, x(*at)), name)
 
 
 def _element(operand: Expr, tensor: te.Tensor | None, at: tuple[Expr, ...]) -> Expr:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -20,7 +21,7 @@ class Launch:
     operations: int = 0  # multiplications and additions of a product
 
 
-Operand = Var | np.ndarray | Launch
+Operand: TypeAlias = Var | np.ndarray | Launch
 
 
 def launch(

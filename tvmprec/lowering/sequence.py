@@ -7,11 +7,12 @@ import numpy as np
 import tvm
 
 from ..errors import Error
-from ..export.program import Buffer, Call, Program
+from ..export.program import Buffer, Call, Guard, Program
 from ..passes.graph import Expr, Graph, Var, array_of, is_constant, tensor_of
 from ..progress import Progress
 from ..schedules.cpu.instructions import VectorUnit
 from ..schedules.kernel import Kernel
+from .branches import branch_conditions
 from .launch import Launch, Operand
 from .templates import copy_of, lower
 
@@ -24,6 +25,8 @@ class _Sequencer:
     def __init__(self, module: tvm.IRModule, unit: VectorUnit) -> None:
         self.module, self.unit, self.graph = module, unit, Graph(module["main"])
         self.program = Program()
+        self.conditions = branch_conditions(module)
+        self.guards: tuple[Guard, ...] = ()
         self.buffers: dict[Expr, Buffer] = {}
         self.constants: dict[bytes, Buffer] = {}
         self.kernels: dict[Hashable, tuple[int, Kernel]] = {}
@@ -34,8 +37,10 @@ class _Sequencer:
         program.inputs = list(self.buffers.values())
         for var in progress.track(graph.values, "Scheduling kernels"):
             arguments = [self._buffer(operand) for operand in graph.operands(var)]
+            self.guards = tuple((self.buffers[flag], taken) for flag, taken in self.conditions[var])
             is_view = graph.op(var) == "reshape"
             self.buffers[var] = arguments[0] if is_view else self._call(var, arguments)
+        self.guards = ()
         for output in graph.outputs:
             buffer = self._buffer(output)
             if buffer in program.inputs or buffer.data is not None:  # Outputs own their memory.
@@ -67,7 +72,8 @@ class _Sequencer:
         except (RuntimeError, TypeError, ValueError) as cause:
             detail = " ".join(str(cause).split())[:300]
             raise Error(
-                f"No kernel could be made for node {layer!r} ({detail}). Export the model without it."
+                f"No kernel could be made for node {layer!r} ({detail}). "
+                "Export the model without it."
             ) from cause
 
     def _launch(self, launch: Launch, bound: dict[Expr, Buffer], layer: str | None) -> Buffer:
@@ -85,6 +91,13 @@ class _Sequencer:
             name = f"kernel{number}_{at}"
             self.program.stages[name] = stage
             self.program.calls.append(
-                Call(name, arguments, layer, kernel.label, 0 if at else launch.operations)
+                Call(
+                    name,
+                    arguments,
+                    layer,
+                    kernel.label,
+                    0 if at else launch.operations,
+                    self.guards,
+                )
             )
         return result

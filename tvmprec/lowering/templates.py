@@ -24,7 +24,7 @@ from .launch import Launch, Operand, launch
 def lower(func: relax.Function, unit: VectorUnit) -> Launch:
     graph = Graph(func)
     anchor = next((var for var in graph.values if kinds.is_anchor(graph, var)), None)
-    if anchor is None:
+    if anchor is None or kinds.is_branch(graph, anchor):
         return lower_generic(graph, unit)
     if kinds.has_weights(graph, anchor):
         return _weighted(graph, anchor, unit)

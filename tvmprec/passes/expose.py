@@ -10,7 +10,7 @@ from .graph import Graph, Rewriter, function_pass
 
 def Expose(names: Sequence[str]) -> tvm.transform.Pass:
     def expose(graph: Graph) -> relax.Function:
-        by_name = {var.name: var for var in [*graph.params, *graph.values]}
+        by_name = graph.by_name()
         return Rewriter(graph).run(ir.Tuple([by_name[name] for name in names]))
 
     return function_pass("Expose", expose)

@@ -7,6 +7,7 @@ is named after the variable that it serves, with a `#number` suffix.
 import json
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping
+from typing import TypeAlias
 
 import numpy as np
 import tvm
@@ -14,10 +15,10 @@ from tvm import ir, relax
 
 from ..schedules.kernel import Tensor
 
-Expr = ir.Expr
-Var = ir.Var
+Expr: TypeAlias = ir.Expr
+Var: TypeAlias = ir.Var
 
-LAYERS_ATTRIBUTE = "tvmprec.layers"
+LAYERS_ATTRIBUTE, SPLITS_ATTRIBUTE = "tvmprec.layers", "tvmprec.splits"
 
 
 def tensor_of(value: Expr) -> Tensor:
@@ -93,6 +94,7 @@ class Graph:
                 self.users[operand].append(var)
         # By variable name. It keeps those that later passes folded away.
         self.layers: dict[str, str] = json.loads(func.attrs.get(LAYERS_ATTRIBUTE, "{}"))
+        self.splits: list[str] = json.loads(func.attrs.get(SPLITS_ATTRIBUTE, "[]"))
 
     def op(self, value: Expr) -> str:
         """The operator that defines a variable, without `relax.` or `nn.`. Else empty."""
@@ -116,6 +118,9 @@ class Graph:
     def layer(self, var: Var) -> str | None:
         """None before layers are assigned, and for what only converts an input."""
         return self.layers.get(stem(var.name, self.layers) or "")
+
+    def by_name(self) -> dict[str, Var]:
+        return {var.name: var for var in [*self.params, *self.values]}
 
 
 class Emitter:
@@ -150,6 +155,8 @@ class Emitter:
     def _bind(self, value: Expr, name: str, seen: dict[Expr, Expr], exact: bool) -> Expr:
         if isinstance(value, Var) or is_constant(value):
             return value
+        if isinstance(value, ir.Tuple):
+            return self._flatten(value, name, seen)
         if value not in seen:
             flat = self._builder.normalize(self._flatten(value, name, seen))
             seen[value] = var = relax.Var(name if exact else self._derive(name), flat.ty)
@@ -179,7 +186,7 @@ class Rewriter(Emitter):
     """Builds a function's successor. Subclasses override `rewrite`."""
 
     def __init__(self, graph: Graph) -> None:
-        super().__init__(var.name for var in [*graph.params, *graph.values])
+        super().__init__([*graph.by_name(), *graph.layers])
         self.graph = graph
         self.replaced: dict[Expr, Expr] = {}
 

@@ -45,9 +45,28 @@ class _Grouper:
         if not kinds.takes_epilogue(graph, anchor):
             return {anchor}
         members = set(self._epilogue(anchor))
-        operands = {operand for var in members for operand in graph.operands(var)}
-        widened = {var for var in operands & self.free if kinds.is_widening(graph, var)}
-        return members | {var for var in widened if self._stays_inside(var, members)}
+        waiting = list(members)
+        while waiting:
+            user = waiting.pop()
+            for var in graph.operands(user):
+                if (
+                    var in self.free
+                    and var not in members
+                    and self._stays_inside(var, members)
+                    and self._is_cheap_side(var, user, anchor)
+                ):
+                    members.add(var)
+                    waiting += [] if kinds.is_widening(graph, var) else [var]
+        return members
+
+    def _is_cheap_side(self, var: Var, user: Var, anchor: Var) -> bool:
+        """Conversions that the precision passes put ahead of a kernel's operands."""
+        graph = self.graph
+        if kinds.is_widening(graph, var):
+            return True
+        same_layer = graph.layer(var) is not None and graph.layer(var) == graph.layer(anchor)
+        is_scaling = graph.op(var) == "multiply" and is_constant(graph.operands(var)[1])
+        return same_layer and is_scaling and user != anchor and dtype_of(var) == "float32"
 
     def _epilogue(self, anchor: Var) -> list[Var]:
         """The longest run of elementwise operations from which only the last value escapes."""
@@ -76,6 +95,7 @@ class _Grouper:
         outside = [operand for operand in self.graph.operands(var) if operand not in chain]
         return (
             shape_of(var) == shape_of(chain[0])
+            and not kinds.is_anchor(self.graph, var)
             and all(self.may_fuse(v, var) for v in self.graph.operands(var) if v in chain)
             and all(dtype_of(operand) != "bool" for operand in outside)
         )

@@ -64,6 +64,16 @@ def has_weights(graph: Graph, var: Var) -> bool:
     return is_matrix and is_constant(stored(graph, weights))
 
 
+def is_branch(graph: Graph, var: Var) -> bool:
+    """It picks one of two whole tensors, so the other need not be computed."""
+    if graph.op(var) != "where":
+        return False
+    condition, *sides = graph.operands(var)
+    return shape_of(condition) == () and all(
+        shape_of(side) == shape_of(var) != () for side in sides
+    )
+
+
 def is_anchor(graph: Graph, var: Var) -> bool:
     """A template of its own runs it."""
     op = graph.op(var)
@@ -75,12 +85,12 @@ def is_anchor(graph: Graph, var: Var) -> bool:
         return all(len(shape_of(operand)) >= 2 for operand in graph.operands(var)) or has_weights(
             graph, var
         )
-    return op == "concat" or has_weights(graph, var)
+    return op == "concat" or is_branch(graph, var) or has_weights(graph, var)
 
 
 def takes_epilogue(graph: Graph, var: Var) -> bool:
     return (
         is_anchor(graph, var)
-        and graph.op(var) not in ("concat", "take")
+        and graph.op(var) not in ("concat", "take", "where")
         and dtype_of(var) == "float32"
     )

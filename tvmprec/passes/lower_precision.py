@@ -7,13 +7,13 @@ the type that a product's operands are stored in picks its instruction.
 import ml_dtypes  # noqa: F401  Teaches NumPy "bfloat16".
 import numpy as np
 import tvm
-from tvm import ir, relax
+from tvm import ir
+from tvm.relax import op
 
 from ..errors import Error
 from ..precision.layers import Layer, Layers, Role
-from ..precision.plan import STORAGE, Plan, Range
+from ..precision.plan import STORAGE, LayerPlan, Plan, Range
 from ..precision.ranges import scale_and_zero_point
-from ..precision.weights import quantize_weights
 from .graph import (
     Expr,
     Graph,
@@ -23,112 +23,192 @@ from .graph import (
     constant,
     dtype_of,
     function_pass,
+    is_constant,
     shape_of,
     substitute,
 )
+from .int8_products import Int8Product, quantize_rows
 
 
-def LowerPrecision(plan: Plan, limit_pairs: bool = False) -> tvm.transform.Pass:
-    """`limit_pairs` is for targets whose int8 instruction saturates; see `quantize_weights`."""
-    return function_pass("LowerPrecision", lambda graph: _Lowerer(graph, plan, limit_pairs).run())
+def LowerPrecision(
+    plan: Plan, *, limit_pairs: bool = False, cast_weights: bool = False
+) -> tvm.transform.Pass:
+    """`limit_pairs` keeps int8 weights safe for `vpmaddubsw`.
+
+    With `cast_weights`, 16-bit layers keep their float32 weights and cast them in the graph.
+    """
+    return function_pass(
+        "LowerPrecision", lambda graph: _Lowerer(graph, plan, limit_pairs, cast_weights).run()
+    )
 
 
 class _Lowerer(Rewriter):
-    def __init__(self, graph: Graph, plan: Plan, limit_pairs: bool) -> None:
+    def __init__(self, graph: Graph, plan: Plan, limit_pairs: bool, cast_weights: bool) -> None:
         super().__init__(graph)
-        self._plan, self._limit_pairs, self._layers = plan, limit_pairs, Layers(graph)
+        self._plan, self._layers = plan, Layers(graph)
+        self._limit_pairs, self._cast_weights = limit_pairs, cast_weights
         self._narrowed: dict[tuple[Expr, str], Expr] = {}
+        self._by_row: dict[Expr, list[Expr]] = {}
+        self._corrections: dict[Var, np.ndarray] = {}  # for the bias that follows a product
         # Tensors that must share a scale share one of these sets.
         self._tied: dict[Expr, set[Expr]] = {}
         for layer in self._layers.values():
-            if layer.role is Role.SELECTION and self._precision(layer.name) == "int8":
-                tensors = [*layer.operands, *layer.members]
+            if layer.role is Role.SELECTION and self._entry(layer.name).precision == "int8":
+                tensors = [*layer.operands, *layer.weights, *layer.members]
                 merged = set(tensors).union(*(self._tied.get(tensor, ()) for tensor in tensors))
                 self._tied.update(dict.fromkeys(merged, merged))
 
-    def _precision(self, layer: str | None) -> str:
-        return self._plan.layers[layer].precision if layer in self._plan.layers else "fp32"
+    def _entry(self, layer: str | None) -> LayerPlan:
+        return self._plan.layers.get(layer or "", LayerPlan("fp32"))
 
     def rewrite(self, var: Var) -> Expr:
-        graph, call = self.graph, self.graph.values[var]
-        layer, precision = self._layers[graph.layer(var) or ""], self._precision(graph.layer(var))
-        if precision == "fp32" or graph.op(var) == "reshape":
+        layer = self._layers[self.graph.layer(var) or ""]
+        precision = self._entry(layer.name).precision
+        if precision == "fp32" or self.graph.op(var) == "reshape":
             return super().rewrite(var)
-        if layer.role is Role.SELECTION:
-            picked = substitute(
-                call,
-                lambda x: self._narrow(x, precision) if dtype_of(x) == "float32" else self.new(x),
-            )
-            self._narrowed[var, precision] = self.helper(picked, var.name)
-            return self._widen(var, precision)
+        if layer.role in (Role.SELECTION, Role.TABLE):
+            return self._selection(var, precision)
+        call = self.graph.values[var]
+        if var == layer.product and precision == "int8":
+            return self._int8_product(var, layer)
         if var == layer.product:
-            operands = [self._widen(call.args[0], precision), self._weights(var, precision)]
-            return ir.Call(call.op, operands, call.attrs)
-        return substitute(
-            call,
-            lambda x: (
-                self._widen(x, precision) if self._reads_low(layer, x, precision) else self.new(x)
-            ),
+            return ir.Call(call.op, [self._widen(x, precision) for x in call.args], call.attrs)
+        if var in self._corrections:
+            return op.add(
+                self.new(call.args[0]), constant(array_of(call.args[1]) + self._corrections[var])
+            )
+        return substitute(call, lambda x: self._read(layer, x, precision))
+
+    def _selection(self, var: Var, precision: str) -> Expr:
+        def stored(x: Expr) -> Expr:
+            return self._narrow(x, precision) if dtype_of(x) == "float32" else self.new(x)
+
+        self._narrowed[var, precision] = self.helper(
+            substitute(self.graph.values[var], stored), var.name
+        )
+        return self._widen(var, precision)
+
+    def _read(self, layer: Layer, operand: Expr, precision: str) -> Expr:
+        tensor = self.graph.viewed(operand)
+        if tensor not in layer.operands and tensor not in layer.side_operands:
+            return self.new(operand)
+        if layer.product is not None and not self._is_only_stored_small(tensor, precision):
+            return self.new(operand)
+        gains = self._channels(operand, "gains") if precision == "int8" else None
+        wide = self._widen(operand, precision)
+        return (
+            wide if gains is None else op.multiply(wide, self._along_channels(operand, 1 / gains))
         )
 
-    def _reads_low(self, layer: Layer, operand: Expr, precision: str) -> bool:
-        tensor = self.graph.viewed(operand)
-        if layer.product is None:
-            return tensor in layer.operands
-        if tensor not in layer.operands and tensor not in layer.side_operands:
-            return False
-        # A residual is read small only where that spares its producer from writing float32.
-        neighbours = [self._layers.producer(tensor), *self._layers.readers[tensor]]
+    def _is_only_stored_small(self, tensor: Expr, precision: str) -> bool:
+        """A residual is read small only where that spares its producer from writing float32."""
+        readers = list(map(self._entry, self._layers.readers[tensor]))
         return (
-            all(self._precision(name) == precision for name in neighbours)
+            all(entry.precision == precision and not entry.scales_rows for entry in readers)
+            and self._entry(self._layers.producer(tensor)).precision == precision
             and tensor not in self._layers.outputs
-            and (precision != "int8" or tensor.name in self._plan.ranges)
+            and (precision != "int8" or tensor.name in self._plan.tensors)
         )
+
+    def _int8_product(self, var: Var, layer: Layer) -> Expr:
+        call = self.graph.values[var]
+        source, per_channel = call.args[0], self._plan.weights == "per-channel"
+        gains, means = self._channels(source, "gains"), self._channels(source, "means")
+        product = Int8Product(call, gains, per_channel, self._limit_pairs)
+        if self._entry(layer.name).scales_rows:
+            result = product.of_rows(*self._quantized_rows(source, gains, means))
+            shift = None if means is None else product.response(means)
+        else:
+            result = product.of(self._widen(source, "int8"))
+            shift = None if means is None else product.correction(means)
+        if shift is None:
+            return result
+        user = self.graph.sole_user(var)
+        if (
+            user in layer.members
+            and self.graph.op(user) == "add"
+            and is_constant(self.graph.operands(user)[1])
+        ):
+            self._corrections[user] = shift
+            return result
+        return op.add(result, constant(shift))
+
+    def _quantized_rows(
+        self, source: Expr, gains: np.ndarray | None, means: np.ndarray | None
+    ) -> list[Expr]:
+        """Taking each channel's mean off narrows the rows, and spares the weights a bias."""
+        if source not in self._by_row:
+            x = self.new(source)
+            x = x if means is None else op.subtract(x, constant(means, "float32"))
+            x = x if gains is None else op.multiply(x, constant(gains, "float32"))
+            self._by_row[source] = list(self.helper(ir.Tuple(quantize_rows(x)), source.name).fields)
+        return self._by_row[source]
+
+    def _channels(self, tensor: Expr, field: str) -> np.ndarray | None:
+        values = getattr(self._plan.tensors.get(tensor.name), field, None)
+        axis = self._layers.channel_axis(tensor)
+        if (
+            values is None
+            or axis is None
+            or (field == "gains" and not self._layers.can_equalize(tensor))
+        ):
+            return None
+        if len(values) != shape_of(tensor)[axis]:
+            raise Error(
+                f"The plan has {len(values)} {field} for {tensor.name!r}, not one a channel. "
+                "Make it again."
+            )
+        return np.array(values)
+
+    def _along_channels(self, tensor: Expr, values: np.ndarray) -> Expr:
+        trailing = len(shape_of(tensor)) - 1 - (self._layers.channel_axis(tensor) or 0)
+        return constant(values.reshape(-1, *[1] * trailing), "float32")
 
     def _narrow(self, old: Expr, precision: str) -> Expr:
         if (old, precision) not in self._narrowed:
-            if self.graph.op(old) == "reshape":
-                value = relax.op.reshape(
-                    self._narrow(self.graph.operands(old)[0], precision), shape_of(old)
-                )
-            elif precision == "int8":
-                value = relax.op.quantize(self.new(old), *self._scale(old), out_dtype="uint8")
-            else:
-                value = relax.op.astype(self.new(old), STORAGE[precision])
-            self._narrowed[old, precision] = self.helper(value, old.name)
+            self._narrowed[old, precision] = self.helper(
+                self._narrowing(old, precision), getattr(old, "name", "weights")
+            )
         return self._narrowed[old, precision]
+
+    def _narrowing(self, old: Expr, precision: str) -> Expr:
+        if self.graph.op(old) == "reshape":
+            return op.reshape(self._narrow(self.graph.operands(old)[0], precision), shape_of(old))
+        if precision != "int8":
+            if is_constant(old) and not self._cast_weights:
+                return constant(array_of(old), STORAGE[precision])
+            return op.astype(self.new(old), STORAGE[precision])
+        if is_constant(old):
+            scale, zero_point = map(array_of, self._scale(old))
+            return constant((np.rint(array_of(old) / scale) + zero_point).clip(0, 255), "uint8")
+        gains = self._channels(old, "gains")
+        x = (
+            self.new(old)
+            if gains is None
+            else op.multiply(self.new(old), self._along_channels(old, gains))
+        )
+        return op.quantize(x, *self._scale(old), out_dtype="uint8")
 
     def _widen(self, old: Expr, precision: str) -> Expr:
         """A new call each time, so that each reader can absorb its own."""
         if precision == "int8":
-            return relax.op.dequantize(self._narrow(old, precision), *self._scale(old))
-        return relax.op.astype(self._narrow(old, precision), "float32")
+            return op.dequantize(self._narrow(old, precision), *self._scale(old))
+        return op.astype(self._narrow(old, precision), "float32")
 
     def _scale(self, old: Expr) -> tuple[Expr, Expr]:
         scale, zero_point = scale_and_zero_point(*self._range(self.graph.viewed(old)))
         return constant(scale, "float32"), constant(zero_point, "uint8")
 
     def _range(self, tensor: Expr) -> Range:
-        known = self._plan.ranges
-        ranges = [known[t.name] for t in self._tied.get(tensor, [tensor]) if t.name in known]
-        if not ranges:
-            raise Error(f"The plan has no range for {tensor.name!r}. Calibrate again for int8.")
-        return min(low for low, _ in ranges), max(high for _, high in ranges)
-
-    def _weights(self, product: Var, precision: str) -> Expr:
-        weights = array_of(self.graph.operands(product)[1])
-        if precision != "int8":
-            return relax.op.astype(constant(weights, STORAGE[precision]), "float32")
-        is_matmul = self.graph.op(product) == "matmul"
-        rows = (
-            weights.T[:, None]
-            if is_matmul
-            else weights.reshape(*weights.shape[:2], -1).swapaxes(1, 2)
-        )
-        is_depthwise = not is_matmul and self.graph.values[product].attrs.groups == len(rows) > 1
-        steps, scales = quantize_weights(
-            rows, self._limit_pairs and not (is_depthwise and rows.shape[2] == 1)
-        )
-        steps = steps[:, 0].T if is_matmul else steps.swapaxes(1, 2).reshape(weights.shape)
-        zeros = constant(np.zeros(len(scales), "int8"))
-        return relax.op.dequantize(constant(steps), constant(scales), zeros, axis=int(is_matmul))
+        ends: list[float] = []
+        for tied in self._tied.get(tensor, [tensor]):
+            if is_constant(tied):
+                ends += [float(array_of(tied).min()), float(array_of(tied).max())]
+            elif tied.name in self._plan.tensors:
+                ends += self._plan.tensors[tied.name].range
+            elif tied == tensor and tied in self._layers.readers:
+                raise Error(
+                    f"There is no int8 range for {tensor.name!r}. Compile from calibration data, "
+                    "with overrides for the layers that you want changed."
+                )
+        return min(ends), max(ends)

@@ -52,4 +52,4 @@ class Origins:
         return json.dumps([astuple(node) for node in self.nodes.values()])
 
     def of_variable(self, name: str) -> Origin:
-        return self._by_output[stem(name, self._by_output) or ""]
+        return self._by_output.get(stem(name, self._by_output) or "") or Origin(name, "", (name,))

@@ -8,7 +8,7 @@ import tvm
 from tvm import ir, relax
 
 from . import kinds, windows
-from .graph import Expr, Graph, Rewriter, Var, array_of, function_pass, shape_of
+from .graph import Expr, Rewriter, Var, array_of, function_pass, shape_of
 
 _THIN_CHANNELS = 8
 

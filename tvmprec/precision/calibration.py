@@ -6,18 +6,11 @@ import numpy as np
 
 from ..data import Sample
 from ..errors import Error
-from ..passes.graph import Expr
-from ..runtime.loader import Model
-from .layers import Layers
-from .statistics import TensorStatistics
+from ..pipeline import Simplified
+from .statistics import Statistics, TensorStatistics
 
 
-def observed_tensors(layers: Layers) -> list[Expr]:
-    """Every tensor that some plan could store in a lower precision."""
-    return list(layers.readers)
-
-
-def finite_samples(samples: Iterable[Sample]) -> Iterator[Sample]:
+def without_nan(samples: Iterable[Sample]) -> Iterator[Sample]:
     """Infinities pass, since a mask may hold them."""
     for number, sample in enumerate(samples):
         for name, array in sample.items():
@@ -26,9 +19,14 @@ def finite_samples(samples: Iterable[Sample]) -> Iterator[Sample]:
         yield sample
 
 
-def collect_statistics(probe: Model, samples: Iterable[Sample]) -> dict[str, TensorStatistics]:
-    statistics = {tensor.name: TensorStatistics() for tensor in probe.outputs}
-    for sample in samples:
-        for name, values in probe.run(sample).items():
-            statistics[name].add(values)
-    return statistics
+def collect_statistics(model: Simplified, samples: Iterable[Sample]) -> Statistics:
+    axes = {tensor.name: model.layers.channel_axis(tensor) for tensor in model.layers.observed()}
+    tensors, count = {name: TensorStatistics() for name in axes}, 0
+    if not axes:
+        return Statistics(model.digest, sum(1 for _ in samples), tensors)
+    with model.progress.step("Calibrating"), model.on_host(exposed=list(axes)) as probe:
+        for sample in model.progress.track(samples, "Running samples"):
+            count += 1
+            for name, values in probe.run(sample).items():
+                tensors[name].add(values, axes[name])
+    return Statistics(model.digest, count, tensors)

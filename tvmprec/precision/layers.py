@@ -1,11 +1,12 @@
 """What each layer reads and writes, and how well it takes a lower precision."""
 
+import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from ..passes import kinds
-from ..passes.graph import Expr, Graph, Var, dtype_of, is_constant
+from ..passes.graph import Expr, Graph, Var, dtype_of, is_constant, shape_of
 
 # They do not magnify the rounding of their operands.
 _GENTLE = kinds.POOLS | kinds.SELECTIONS | {
@@ -16,6 +17,7 @@ _GENTLE = kinds.POOLS | kinds.SELECTIONS | {
 
 class Role(Enum):
     WEIGHTED = auto()  # a convolution or matrix product with constant weights
+    TABLE = auto()  # looks up rows of a constant
     SELECTION = auto()  # only picks elements, so it can work on the stored type
     GENTLE = auto()
     SENSITIVE = auto()
@@ -27,10 +29,11 @@ class Layer:
     members: list[Var]
     role: Role
     product: Var | None
+    weights: list[Expr]  # the constants that are stored in the layer's precision
     # Float32 activations, each as the tensor whose memory it shares.
     operands: list[Expr]  # that are stored in the layer's precision
-    side_operands: list[Expr]  # of the epilogue: those are read as their producer stores them
-    results: list[Expr]
+    side_operands: list[Expr] = field(default_factory=list)  # read as their producer stores them
+    results: list[Expr] = field(default_factory=list)
 
 
 class Layers(dict[str, Layer]):
@@ -43,16 +46,53 @@ class Layers(dict[str, Layer]):
             members[graph.layer(var) or ""].append(var)
         for name in reversed(members):
             self[name] = self._describe(name, members[name][::-1])
-        self.readers: dict[Expr, list[str]] = defaultdict(list)
+        readers = defaultdict(list)
         for layer in self.values():
             for tensor in (*layer.operands, *layer.side_operands):
-                self.readers[tensor].append(layer.name)
+                readers[tensor].append(layer.name)
+        self.readers: dict[Expr, list[str]] = dict(readers)
         self.outputs = {graph.viewed(output) for output in graph.outputs}
         for layer in self.values():
-            layer.results = [v for v in layer.members if v in self.readers or v in self.outputs]
+            layer.results = [v for v in layer.members if v in readers or v in self.outputs]
 
     def producer(self, tensor: Expr) -> str | None:
         return self.graph.layer(tensor) if tensor in self.graph.values else None
+
+    def observed(self) -> list[Expr]:
+        """What calibration looks at: all that a plan could store small, and as products see it."""
+        views = [
+            self.graph.operands(layer.product)[0]
+            for layer in self.values()
+            if layer.product is not None
+        ]
+        return list(dict.fromkeys([*self.readers, *views]))
+
+    def channel_axis(self, tensor: Expr) -> int | None:
+        """The axis that products sum over, if they agree on one."""
+        graph, rank = self.graph, len(shape_of(tensor))
+        products = [user for user in graph.users[tensor] if kinds.has_weights(graph, user)]
+        axes = {rank - 1 if graph.op(user) == "matmul" else 1 for user in products}
+        return axes.pop() if len(axes) == 1 else None
+
+    def can_equalize(self, tensor: Expr) -> bool:
+        """Whether its writer can scale the channels, and all its readers undo that, at no cost."""
+        graph, producer = self.graph, self.producer(tensor)
+        return (
+            self.channel_axis(tensor) is not None
+            and (producer is None or self[producer].role is not Role.SELECTION)
+            and all(graph.op(var) != "reshape" for var in (tensor, *graph.users[tensor]))
+            and all(self[name].role is not Role.SELECTION for name in self.readers[tensor])
+        )
+
+    def has_token_rows(self, layer: Layer) -> bool:
+        return self.graph.op(layer.product) == "matmul" and len(shape_of(layer.product)) > 2
+
+    def reduction(self, layer: Layer) -> int:
+        """How many products make one element of the result."""
+        if layer.product is None:
+            return 0
+        shape = shape_of(layer.weights[0])
+        return shape[0] if self.graph.op(layer.product) == "matmul" else math.prod(shape[1:])
 
     def _describe(self, name: str, members: list[Var]) -> Layer:
         graph = self.graph
@@ -62,13 +102,12 @@ class Layers(dict[str, Layer]):
         outside = [x for x in floats if not is_constant(x) and graph.layer(x) != name]
         product = next((var for var in members if kinds.has_weights(graph, var)), None)
         if product is not None:
-            source = graph.viewed(graph.operands(product)[0])
+            source, weights = map(graph.viewed, graph.operands(product))
             side = [x for x in outside if x != source]
-            return Layer(name, members, Role.WEIGHTED, product, [source], side, [])
-        ops = {graph.op(var) for var in members}
-        only_floats = all(dtype_of(var) == "float32" for var in members)
-        if ops <= kinds.SELECTIONS and only_floats and not any(map(is_constant, floats)):
-            role = Role.SELECTION
-        else:
-            role = Role.GENTLE if ops <= _GENTLE else Role.SENSITIVE
-        return Layer(name, members, role, None, outside, [], [])
+            return Layer(name, members, Role.WEIGHTED, product, [weights], [source], side)
+        selects = all(graph.op(v) in kinds.SELECTIONS or kinds.is_branch(graph, v) for v in members)
+        if selects and floats and all(dtype_of(var) == "float32" for var in members):
+            role = Role.SELECTION if outside else Role.TABLE
+            return Layer(name, members, role, None, list(filter(is_constant, floats)), outside)
+        is_gentle = all(graph.op(var) in _GENTLE for var in members)
+        return Layer(name, members, Role.GENTLE if is_gentle else Role.SENSITIVE, None, [], outside)

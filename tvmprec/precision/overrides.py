@@ -3,18 +3,11 @@
 import fnmatch
 from collections.abc import Mapping
 
-from ..errors import Error, nearest, quoted
+from ..errors import Error, nearest
 from ..passes.origins import Origin, Origins
-from .plan import STORAGE
+from .plan import check_precision
 
 _OP = "op:"
-
-
-def check_precision(precision: object, subject: str, more: tuple[str, ...] = ()) -> None:
-    if not isinstance(precision, str) or precision not in (*STORAGE, *more):
-        raise Error(
-            f"{subject} is {precision!r}, which is unknown. Choose from {quoted([*STORAGE, *more])}."
-        )
 
 
 def resolve_overrides(overrides: Mapping[str, str] | None, origins: Origins) -> dict[str, str]:
@@ -37,7 +30,8 @@ def resolve_overrides(overrides: Mapping[str, str] | None, origins: Origins) -> 
         elif not (matched := [name for name, node in nodes.items() if _matches(node, key)]):
             known = {text: None for node in nodes.values() for text in (node.name, *node.scopes)}
             raise Error(
-                f"The override {key!r} matches no node. The nearest names are {nearest(key, known)}."
+                f"The override {key!r} matches no node. The nearest "
+                f"names are {nearest(key, known)}."
             )
         pinned.update(dict.fromkeys(matched, precision))
     return pinned

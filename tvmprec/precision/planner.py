@@ -1,96 +1,151 @@
 """Decides each layer's precision."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
-from ..errors import Error
+from ..errors import Error, nearest
 from ..passes import kinds
 from ..passes.graph import array_of
+from ..passes.origins import Origins
 from .layers import Layer, Layers, Role
+from .options import Quantization
 from .plan import LayerPlan, Plan
-from .ranges import choose_range
+from .recovery import plan_tensors
 from .statistics import TensorStatistics
 
 # 255 x 127 x this many products still fit in an int32.
 _LONGEST_INT8_SUM = 65536
 _LARGEST_FP16 = float(np.finfo("float16").max)
+_LARGEST_WEIGHT = 1e38
 
 
-def make_plan(
-    layers: Layers,
-    precision: str,
-    pinned: Mapping[str, str],
-    statistics: Mapping[str, TensorStatistics],
-) -> Plan:
-    decided = {}
-    for name, layer in layers.items():
-        wanted = pinned.get(name, precision)
-        obstacle = _obstacle(layers, layer, wanted, statistics)
-        if obstacle and name in pinned and layer.operands:
-            raise Error(f"Node {name!r} cannot run in {wanted}: {obstacle}. Change its override.")
-        reason = obstacle or (None if name in pinned else _caution(layers, layer, wanted))
-        decided[name] = LayerPlan("fp32", reason) if reason else LayerPlan(wanted)
-    _follow_neighbours(layers, decided, pinned)
-    ranges = {name: choose_range(seen) for name, seen in statistics.items() if seen.is_finite}
-    return Plan(precision, decided, ranges)
+class Planner:
+    def __init__(
+        self,
+        layers: Layers,
+        pinned: Mapping[str, str],
+        statistics: Mapping[str, TensorStatistics] | None = None,
+        options: Quantization | None = None,
+    ) -> None:
+        self._layers, self._pinned = layers, pinned
+        self._statistics, self._options = statistics or {}, options or Quantization()
+        self._tensors = plan_tensors(layers, self._statistics, self._options)
 
+    def plan(self, precision: str, chosen: Mapping[str, LayerPlan] | None = None) -> Plan:
+        """`chosen` holds what a search has settled. Other layers aim for `precision`."""
+        decided = {name: self.decide(name, precision) for name in self._layers} | dict(chosen or {})
+        if not self._options.full:
+            self._follow_neighbours(decided)
+        return Plan(
+            precision, decided, self._tensors, self._options.weights, self._layers.graph.splits
+        )
 
-def _obstacle(
-    layers: Layers, layer: Layer, wanted: str, statistics: Mapping[str, TensorStatistics]
-) -> str | None:
-    """Why the layer would be wrong in this precision."""
-    if wanted == "fp32":
+    def decide(self, name: str, precision: str) -> LayerPlan:
+        """For one layer on its own. An override wins."""
+        layer, wanted = self._layers[name], self._pinned.get(name, precision)
+        by_row = self._options.row_scales and self._layers.has_token_rows(layer)
+        if layer.role is Role.TABLE and wanted == "int8":
+            smaller = "bf16" if self._obstacle(layer, "fp16") else "fp16"
+            return LayerPlan(smaller, "a table that is only looked up keeps 16 bits", by_row)
+        reason = self._obstacle(layer, wanted)
+        if reason and name in self._pinned and layer.operands:
+            raise Error(
+                f"Node {name!r} cannot run in {wanted}: {reason}. Ask for another precision there."
+            )
+        if not reason and name not in self._pinned and wanted != "fp32":
+            reason = self._caution(layer)
+        if name in self._pinned and wanted != precision and not reason:
+            return LayerPlan(wanted, "an override asks for it", by_row)
+        return LayerPlan("fp32" if reason else wanted, reason, by_row)
+
+    def _obstacle(self, layer: Layer, wanted: str) -> str | None:
+        """Why the layer would be wrong in this precision."""
+        if wanted == "fp32":
+            return None
+        if not layer.operands and layer.role is not Role.TABLE:
+            return "it reads no float32 activation"
+        for tensor in layer.operands:
+            if seen := self._statistics.get(tensor.name):
+                largest = max(-seen.low, seen.high)
+                if wanted == "int8" and not seen.is_finite:
+                    return f"{tensor.name!r} holds infinities or NaN"
+                if largest > (_LARGEST_FP16 if wanted == "fp16" else _LARGEST_WEIGHT):
+                    return f"{tensor.name!r} exceeds the range of {wanted}"
+        for weights in map(array_of, layer.weights):
+            if not np.abs(weights).max() <= (
+                _LARGEST_FP16 if wanted == "fp16" else _LARGEST_WEIGHT
+            ):
+                return f"its constants exceed the range of {wanted}"
+        if wanted == "int8" and self._layers.reduction(layer) > _LONGEST_INT8_SUM:
+            return f"a sum of over {_LONGEST_INT8_SUM} products could overflow int32"
         return None
-    if not layer.operands:
-        return "it reads no float32 activation"
-    for tensor in layer.operands:
-        if seen := statistics.get(tensor.name):
-            if wanted == "int8" and not seen.is_finite:
-                return f"{tensor.name!r} holds infinities or NaN"
-            if wanted == "fp16" and max(-seen.low, seen.high) > _LARGEST_FP16:
-                return f"{tensor.name!r} exceeds the range of fp16"
-    if layer.product is None:
-        return None
-    weights = array_of(layers.graph.operands(layer.product)[1])
-    if not np.abs(weights).max() <= (_LARGEST_FP16 if wanted == "fp16" else 3e38):
-        return f"its weights exceed the range of {wanted}"
-    is_matmul = layers.graph.op(layer.product) == "matmul"
-    if wanted == "int8" and (len(weights) if is_matmul else weights[0].size) > _LONGEST_INT8_SUM:
-        return f"a sum of over {_LONGEST_INT8_SUM} products could overflow int32"
-    return None
+
+    def _caution(self, layer: Layer) -> str | None:
+        """Why the layer is left alone unless an override says otherwise."""
+        if layer.role is not Role.SENSITIVE:
+            return None
+        if any(
+            self._layers.graph.op(var) in {*kinds.CONVOLUTIONS, "matmul"} for var in layer.members
+        ):
+            return "it has no constant weights to pack"
+        return "its operators are sensitive to rounding"
+
+    def _follow_neighbours(self, decided: dict[str, LayerPlan]) -> None:
+        """A layer without weights saves only traffic, so it is lowered only between others."""
+        layers = self._layers
+
+        def differs(name: str | None, precision: str) -> bool:
+            return name is None or decided[name].precision != precision
+
+        waiting = list(layers)
+        while waiting:
+            layer = layers[waiting.pop()]
+            precision = decided[layer.name].precision
+            if (
+                layer.name in self._pinned
+                or layer.role in (Role.WEIGHTED, Role.TABLE)
+                or precision == "fp32"
+            ):
+                continue
+            readers = [name for result in layer.results for name in layers.readers.get(result, [])]
+            producers = [layers.producer(tensor) for tensor in layer.operands]
+            if layers.outputs & set(layer.results) or any(
+                differs(name, precision) or decided[name].scales_rows for name in readers
+            ):
+                reason = "its result is needed in another precision"
+            elif layer.role is Role.GENTLE and any(differs(name, precision) for name in producers):
+                reason = "its operands arrive in another precision"
+            else:
+                continue
+            decided[layer.name] = LayerPlan("fp32", reason)
+            waiting += [name for name in (*readers, *producers) if name]
 
 
-def _caution(layers: Layers, layer: Layer, wanted: str) -> str | None:
-    """Why the layer is left alone unless an override says otherwise."""
-    if wanted == "fp32" or layer.role is not Role.SENSITIVE:
-        return None
-    if any(layers.graph.op(var) in {*kinds.CONVOLUTIONS, "matmul"} for var in layer.members):
-        return "it has no constant weights to pack"
-    return "its operators are sensitive to rounding"
-
-
-def _follow_neighbours(
-    layers: Layers, decided: dict[str, LayerPlan], pinned: Mapping[str, str]
-) -> None:
-    """A layer without weights gains only memory traffic, so it is lowered only between others."""
-
-    def differs(name: str | None, precision: str) -> bool:
-        return name is None or decided[name].precision != precision
-
-    waiting = list(layers)
-    while waiting:
-        layer = layers[waiting.pop()]
-        precision = decided[layer.name].precision
-        if layer.name in pinned or layer.role is Role.WEIGHTED or precision == "fp32":
-            continue
-        readers = [name for result in layer.results for name in layers.readers[result]]
-        producers = [layers.producer(tensor) for tensor in layer.operands]
-        if layers.outputs & set(layer.results) or any(differs(n, precision) for n in readers):
-            reason = "its result is needed in another precision"
-        elif layer.role is Role.GENTLE and any(differs(n, precision) for n in producers):
-            reason = "its operands arrive in another precision"
-        else:
-            continue
-        decided[layer.name] = LayerPlan("fp32", reason)
-        waiting += [name for name in (*readers, *producers) if name]
+def replay(layers: Layers, saved: Plan, pinned: Mapping[str, str]) -> Plan:
+    """A saved plan, which may have been edited, checked against the layers as they are now."""
+    nodes = Origins.of(layers.graph).nodes
+    for name in saved.layers:
+        if name not in nodes:
+            raise Error(
+                f"The plan names {name!r}, which is no node. The "
+                f"nearest are {nearest(name, nodes)}."
+            )
+    wanted = {name: entry.precision for name, entry in saved.layers.items()}
+    planner, decided = Planner(layers, wanted | dict(pinned)), {}
+    for name in layers:
+        decided[name] = checked = planner.decide(
+            name, saved.precision if name in wanted else "fp32"
+        )
+        if name in wanted and name not in pinned and checked.precision == wanted[name]:
+            entry = saved.layers[name]
+            reason = (
+                None if entry.precision == saved.precision else entry.reason or "the plan says so"
+            )
+            decided[name] = replace(
+                entry, reason=reason, row_scales=entry.row_scales and checked.row_scales
+            )
+        elif name not in wanted and name not in pinned:
+            decided[name] = replace(checked, reason="the plan does not list it")
+    return replace(saved, layers=decided, splits=layers.graph.splits)

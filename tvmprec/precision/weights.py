@@ -1,4 +1,6 @@
-"""Weights in int8, with a scale for each output channel."""
+"""Weights in int8."""
+
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -6,11 +8,21 @@ _LARGEST = 127
 _SMALLEST_SCALE = 1e-37
 
 
-def quantize_weights(rows: np.ndarray, limit_pairs: bool) -> tuple[np.ndarray, np.ndarray]:
+@dataclass(frozen=True)
+class QuantizedWeights:
+    steps: np.ndarray
+    scales: np.ndarray  # for each output channel
+
+    @property
+    def values(self) -> np.ndarray:
+        return self.steps * self.scales[:, None, None]
+
+
+def quantize_weights(rows: np.ndarray, per_channel: bool, limit_pairs: bool) -> QuantizedWeights:
     """`rows` is [output channels, taps, input channels].
 
     With `limit_pairs`, two adjacent weights never sum past 128, so that an instruction that adds
-    their products in int16 cannot saturate. That costs about a third of a bit; halving all the
+    their products in int16 cannot saturate. That costs a fraction of a bit; halving all the
     weights would cost a whole one.
     """
     flat = rows.reshape(len(rows), -1)
@@ -19,5 +31,7 @@ def quantize_weights(rows: np.ndarray, limit_pairs: bool) -> tuple[np.ndarray, n
         # With an odd number of channels, packing decides which neighbours are paired.
         step = 1 if rows.shape[-1] % 2 else 2
         reach = np.maximum(reach, np.abs(flat[:, :-1:step] + flat[:, 1::step]).max(1))
+    if not per_channel:
+        reach[:] = reach.max()
     scales = np.maximum(reach / _LARGEST, _SMALLEST_SCALE).astype("float32")
-    return np.rint(rows / scales[:, None, None]).astype("int8"), scales
+    return QuantizedWeights(np.rint(rows / scales[:, None, None]).astype("int8"), scales)

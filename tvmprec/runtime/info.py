@@ -3,6 +3,7 @@
 import json
 import os
 import struct
+import zlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -11,7 +12,7 @@ from ..errors import Error
 from .tensors import TensorInfo
 
 FORMAT_VERSION = 1
-INFO_SECTION = ".tvmprec"
+INFO_SECTION, PLAN_SECTION = ".tvmprec", ".tvmprec.plan"
 
 _ELF_HEADER = struct.Struct("<6s34xQ12xHH")  # magic; the section table's offset, length and names
 _SECTION = struct.Struct("<I20xQQ24x")  # name, offset, size
@@ -62,7 +63,7 @@ def read_info(path: str | os.PathLike[str]) -> LibraryInfo:
         raise Error(f"{name} is not a library. Make one with `tvmprec compile`.")
     try:
         with Path(path).open("rb") as file:
-            fields = json.loads(_info_section(file))
+            fields = json.loads(_section(file, INFO_SECTION).rstrip(b"\0"))
         if (version := fields.pop("format_version")) > FORMAT_VERSION:
             raise Error(f"{name} has library format {version}. Upgrade tvmprec to load it.")
         for side in ("inputs", "outputs"):
@@ -76,7 +77,17 @@ def read_info(path: str | os.PathLike[str]) -> LibraryInfo:
         ) from None
 
 
-def _info_section(file: BinaryIO) -> bytes:
+def read_plan_json(path: str | os.PathLike[str]) -> bytes:
+    """The plan that the library was compiled from."""
+    read_info(path)
+    try:
+        with Path(path).open("rb") as file:
+            return zlib.decompressobj().decompress(_section(file, PLAN_SECTION))
+    except (LookupError, ValueError, zlib.error):
+        raise Error(f"The plan was stripped from {os.fspath(path)!r}. Compile it again.") from None
+
+
+def _section(file: BinaryIO, section: str) -> bytes:
     def read(offset: int, size: int) -> bytes:
         if offset + size > os.fstat(file.fileno()).st_size:
             raise ValueError("truncated")
@@ -89,4 +100,4 @@ def _info_section(file: BinaryIO) -> bytes:
     sections = list(_SECTION.iter_unpack(read(table, count * _SECTION.size)))
     names = read(*sections[names_index][1:])
     places = {names[name : names.index(0, name)]: place for name, *place in sections}
-    return read(*places[INFO_SECTION.encode()]).rstrip(b"\0")
+    return read(*places[section.encode()])

@@ -129,10 +129,18 @@ static int check_input(const tvmprec_tensor *given, const rt_port *port) {
   return !given->data && fail("Input '%.400s' has no data.", port->name);
 }
 
+static int is_skipped(const tvmprec_model *model, const rt_call *call) {
+  const rt_guard *guards = rt_guards + call->first_guard;
+  for (int i = 0; i < call->guards; i++)
+    if ((model->arena[guards[i].offset] & 1) != guards[i].value) return 1;
+  return 0;
+}
+
 static int run_calls(tvmprec_model *model) {
   memset(model->layer_seconds, 0, rt_layers_length * sizeof(double));
   double before = rt_seconds();
   for (const rt_call *call = rt_calls; call < rt_calls + rt_calls_length; call++) {
+    if (is_skipped(model, call)) continue;
     void *const *arguments = model->arguments + call->first_argument;
     if (rt_pool_execute(model->pool, call->kernel, arguments, call->tasks))
       return fail("Node '%.400s' met an index that is out of range. Check the inputs.",

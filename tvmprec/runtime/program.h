@@ -19,7 +19,7 @@ typedef struct {
 typedef struct {
   rt_kernel *kernel;
   uint32_t tasks;
-  int32_t first_argument;
+  int32_t first_argument, first_guard, guards;
   int32_t layer; /* negative for a copy that belongs to none */
 } rt_call;
 
@@ -28,6 +28,13 @@ typedef struct {
   int is_weight; /* else it is in the arena */
 } rt_argument;
 
+/* A call is skipped unless the bool at this place in the arena has this value. */
+typedef struct {
+  size_t offset;
+  int value;
+} rt_guard;
+
+extern const rt_guard rt_guards[];
 extern const rt_port rt_inputs[], rt_outputs[];
 extern const rt_call rt_calls[];
 extern const rt_argument rt_arguments[];

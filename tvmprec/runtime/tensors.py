@@ -36,7 +36,8 @@ def check_names(given: Iterable[str], inputs: Sequence[TensorInfo], subject: str
     given, wanted = list(given), [tensor.name for tensor in inputs]
     if set(given) != set(wanted):
         raise Error(
-            f"{subject} has {quoted(given)}, but the model's inputs are {quoted(wanted)}. Use those names."
+            f"{subject} has {quoted(given)}, but the model's inputs are {quoted(wanted)}. "
+            "Use those names."
         )
 
 

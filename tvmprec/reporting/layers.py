@@ -1,24 +1,13 @@
 """What a compile made, layer by layer."""
 
 from collections import defaultdict
-from dataclasses import dataclass
-from pathlib import Path
 
-from .export.program import Program
-from .passes.graph import Graph, dtype_of
-from .passes.origins import Origin, Origins
-from .precision.layers import Layers
-from .precision.plan import Plan
-from .runtime.info import Layer
-
-
-@dataclass(frozen=True)
-class Report:
-    library: Path
-    header: Path
-    target: str
-    size: int  # of the library, in bytes
-    layers: list[Layer]
+from ..export.program import Program
+from ..passes.graph import Graph, dtype_of
+from ..passes.origins import Origin, Origins
+from ..precision.layers import Layers
+from ..precision.plan import LayerPlan, Plan
+from ..runtime.info import Layer
 
 
 def describe_layers(layers: Layers, plan: Plan, program: Program) -> list[Layer]:
@@ -31,11 +20,11 @@ def describe_layers(layers: Layers, plan: Plan, program: Program) -> list[Layer]
     covered = _covered_nodes(layers.graph, origins, _hosts(layers, set(calls)))
     described = []
     for name, own in calls.items():
-        nodes, planned = covered[name], plan.layers[name]
+        nodes, planned = covered[name], plan.layers.get(name, LayerPlan("fp32"))
         described.append(
             Layer(
                 name=name,
-                op=origins.nodes[name].op,
+                op=origins.nodes[name].op if name in origins.nodes else "",
                 precision=_stored_type(layers, name) or planned.precision,
                 kernel=" + ".join(dict.fromkeys(call.label for call in own)),
                 nodes=[node.name for node in nodes],

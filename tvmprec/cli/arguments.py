@@ -1,0 +1,173 @@
+"""The commands and their options."""
+
+import argparse
+import re
+from collections.abc import Callable
+from importlib import metadata
+from typing import NoReturn
+
+from ..precision.options import CHOICES
+from . import commands
+
+_DATA = "an .npz or .npy file, a folder of them, or a folder of images"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
+
+
+def _numbers(text: str, kind: type) -> tuple:
+    return tuple(kind(part) for part in re.split(r"[\sxX\u00d7,]+", text.strip("[]() ")) if part)
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, extents = text.rpartition("=")
+    try:
+        if name:
+            return name, _numbers(extents, int)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not like pixels=1x3x224x224")
+
+
+def _override(text: str) -> tuple[str, str]:
+    pattern, _, precision = text.rpartition("=")
+    if not pattern:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like op:Conv=int8 or '/head/*=fp32'")
+    return pattern, precision.strip().lower()
+
+
+def _one_or_more(kind: type, example: str) -> Callable[[str], object]:
+    def parse(text: str) -> object:
+        try:
+            first, *rest = _numbers(text, kind)
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"{text!r} is not like {example}") from None
+        return (first, *rest) if rest else first
+
+    return parse
+
+
+def parser() -> argparse.ArgumentParser:
+    root = _Parser(
+        prog="tvmprec", description="Compiles ONNX models to fast, standalone libraries."
+    )
+    root.add_argument("--version", action="version", version=_version())
+    group = root.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, *positionals: str) -> argparse.ArgumentParser:
+        added = group.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.set_defaults(command=getattr(commands, f"{name}_command"))
+        for positional in positionals:
+            added.add_argument(positional)
+        return added
+
+    _compile_options(command("compile", "Make a library and its header", "model"))
+
+    calibrate = command("calibrate", "Save statistics that stand in for calibration data", "model")
+    calibrate.add_argument(
+        "--calibration",
+        required=True,
+        action="append",
+        metavar="DATA",
+        help=f"{_DATA}, or saved statistics; repeat it to merge",
+    )
+    calibrate.add_argument("-o", "--output", required=True, metavar="STATISTICS.npz")
+    _model_options(calibrate)
+
+    run = command("run", "Run a library on samples", "library")
+    run.add_argument("--inputs", required=True, metavar="DATA", help=_DATA)
+    run.add_argument("-o", "--output", required=True, metavar="RESULT.npz")
+
+    bench = command("bench", "Time a library", "library")
+    bench.add_argument("--profile", action="store_true", help="show each layer")
+    bench.add_argument("--seconds", type=float, default=2.0, help="how long to run (default: 2)")
+    bench.add_argument("--inputs", metavar="DATA", help="run its first sample, not random values")
+    for each in (run, bench):
+        each.add_argument("--threads", type=int, default=0, metavar="N", help="default: all cores")
+
+    inspect = command("inspect", "Describe an ONNX model or a library", "file")
+    inspect.add_argument("--json", action="store_true")
+    inspect.add_argument("--tensors", action="store_true", help="list a model's inner tensors")
+    _shape_option(inspect)
+
+    compare = command("compare", "Find the layers that cause a library's error", "model", "library")
+    compare.add_argument("--inputs", required=True, metavar="DATA", help=_DATA)
+    compare.add_argument("--report", metavar="FILE", help="write NAME.html or NAME.json")
+
+    for each in (calibrate, run, bench, compare):
+        _image_options(each)
+    return root
+
+
+def _version() -> str:
+    try:
+        return metadata.version("tvmprec")
+    except metadata.PackageNotFoundError:
+        return "unknown"
+
+
+def _shape_option(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--shape", type=_shape, action="append", default=[], metavar="NAME=1x3x224x224"
+    )
+
+
+def _model_options(command: argparse.ArgumentParser) -> None:
+    _shape_option(command)
+    command.add_argument(
+        "--override",
+        type=_override,
+        action="append",
+        default=[],
+        metavar="PATTERN=P",
+        help="a node's name, a pattern or op:Type, and its precision",
+    )
+
+
+def _compile_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("-o", "--output", required=True, metavar="OUT.so")
+    add(
+        "--precision",
+        default="fp32",
+        type=str.lower,
+        metavar="P",
+        help="fp32 (default), bf16, fp16, int8 or auto",
+    )
+    add("--calibration", metavar="DATA", help=f"{_DATA}, or saved statistics")
+    add("--target", default="native", metavar="T", help="default: native")
+    _model_options(command)
+    add("--max-error", type=float, metavar="E", help="for auto: each output's relative L2 error")
+    add("--plan", metavar="FILE", help="a saved plan, in place of precision and calibration")
+    add("--save-plan", metavar="FILE")
+    add("--report", metavar="FILE", help="write NAME.html or NAME.json")
+    add("--tensor", action="append", metavar="NAME", help="output these tensors instead")
+    add("--prefix", default="tvmprec", help="of the C names")
+
+    add = command.add_argument_group("int8").add_argument
+    for name, choices in CHOICES.items():
+        add(f"--{name}", choices=choices, help=f"default: {choices[0]}")
+    add("--percentile", type=float, help="for --ranges percentile")
+    add("--full", action="store_true", default=None, help="quantize every pool, sum and concat")
+    for name in ("bias-correction", "equalization", "row-scales"):
+        add(f"--no-{name}", dest=name.replace("-", "_"), action="store_false", default=None)
+    _image_options(command)
+
+
+def _image_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group(
+        "images", "pixels become (pixel / scale - mean) / std"
+    ).add_argument
+    add(
+        "--resize",
+        type=_one_or_more(int, "256 or 240x320"),
+        metavar="SIZE",
+        help="the shorter side, or HxW",
+    )
+    add("--crop", type=_one_or_more(int, "224 or 240x320"), metavar="SIZE", help="at the centre")
+    add("--scale", type=float, help="default: 255")
+    for name in ("--mean", "--std"):
+        add(name, type=_one_or_more(float, "0.5 or 0.485,0.456,0.406"), metavar="A,B,C")
+    add("--channel-order", type=str.lower, choices=("rgb", "bgr"))

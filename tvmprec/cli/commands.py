@@ -1,0 +1,129 @@
+"""Each command calls one public function and prints its result."""
+
+import dataclasses
+import functools
+import json
+from argparse import Namespace
+from typing import Any
+
+import tvmprec
+
+from ..data import Data
+from ..errors import Error
+from ..files import check_writable
+from ..images import Images
+from ..precision.options import Quantization
+from ..precision.statistics import Statistics, holds_statistics
+from ..running import run_to_file
+from . import tables
+
+
+def _given(arguments: Namespace, kind: type) -> dict[str, Any]:
+    values = {
+        field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(kind)
+    }
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _data(arguments: Namespace, path: str) -> Data:
+    options = _given(arguments, Images)
+    return Images(path, **options) if options else path
+
+
+def _shapes(arguments: Namespace) -> dict[str, tuple[int, ...]]:
+    shapes = dict(arguments.shape)
+    if len(shapes) < len(set(arguments.shape)):
+        raise Error("--shape gives one input two shapes. Compile a library for each.")
+    return shapes
+
+
+def compile_command(arguments: Namespace) -> None:
+    if arguments.save_plan is not None:
+        check_writable(
+            arguments.save_plan,
+            (arguments.model, arguments.calibration, arguments.output, arguments.report),
+        )
+    options = _given(arguments, Quantization)
+    if "percentile" in options:
+        options.setdefault("ranges", "percentile")
+    report = tvmprec.compile(
+        arguments.model,
+        arguments.output,
+        precision=arguments.precision,
+        calibration=arguments.calibration and _data(arguments, arguments.calibration),
+        shapes=_shapes(arguments),
+        target=arguments.target,
+        overrides=dict(arguments.override),
+        max_error=arguments.max_error,
+        plan=arguments.plan,
+        quantization=Quantization(**options) if options else None,
+        outputs=arguments.tensor,
+        report=arguments.report,
+        prefix=arguments.prefix,
+    )
+    if arguments.save_plan is not None:
+        report.plan.save(arguments.save_plan)
+    tables.print_summary(report.layers)
+    if report.summary:
+        print(report.summary)
+    print(
+        f"Wrote {report.library} "
+        f"({tables.size_text(report.size)}, {report.target}) and {report.header}"
+    )
+
+
+def calibrate_command(arguments: Namespace) -> None:
+    def statistics(path: str) -> Statistics:
+        if holds_statistics(path):
+            return Statistics.load(path)
+        shapes, overrides = _shapes(arguments), dict(arguments.override)
+        return tvmprec.calibrate(
+            arguments.model, _data(arguments, path), shapes=shapes, overrides=overrides
+        )
+
+    data = [path for path in arguments.calibration if not holds_statistics(path)]
+    check_writable(arguments.output, (arguments.model, *data))
+    merged = functools.reduce(Statistics.merge, map(statistics, arguments.calibration))
+    merged.save(arguments.output)
+    print(f"Wrote {arguments.output}: {len(merged.tensors)} tensors over {merged.samples} samples")
+
+
+def run_command(arguments: Namespace) -> None:
+    inputs = _data(arguments, arguments.inputs)
+    shapes = run_to_file(arguments.library, inputs, arguments.output, arguments.threads)
+    tables.print_table(
+        ["Output", "Shape"], [[name, tables.shape_text(shape)] for name, shape in shapes.items()]
+    )
+    print(f"Wrote {arguments.output}")
+
+
+def bench_command(arguments: Namespace) -> None:
+    inputs = arguments.inputs and _data(arguments, arguments.inputs)
+    timing = tvmprec.bench(
+        arguments.library, threads=arguments.threads, seconds=arguments.seconds, inputs=inputs
+    )
+    if arguments.profile:
+        tables.print_profile(timing)
+    print(
+        f"Median {timing.median * 1e3:.3f} ms, fastest "
+        f"{timing.fastest * 1e3:.3f} ms, over {timing.runs} runs"
+    )
+
+
+def inspect_command(arguments: Namespace) -> None:
+    described = tvmprec.inspect(arguments.file, shapes=_shapes(arguments))
+    if arguments.json:
+        print(json.dumps(described, indent=1))
+    elif "layers" in described:
+        tables.print_library(described)
+    else:
+        tables.print_model(described, arguments.tensors)
+
+
+def compare_command(arguments: Namespace) -> None:
+    inputs = _data(arguments, arguments.inputs)
+    tables.print_comparison(
+        tvmprec.compare(arguments.model, arguments.library, inputs, report=arguments.report)
+    )
+    if arguments.report:
+        print(f"Wrote {arguments.report}")

@@ -1,0 +1,148 @@
+"""Plain-text tables."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ..errors import quoted, shape_text
+from ..precision.error import decibels
+from ..runtime.info import Layer
+
+if TYPE_CHECKING:
+    from ..comparison import Comparison
+    from ..timing import Timing
+
+_MOST_KINDS = 12
+_NUMBER = re.compile(r"[-+]?([\d.,]+(e[-+]\d+)?|inf)%?|")
+
+
+def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Columns of numbers are aligned to the right."""
+    lines = [list(heads), *([_printable(str(cell)) for cell in row] for row in rows)]
+    columns = [column for column in zip(*lines, strict=True) if any(column[1:])]
+    padded = []
+    for column in columns:
+        align = str.rjust if all(map(_NUMBER.fullmatch, column[1:])) else str.ljust
+        width = max(map(len, column))
+        padded.append([align(cell, width) for cell in column])
+    for line in zip(*padded, strict=True):
+        print("  ".join(line).rstrip())
+
+
+def _printable(text: str) -> str:
+    """A name in a model must not be able to steer the terminal."""
+    return text if text.isprintable() else repr(text)
+
+
+def size_text(size: int) -> str:
+    return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.0f} KB"
+
+
+def _operators(op: str, fused: Sequence[str], most: int = 4) -> str:
+    return "+".join([op, *fused][:most]) + ("+..." if len(fused) >= most else "")
+
+
+def print_summary(layers: Sequence[Layer]) -> None:
+    """Layers of one kind share a row."""
+
+    def kind(layer: Layer) -> tuple[str, str, str, str]:
+        templates = [re.sub(r" \d+x\d+", "", part) for part in layer.kernel.split(" + ")]
+        main = next((part for part in reversed(templates) if part != "generic"), "generic")
+        return layer.op, layer.precision, main, layer.reason or ""
+
+    kinds = Counter(map(kind, layers)).most_common()
+    print_table(
+        ["Layers", "Operator", "Precision", "Kernel", "Why"],
+        [[n, *k] for k, n in kinds[:_MOST_KINDS]],
+    )
+    if rest := sum(count for _, count in kinds[_MOST_KINDS:]):
+        print(f"... and {rest} more, which `tvmprec inspect` lists")
+
+
+def print_profile(timing: "Timing") -> None:
+    total = sum(seconds for _, seconds in timing.layers) or 1
+    print_table(
+        ["Layer", "Operators", "Precision", "ms", "Time", "GOP/s", "Kernel"],
+        [
+            [
+                layer.name,
+                _operators(layer.op, layer.fused),
+                layer.precision,
+                f"{seconds * 1e3:.3f}",
+                f"{seconds / total:.1%}",
+                f"{layer.operations / seconds / 1e9:.0f}" if layer.operations and seconds else "",
+                layer.kernel,
+            ]
+            for layer, seconds in timing.layers
+        ],
+    )
+
+
+def _print_tensors(described: dict[str, Any], sides: Sequence[str]) -> None:
+    rows = [
+        [
+            side.removesuffix("s"),
+            x["name"],
+            x["dtype"],
+            "?" if x["shape"] is None else shape_text(x["shape"]),
+        ]
+        for side in sides
+        for x in described[side]
+    ]
+    print_table(["", "Name", "Type", "Shape"], rows)
+    print()
+
+
+def print_library(info: dict[str, Any]) -> None:
+    print(
+        f"A library for {info['target']} in {info['precision']}, "
+        f"with {size_text(info['weight_bytes'])} "
+        f"of weights and {size_text(info['arena_bytes'])} of memory for each handle\n"
+    )
+    _print_tensors(info, ["inputs", "outputs"])
+    print_table(
+        ["Layer", "Operators", "Precision", "Kernel", "Why"],
+        [
+            [
+                x["name"],
+                _operators(x["op"], x["fused"]),
+                x["precision"],
+                x["kernel"],
+                x["reason"] or "",
+            ]
+            for x in info["layers"]
+        ],
+    )
+
+
+def print_model(model: dict[str, Any], with_tensors: bool) -> None:
+    print(
+        f"An ONNX model at opset {model['opset']}, with "
+        f"{size_text(model['weight_bytes'])} of weights\n"
+    )
+    _print_tensors(model, ["inputs", "outputs", *["tensors"] * with_tensors])
+    print_table(["Nodes", "Operator"], [[count, op] for op, count in model["operators"].items()])
+    if model["unsupported"]:
+        print(f"\nUnsupported: {quoted(model['unsupported'], len(model['unsupported']))}")
+    elif model["refusal"]:
+        print(f"\nTo compile it: {model['refusal']}")
+
+
+def print_comparison(comparison: "Comparison") -> None:
+    def error(value: float) -> list[str]:
+        return [f"{value:.3g}", f"{decibels(value):.1f}"]
+
+    rows = [[x.name, x.precision, *error(x.error), f"{x.share:.1%}"] for x in comparison.layers]
+    print_table(["Layer", "Precision", "Error", "dB", "Share"], rows)
+    print()
+    print_table(
+        ["Output", "Error", "dB"], [[name, *error(e)] for name, e in comparison.outputs.items()]
+    )
+    print(f"\nRelative L2 errors against fp32, over {comparison.samples} samples.")
+    if comparison.simulated:
+        print("This CPU cannot run the library, so its plan was measured on a build for this CPU.")
+    if comparison.culprits:
+        share = sum(x.share for x in comparison.layers if x.name in comparison.culprits)
+        print(f"{share:.0%} of the error comes from {quoted(comparison.culprits)}.")
+        print("Raise their precision with --override, or let --precision auto choose.")

@@ -1,0 +1,123 @@
+"""Where a library's error comes from."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from .data import Data, Sample, samples, started
+from .errors import Error
+from .files import PathLike
+from .frontend.model import ModelSource
+from .pipeline import Simplified, simplify
+from .precision.calibration import without_nan
+from .precision.error import PooledError
+from .precision.plan import ForeignPlan, Plan
+from .precision.statistics import TensorStatistics
+from .precision.switchboard import switchboard
+from .progress import show_progress
+from .reporting.document import check_report_path, write_report
+from .runtime.info import LibraryInfo, read_info, read_plan_json
+from .runtime.loader import load
+from .target import find_target, runs_on_host
+
+_MOST_FOR_RANKING = 8
+_MOST_OF_IT = 0.5
+
+
+@dataclass(frozen=True)
+class LayerError:
+    name: str
+    precision: str
+    error: float  # of its result, with all that the layers before it passed on
+    share: float  # of the outputs' squared error that it causes by itself
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Errors are relative L2 errors against fp32, pooled over the samples."""
+
+    samples: int
+    outputs: dict[str, float]
+    layers: list[LayerError]
+    culprits: list[str]  # the fewest layers that cause most of the error, worst first
+    simulated: bool  # This CPU cannot run the library, so its plan was rebuilt for the host.
+
+
+def measure(
+    model: Simplified, plan: Plan, info: LibraryInfo, library: PathLike, stream: Iterable[Sample]
+) -> tuple[Comparison, dict[str, TensorStatistics]]:
+    """Also gives the statistics of the fp32 tensors on these samples."""
+    target, layers = find_target(info.target), model.layers
+    results = {name: [var.name for var in layer.results] for name, layer in layers.items()}
+    observed = {tensor.name: TensorStatistics() for tensor in layers.observed()}
+    inner = list(dict.fromkeys([*itertools.chain(*results.values()), *observed]))
+    outputs, tensors, kept, count = PooledError(), PooledError(), [], 0
+    with (
+        load(library) if runs_on_host(target) else model.on_host(plan, like=target) as real,
+        model.on_host() as exact,
+        model.on_host(exposed=inner) as exact_probe,
+        model.on_host(plan, exposed=inner, like=target) as probe,
+    ):
+        for count, sample in enumerate(model.progress.track(stream, "Comparing samples"), 1):
+            outputs.add(real.run(sample), exact.run(sample))
+            tensors.add(probe.run(sample), reference := exact_probe.run(sample))
+            for name, seen in observed.items():
+                seen.add(reference[name])
+            if count <= _MOST_FOR_RANKING:
+                kept.append({name: array.copy() for name, array in sample.items()})
+
+    shares, errors = _shares(model, plan, info, kept), tensors.relative()
+    rows = [
+        LayerError(
+            x.name,
+            x.precision,
+            max((errors[n] for n in results[x.name]), default=0.0),
+            shares.get(x.name, 0.0),
+        )
+        for x in info.layers
+    ]
+    return Comparison(
+        count, outputs.relative(), rows, _culprits(shares), not runs_on_host(target)
+    ), observed
+
+
+def _shares(
+    model: Simplified, plan: Plan, info: LibraryInfo, kept: list[Sample]
+) -> dict[str, float]:
+    lowered = {(name, e.precision): e for name, e in plan.layers.items() if e.precision != "fp32"}
+    if not lowered:
+        return {}
+    with switchboard(model, plan, lowered, find_target(info.target)) as board:
+        alone = board.sensitivities(kept)
+    squares = {
+        name: sum(min(e, 1e6) ** 2 for e in errors.values()) for (name, _), errors in alone.items()
+    }
+    return {name: square / sum(squares.values()) for name, square in squares.items() if square}
+
+
+def _culprits(shares: Mapping[str, float]) -> list[str]:
+    worst = sorted(shares, key=lambda name: -shares[name])
+    before = itertools.accumulate((shares[name] for name in worst), initial=0.0)
+    return [name for name, total in zip(worst, before, strict=False) if total <= _MOST_OF_IT]
+
+
+def compare(
+    model: ModelSource, library: PathLike, inputs: Data, *, report: PathLike | None = None
+) -> Comparison:
+    """Measure a library against the model that it was compiled from, in fp32."""
+    if report is not None:
+        check_report_path(report, (model, library, inputs))
+    info, plan = read_info(library), Plan.from_json(read_plan_json(library))
+    stream = started(without_nan(samples(inputs, info.inputs)))
+    shapes, outputs = {x.name: x.shape for x in info.inputs}, [x.name for x in info.outputs]
+    with show_progress() as progress:
+        try:
+            simplified = simplify(model, progress, shapes=shapes, outputs=outputs, plan=plan)
+        except ForeignPlan:
+            raise Error(
+                f"{str(library)!r} was compiled from another model. Name that one."
+            ) from None
+        comparison, statistics = measure(simplified, plan, info, library, stream)
+        if report is not None:
+            write_report(report, library, plan, simplified.layers, comparison, statistics)
+    return comparison

@@ -1,0 +1,73 @@
+"""Gives layers copies in other precisions, which extra inputs switch in at run time.
+
+One library can then show what any mix of precisions does, on the real kernels.
+"""
+
+import json
+from collections.abc import Iterable
+
+import tvm
+from tvm import relax
+
+from .graph import LAYERS_ATTRIBUTE, Expr, Graph, Rewriter, Var, function_pass, substitute
+
+Variant = tuple[str, str]  # a layer and a precision
+
+
+def variant_name(name: str, precision: str) -> str:
+    """Of the copy of a layer or variable, and of the input that switches a layer's copy in."""
+    return f"{name}\x1f{precision}"
+
+
+def switch_name(variant: Variant) -> str:
+    return variant_name(*variant) + "?"
+
+
+def SwitchLayers(variants: Iterable[Variant]) -> tvm.transform.Pass:
+    return function_pass("SwitchLayers", lambda graph: _Switcher(graph, list(variants)).switched())
+
+
+class _Switcher(Rewriter):
+    def __init__(self, graph: Graph, variants: list[Variant]) -> None:
+        super().__init__(graph)
+        self._switches = {
+            v: relax.Var(switch_name(v), relax.TensorType((), "bool")) for v in variants
+        }
+        self._precisions: dict[str | None, list[str]] = {}
+        for layer, precision in variants:
+            self._precisions.setdefault(layer, []).append(precision)
+        self._copies: dict[tuple[Expr, str], Expr] = {}
+        self._layers = dict(graph.layers)
+
+    def switched(self) -> relax.Function:
+        func = self.run()
+        params = [*func.params, *self._switches.values()]
+        return relax.Function(params, func.body, func.ret_ty, attrs=func.attrs).with_attr(
+            LAYERS_ATTRIBUTE, json.dumps(self._layers)
+        )
+
+    def rewrite(self, var: Var) -> Expr:
+        graph, layer = self.graph, self.graph.layer(var) or ""
+        if layer not in self._precisions:
+            return super().rewrite(var)
+        copies = [self._copy(var, layer, p) for p in ("fp32", *self._precisions[layer])]
+        result = copies[0]
+        if var in graph.outputs or any(graph.layer(user) != layer for user in graph.users[var]):
+            self._layers[var.name] = variant_name(layer, "switch")
+            for precision, copy in zip(self._precisions[layer], copies[1:], strict=True):
+                result = relax.op.where(self._switches[layer, precision], copy, result)
+        return result
+
+    def _copy(self, var: Var, layer: str, precision: str) -> Expr:
+        name = variant_name(var.name, precision)
+        value = substitute(
+            self.graph.values[var],
+            lambda x: (
+                self._copies[x, precision]
+                if x in self.graph.values and self.graph.layer(x) == layer
+                else self.new(x)
+            ),
+        )
+        self._copies[var, precision] = self.bind(value, name)
+        self._layers[name] = variant_name(layer, precision)
+        return self._copies[var, precision]

@@ -1,0 +1,1 @@
+"""What a library is made of, for people and for programs."""

@@ -1,0 +1,101 @@
+"""The report that `--report` writes, as JSON or as a page."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..errors import Error
+from ..files import PathLike, check_writable, replacing
+from ..precision.layers import Layers
+from ..precision.plan import Plan
+from ..precision.ranges import cumulative
+from ..precision.statistics import TensorStatistics
+from ..runtime.info import read_info
+from ..target import find_target, runs_on_host
+from ..timing import bench
+from .page import render
+
+if TYPE_CHECKING:
+    from ..comparison import Comparison
+
+FORMAT_VERSION = 1
+_PAGES = (".html", ".htm")
+_BARS = 64
+
+
+def check_report_path(path: PathLike, inputs: tuple[object, ...]) -> None:
+    if Path(path).suffix.lower() not in (*_PAGES, ".json"):
+        raise Error(f"The report {str(path)!r} must be named NAME.html or NAME.json.")
+    check_writable(path, inputs)
+
+
+def write_report(
+    path: PathLike,
+    library: PathLike,
+    plan: Plan,
+    layers: Layers,
+    comparison: "Comparison | None",
+    statistics: Mapping[str, TensorStatistics],
+    name: str | None = None,
+) -> None:
+    """What could not be measured is null: time on another CPU, and error without samples."""
+    info = read_info(library)
+    timing = bench(library) if runs_on_host(find_target(info.target)) else None
+    seconds = {layer.name: taken for layer, taken in timing.layers} if timing else {}
+    errors = {row.name: row for row in comparison.layers} if comparison else {}
+    document = {
+        "format_version": FORMAT_VERSION,
+        "library": name or Path(library).name,
+        "size": Path(library).stat().st_size,
+        "target": info.target,
+        "precision": info.precision,
+        "seconds": timing.median if timing else None,
+        "samples": comparison.samples if comparison else 0,
+        "simulated": bool(comparison and comparison.simulated),
+        "outputs": [
+            asdict(x) | {"error": comparison.outputs[x.name] if comparison else None}
+            for x in info.outputs
+        ],
+        "culprits": comparison.culprits if comparison else [],
+        "layers": [
+            asdict(layer)
+            | {"seconds": seconds.get(layer.name)}
+            | {key: getattr(errors.get(layer.name), key, None) for key in ("error", "share")}
+            | {"operand": _operand(layer.name, plan, layers, statistics)}
+            for layer in info.layers
+        ],
+    }
+    is_page = Path(path).suffix.lower() in _PAGES
+    with replacing(path) as draft:
+        draft.write_text(
+            render(document) if is_page else json.dumps(_strict(document), indent=1), "utf-8"
+        )
+
+
+def _operand(
+    layer: str, plan: Plan, layers: Layers, statistics: Mapping[str, TensorStatistics]
+) -> dict[str, Any] | None:
+    """The histogram of the layer's first operand, and the range that int8 covers."""
+    name = next((tensor.name for tensor in layers[layer].operands), "")
+    if name not in statistics or statistics[name].low >= statistics[name].high:
+        return None
+    seen, entry = statistics[name], plan.layers[layer]
+    below = cumulative(seen, np.linspace(seen.low, seen.high, _BARS + 1)[1:-1])
+    counts = np.diff(np.rint([0, *below, seen.counts.sum()])).astype(int).tolist()
+    is_static = entry.precision == "int8" and not entry.row_scales and name in plan.tensors
+    covered = plan.tensors[name].range if is_static else None
+    return {"name": name, "low": seen.low, "high": seen.high, "counts": counts, "range": covered}
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no infinity."""
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_strict, value))
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

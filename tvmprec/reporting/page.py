@@ -1,0 +1,116 @@
+"""The report as one HTML page that needs no scripts and no other files."""
+
+import math
+from html import escape
+from importlib import resources
+from typing import Any
+
+from ..errors import shape_text
+from ..precision.error import decibels
+
+_WIDTH, _HEIGHT = 192, 36
+
+
+def render(report: dict[str, Any]) -> str:
+    style = resources.files(__package__).joinpath("page.css").read_text()
+    name, layers = escape(report["library"]), report["layers"]
+    slowest = max((layer["seconds"] or 0 for layer in layers), default=0)
+    worst = max((layer["share"] or 0 for layer in layers), default=0)
+    rows = "\n".join(
+        _row(at, layer, slowest, worst, report["culprits"]) for at, layer in enumerate(layers)
+    )
+    return f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{name} - tvmprec</title>
+<style>{style}</style>
+<h1>{name}</h1>
+{_summary(report)}
+<h2>Layers</h2>
+<p class="note">Error is the relative L2 error of a layer's result against fp32. Share is the part
+of the outputs' error that the layer causes by itself. A histogram shows the layer's operand on a
+logarithmic scale; the shaded band is the range that int8 covers.</p>
+<div class="scroll"><table>
+<thead><tr><th>Layer<th>Precision<th>Time<th>Error<th>Share<th>Operand</thead>
+{rows}
+</table></div>
+</html>
+"""
+
+
+def _summary(report: dict[str, Any]) -> str:
+    facts = {
+        "Target": report["target"],
+        "Precision": report["precision"],
+        "Size": f"{report['size'] / 1e6:.2f} MB",
+        "Latency": _milliseconds(report["seconds"]) if report["seconds"] else "not run on this CPU",
+    }
+    cards = "".join(f"<div><dt>{key}<dd>{escape(value)}</div>" for key, value in facts.items())
+    outputs = "".join(
+        f"<tr><td>{escape(x['name'])}<td>{shape_text(x['shape'])}"
+        f"<td class=number>{_error(x['error'])}"
+        for x in report["outputs"]
+    )
+    places = {layer["name"]: at for at, layer in enumerate(report["layers"])}
+    links = ", ".join(
+        f'<a href="#layer{places.get(n, 0)}">{escape(n)}</a>' for n in report["culprits"]
+    )
+    measured = f"Errors are pooled over {report['samples']} samples."
+    if report["simulated"]:
+        measured += " They were measured on this CPU's build of the same plan."
+    notes = [measured if report["samples"] else "Give samples to measure errors."]
+    notes += [f"Most of the error comes from {links}."] if links else []
+    return (
+        f"<dl>{cards}</dl><h2>Outputs</h2><div class=scroll><table>"
+        "<thead><tr><th>Output<th>Shape<th>Error</thead>"
+        f"{outputs}</table></div>" + "".join(f"<p>{note}</p>" for note in notes)
+    )
+
+
+def _row(at: int, layer: dict[str, Any], slowest: float, worst: float, culprits: list[str]) -> str:
+    operators = escape(" + ".join([layer["op"], *layer["fused"]]))
+    reason = f"<small>{escape(layer['reason'])}</small>" if layer["reason"] else ""
+    share = "" if layer["share"] is None else f"{layer['share']:.1%}"
+    return (
+        f'<tr id="layer{at}" class="{"culprit" if layer["name"] in culprits else ""}">'
+        f"<td class=name>{escape(layer['name'])}<small>{operators}</small>"
+        f"<small>{escape(layer['kernel'])}</small>"
+        f'<td><span class="tag {layer["precision"]}">{layer["precision"]}</span>{reason}'
+        f"<td class=number>{_milliseconds(layer['seconds'])}{_bar(layer['seconds'], slowest)}"
+        f"<td class=number>{_error(layer['error'])}"
+        f"<td class=number>{share}{_bar(layer['share'], worst)}"
+        f"<td>{_histogram(layer['operand']) if layer['operand'] else ''}"
+    )
+
+
+def _milliseconds(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds * 1e3:.3f} ms"
+
+
+def _error(error: float | None) -> str:
+    if not error:
+        return "" if error is None else "0"
+    return f"{error:.2g}<small>{decibels(error):.1f} dB</small>"
+
+
+def _bar(value: float | None, most: float) -> str:
+    return f'<i style="width:{value / most:.0%}"></i>' if value else ""
+
+
+def _histogram(operand: dict[str, Any]) -> str:
+    low, high, counts = operand["low"], operand["high"], operand["counts"]
+    step, tallest = _WIDTH / len(counts), math.log1p(max(counts))
+    outline = "".join(f"V{_HEIGHT * (1 - math.log1p(n) / tallest):.1f}h{step:g}" for n in counts)
+    band, caption = "", f"{low:.3g} to {high:.3g}"
+    if operand["range"]:
+        left, right = (
+            min(max((end - low) / (high - low), 0), 1) * _WIDTH for end in operand["range"]
+        )
+        band = f'<rect x="{left:.1f}" width="{right - left:.1f}" height="{_HEIGHT}"/>'
+        caption += "; int8 {:.3g} to {:.3g}".format(*operand["range"])
+    return (
+        f'<svg width="{_WIDTH}" height="{_HEIGHT}" role="img">'
+        f"<title>{escape(operand['name'])}</title>"
+        f'{band}<path d="M0 {_HEIGHT}{outline}V{_HEIGHT}z"/></svg><small>{caption}</small>'
+    )

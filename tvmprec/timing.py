@@ -1,0 +1,55 @@
+"""Times a compiled library."""
+
+import math
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from .data import Data, samples
+from .errors import Error
+from .files import PathLike
+from .runtime.info import Layer
+from .runtime.loader import load
+from .runtime.tensors import TensorInfo
+
+_FEWEST_RUNS, _MOST_RUNS = 3, 10_000
+
+
+@dataclass(frozen=True)
+class Timing:
+    """In seconds."""
+
+    runs: int
+    median: float
+    fastest: float
+    layers: list[tuple[Layer, float]]  # with each one's median
+
+
+def bench(
+    library: PathLike, *, threads: int = 0, seconds: float = 1.0, inputs: Data | None = None
+) -> Timing:
+    """Runs the first sample of `inputs`, or else made-up values, for about `seconds`."""
+    if not 0 <= seconds < math.inf:
+        raise Error(f"Cannot run for {seconds} seconds. Give a positive time.")
+    with load(library, threads) as model:
+        made_up = {tensor.name: _made_up(tensor) for tensor in model.inputs}
+        sample = made_up if inputs is None else next(samples(inputs, model.inputs))
+        model.run(sample)  # Pages the weights in.
+        totals, parts, end = [], [], time.perf_counter() + seconds
+        for run in range(_MOST_RUNS):
+            start = time.perf_counter()
+            if start > end and run >= _FEWEST_RUNS:
+                break
+            model.run(sample)
+            totals.append(time.perf_counter() - start)
+            parts.append(model.layer_seconds())
+        layers = list(zip(model.layers, np.median(parts, 0).tolist(), strict=True))
+    return Timing(len(totals), float(np.median(totals)), min(totals), layers)
+
+
+def _made_up(tensor: TensorInfo) -> np.ndarray:
+    """Zero is a valid index into anything."""
+    if np.dtype(tensor.dtype).kind != "f":
+        return np.zeros(tensor.shape, tensor.dtype)
+    return np.random.default_rng(0).standard_normal(tensor.shape).astype(tensor.dtype)
