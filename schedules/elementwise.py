@@ -130,7 +130,10 @@ def expand(body: tirx.Stmt, native: dict[str, Callable[[Expr], Expr]]) -> tirx.S
         def let(value: Expr) -> Expr:
             if isinstance(value, ir.Var) or _constant(value) is not None:
                 return value
-            bound.append((tirx.Var("t", value.ty), value))
+            # TVM analyses what is bound, and crashes on a vector comparison unless a call hides it.
+            bound.append(
+                (tirx.Var("t", value.ty), tirx.call_intrin(value.ty, "tirx.reinterpret", value))
+            )
             return bound[-1][0]
 
         result = _DEFINITIONS[name](let, *map(let, call.args))

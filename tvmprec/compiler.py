@@ -64,7 +64,7 @@ def compile(
     bound = Bound(max_error, metric, max_drop) if precision == "auto" else None
     if bound is None and (max_error, metric, max_drop) != (None, None, None):
         raise Error(
-            "max_error, metric and max_drop are for precision='auto'. Ask for that, or drop them."
+            "max_error, metric and max_drop are for precision='auto'. Use that or drop them."
         )
     machine, library = find_target(target), Path(output)
     _check_destinations(library, report, prefix, (model, calibration, plan))

@@ -42,7 +42,7 @@ def inner_tensors(
     """Every tensor that depends on an input, with its inferred type."""
     importer = _Importer(model, outputs)
     importer.convert(inputs)
-    types = {name: tensor_of(x) for name, x in importer.values.items() if isinstance(x, Expr)}
+    types = {name: tensor_of(x) for name, x in importer.values.items() if isinstance(x, ir.Expr)}
     return [TensorInfo(name, tensor.dtype, tensor.shape) for name, tensor in types.items()]
 
 
@@ -152,6 +152,8 @@ class _Importer:
         if (value := self._value(name, "The model's output")) is None:
             raise Error(f"The tensor {name!r} is in a branch that never runs. Choose another.")
         tensor, code = _type_of(value), self.output_types.get(name, 0)
+        if not tensor.size:
+            raise Error(f"Output {name!r} is empty. Export the model without it.")
         if tensor.dtype not in DTYPE_CODES or code not in (0, DTYPE_CODES[tensor.dtype]):
             raise Error(
                 f"Output {name!r} is computed as {tensor.dtype}, which is not its declared "
@@ -163,7 +165,7 @@ class _Importer:
         if proto.op_type in _READ_ONLY_SHAPES:
             operands = [np.broadcast_to(np.float32(0), _type_of(operands[0]).shape)]
         expected = {} if is_branch(proto) else self._infer(proto, operands)
-        if _can_fold(proto) and not any(isinstance(value, Expr) for value in operands):
+        if _can_fold(proto) and not any(isinstance(value, ir.Expr) for value in operands):
             self.values.update(self._fold(proto, operands))
             return
         node = Node(proto, self.opset, operands, self.emitter)

@@ -39,8 +39,14 @@ _FROM_LIBM = {
 
 
 def lower_generic(graph: Graph, unit: VectorUnit) -> Launch:
-    read = dict.fromkeys(x for var in graph.values for x in graph.operands(var))
-    arguments = [x for x in read if x in graph.params or (is_constant(x) and shape_of(x))]
+    # Only the vectorized operations can hold a constant, and only a single number.
+    read = (
+        x
+        for var in graph.values
+        for x in graph.operands(var)
+        if shape_of(x) or not (is_constant(x) and kinds.is_vectorized(graph, var))
+    )
+    arguments = [x for x in dict.fromkeys(read) if x not in graph.values]
     params = [
         relax.Var("p", relax.TensorType(shape_of(x), stored_as(dtype_of(x)))) for x in arguments
     ]

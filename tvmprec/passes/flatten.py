@@ -3,7 +3,7 @@
 import tvm
 from tvm import ir, relax
 
-from .graph import Emitter, Expr, Var, shape_of
+from .graph import Emitter, Expr, shape_of
 
 
 def Flatten() -> tvm.transform.Pass:
@@ -24,7 +24,7 @@ class _Flattener:
         return relax.transform.DeadCodeElimination(["main"])(module)
 
     def _value(self, value: Expr, scope: dict[Expr, Expr], name: str) -> Expr:
-        if isinstance(value, Var):
+        if isinstance(value, ir.Var):
             return scope.get(value, value)
         if isinstance(value, relax.SeqExpr):
             for binding in (binding for block in value.blocks for binding in block.bindings):

@@ -48,7 +48,7 @@ def constant(value: object, dtype: object = None) -> Expr:
 
 def tensors_in(value: Expr) -> list[Expr]:
     """The variables and tensor constants that an expression reads, in order."""
-    if isinstance(value, Var) or is_constant(value):
+    if isinstance(value, ir.Var) or is_constant(value):
         return [value]
     if isinstance(value, ir.Call | ir.Tuple):
         parts = value.args if isinstance(value, ir.Call) else value.fields
@@ -58,7 +58,7 @@ def tensors_in(value: Expr) -> list[Expr]:
 
 def substitute(value: Expr, replace: Callable[[Expr], Expr]) -> Expr:
     """Replace everything that `tensors_in` finds."""
-    if isinstance(value, Var) or is_constant(value):
+    if isinstance(value, ir.Var) or is_constant(value):
         return replace(value)
     if isinstance(value, ir.Tuple):
         return ir.Tuple([substitute(field, replace) for field in value.fields])
@@ -153,7 +153,7 @@ class Emitter:
         return relax.Function(params, body, body.ty).with_attr(dict(attributes or {}))
 
     def _bind(self, value: Expr, name: str, seen: dict[Expr, Expr], exact: bool) -> Expr:
-        if isinstance(value, Var) or is_constant(value):
+        if isinstance(value, ir.Var) or is_constant(value):
             return value
         if isinstance(value, ir.Tuple):
             return self._flatten(value, name, seen)

@@ -5,28 +5,20 @@ from tvm import ir
 from tvm.relax import op
 
 from ..precision.ranges import SMALLEST_SCALE, STEPS
-from ..precision.weights import QuantizedWeights, quantize_weights
-from .graph import Expr, array_of, constant, shape_of
+from ..precision.weights import groups_of, quantize_weights, weight_rows
+from .graph import Expr, constant, shape_of
 
 
 class Int8Product:
-    """Sees either kind's weights as [output channels, taps, input channels]."""
-
     def __init__(
         self, call: ir.Call, gains: np.ndarray | None, per_channel: bool, limit_pairs: bool
     ) -> None:
         """`gains` were applied to the operand's channels, and are taken out of the weights."""
         self._call, self._is_matmul = call, call.op.name == "relax.matmul"
-        weights = array_of(call.args[1])
-        self._groups = 1 if self._is_matmul else int(call.attrs.groups)
-        self._rows = (
-            weights.T[:, None]
-            if self._is_matmul
-            else weights.reshape(*weights.shape[:2], -1).swapaxes(1, 2)
-        )
+        self._groups, self._rows = groups_of(call), weight_rows(call)
         self._gains = 1 if gains is None else self._per_weight(gains)
         is_depthwise = self._groups == len(self._rows) > 1 and self._rows.shape[2] == 1
-        self._quantized: QuantizedWeights = quantize_weights(
+        self._quantized = quantize_weights(
             self._rows / self._gains, per_channel, limit_pairs and not is_depthwise
         )
 

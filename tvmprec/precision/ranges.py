@@ -1,7 +1,5 @@
 """From statistics to the range that int8 covers, and from a range to its scale."""
 
-import os
-
 import numpy as np
 
 from .options import Quantization
@@ -58,9 +56,7 @@ def _least_squares(seen: TensorStatistics, low: float, high: float, _: Quantizat
     def best(lows: np.ndarray, highs: np.ndarray) -> Range:
         lows, highs = np.broadcast_arrays(lows, highs)
         clipping = ((values - values.clip(lows[:, None], highs[:, None])) ** 2 * counts).sum(1)
-        at = np.argmin(
-            clipping * float(os.environ.get("CW", 1)) + rounded * ((highs - lows) / STEPS) ** 2 / 12
-        )
+        at = np.argmin(clipping + rounded * ((highs - lows) / STEPS) ** 2 / 12)
         return float(lows[at]), float(highs[at])
 
     for _round in range(2):

@@ -1,20 +1,21 @@
 """What the plan records of each tensor, to win back accuracy in int8."""
 
-import os
 from collections.abc import Mapping
 
 import numpy as np
 
+from ..passes import kinds
+from ..passes.graph import Var, shape_of
 from .layers import Layers
 from .options import Quantization
 from .plan import Range, TensorPlan
 from .ranges import choose_range
 from .statistics import TensorStatistics
 
-# A channel gets this power of the gain that would fill the range. The rest is headroom for
-# unseen data, and spares the weights, which are divided by the gain.
-_STRENGTH = float(os.environ.get("ST", 0.5))
-_WEAKEST_CHANNEL = 1 / float(os.environ.get("WK", 64))
+# A weak channel gets this power of the gain that would fill the range. Depthwise weights absorb
+# any gain, so there the rest is only headroom. Other weights lose what the activations win.
+_DEPTHWISE_STRENGTH, _TOKEN_STRENGTH = 0.8, 0.5
+_WEAKEST_CHANNEL = 1 / 64
 
 
 def plan_tensors(
@@ -28,23 +29,39 @@ def plan_tensors(
         covered, gains, means = choose_range(seen, options), None, None
         if seen.channels is not None and seen.is_finite:
             lows, highs, sums = seen.channels
-            if options.bias_correction:
-                means = _short(sums * len(sums) / seen.counts.sum())
-            if (
-                options.equalization
-                and options.weights == "per-channel"
-                and layers.can_equalize(tensor)
-            ):
-                gains = _short(_gains(lows, highs, covered))
+            centres = sums * len(sums) / seen.counts.sum()
+            means = _short(centres) if options.bias_correction else None
+            if options.equalization and layers.can_equalize(tensor):
+                products = [
+                    user
+                    for user in layers.graph.users[tensor]
+                    if kinds.has_weights(layers.graph, user)
+                ]
+                if options.weights == "per-channel" and all(
+                    _is_depthwise(layers, var) for var in products
+                ):
+                    gains = _gains(_used(lows, highs, covered), _DEPTHWISE_STRENGTH)
+                elif all(
+                    layers.has_token_rows(layers[layers.graph.layer(var) or ""]) for var in products
+                ):
+                    spread = highs - lows
+                    gains = _gains(spread / max(spread.max(), 1e-30), _TOKEN_STRENGTH)
         tensors[tensor.name] = TensorPlan(covered, gains, means)
     return tensors
 
 
-def _gains(lows: np.ndarray, highs: np.ndarray, covered: Range) -> np.ndarray:
-    """Weak channels are amplified, so that they use more of the 256 steps."""
-    low, high = min(covered[0], -1e-30), max(covered[1], 1e-30)
-    used = np.maximum(lows / low, highs / high).clip(_WEAKEST_CHANNEL, 1)
-    return used**-_STRENGTH
+def _is_depthwise(layers: Layers, product: Var) -> bool:
+    weights = shape_of(layers.graph.operands(product)[1])
+    return len(weights) > 2 and weights[1] == 1
+
+
+def _used(lows: np.ndarray, highs: np.ndarray, covered: Range) -> np.ndarray:
+    """How much of the range each channel needs."""
+    return np.maximum(lows / min(covered[0], -1e-30), highs / max(covered[1], 1e-30))
+
+
+def _gains(used: np.ndarray, strength: float) -> list[float]:
+    return _short(used.clip(_WEAKEST_CHANNEL, 1) ** -strength)
 
 
 def _short(values: np.ndarray) -> list[float]:

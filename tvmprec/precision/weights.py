@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
+from tvm import ir
+
+from ..passes.graph import array_of
 
 _LARGEST = 127
 _SMALLEST_SCALE = 1e-37
@@ -18,10 +21,20 @@ class QuantizedWeights:
         return self.steps * self.scales[:, None, None]
 
 
-def quantize_weights(rows: np.ndarray, per_channel: bool, limit_pairs: bool) -> QuantizedWeights:
-    """`rows` is [output channels, taps, input channels].
+def groups_of(product: ir.Call) -> int:
+    return int(getattr(product.attrs, "groups", 1))
 
-    With `limit_pairs`, two adjacent weights never sum past 128, so that an instruction that adds
+
+def weight_rows(product: ir.Call) -> np.ndarray:
+    """Of a convolution or matrix product, as [output channels, taps, input channels]."""
+    weights = array_of(product.args[1])
+    if weights.ndim == 2:
+        return weights.T[:, None]
+    return weights.reshape(*weights.shape[:2], -1).swapaxes(1, 2)
+
+
+def quantize_weights(rows: np.ndarray, per_channel: bool, limit_pairs: bool) -> QuantizedWeights:
+    """With `limit_pairs`, two adjacent weights never sum past 128, so that an instruction that adds
     their products in int16 cannot saturate. That costs a fraction of a bit; halving all the
     weights would cost a whole one.
     """
