@@ -63,9 +63,7 @@ def compile(
     check_precision(precision, "The precision", ("auto",))
     bound = Bound(max_error, metric, max_drop) if precision == "auto" else None
     if bound is None and (max_error, metric, max_drop) != (None, None, None):
-        raise Error(
-            "max_error, metric and max_drop are for precision='auto'. Use that or drop them."
-        )
+        raise Error("max_error, metric and max_drop need precision='auto'. Use it, or drop them.")
     machine, library = find_target(target), Path(output)
     _check_destinations(library, report, prefix, (model, calibration, plan))
     saved = _saved_plan(plan, precision, quantization)
