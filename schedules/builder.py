@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from tvm import ir, tirx
 
-from .kernel import Stage, stored_as
+from .kernel import CACHE_LINE, Stage, Tensor, round_up, stored_as
 
 Expr: TypeAlias = ir.Expr
 Index: TypeAlias = Expr | int
@@ -58,6 +58,21 @@ def first_lanes(vectors: Sequence[Expr], count: int) -> Expr:
     if len(vectors) == 1 and lanes_of(vectors[0]) == count:
         return vectors[0]
     return tirx.Shuffle(list(vectors), list(range(count)))
+
+
+def interleave(vectors: Sequence[Expr]) -> Expr:
+    """Every vector's first lane, then every vector's second, and so on."""
+    lanes = lanes_of(vectors[0])
+    order = [at * lanes + lane for lane in range(lanes) for at in range(len(vectors))]
+    return tirx.Shuffle(list(vectors), order) if len(vectors) > 1 else vectors[0]
+
+
+def lane_range(vector: Expr, start: int, stop: int) -> Expr:
+    return (
+        tirx.Shuffle([vector], list(range(start, stop)))
+        if stop - start < lanes_of(vector)
+        else vector
+    )
 
 
 def unravel(flat: Index, shape: Sequence[int]) -> list[Expr]:
@@ -116,7 +131,7 @@ class Builder:
     def __init__(self) -> None:
         self._params: list[ir.Var] = []
         self._scopes: list[list[tirx.Stmt]] = [[]]
-        self._fault = tirx.Var("fault", pointer_type("int32"))
+        self._own, self._own_bytes = tirx.Var("own", pointer_type("int32")), CACHE_LINE
         self.begin, self.end = tirx.Var("begin", "int64"), tirx.Var("end", "int64")
 
     def emit(self, statement: tirx.Stmt) -> None:
@@ -137,6 +152,12 @@ class Builder:
         buffer = tirx.decl_buffer((index(_UNBOUNDED),), stored_as(dtype), layout=None)
         self.emit(tirx.DeclBuffer(buffer, data=address))
         return Memory(buffer)
+
+    def local(self, count: int, dtype: str = "float32") -> Memory:
+        """Room in the thread's own memory, which stays in its cache from task to task."""
+        address = self.view(self._own, "int32").address(self._own_bytes // 4)
+        self._own_bytes += round_up(Tensor((count,), dtype).nbytes, CACHE_LINE)
+        return self.view(address, dtype)
 
     def register(self, initial: Expr) -> Memory:
         """A mutable value at position 0, which LLVM keeps in a register."""
@@ -167,7 +188,7 @@ class Builder:
         self.emit(tirx.Evaluate(call))
 
     def fail(self) -> None:
-        self.store(self.view(self._fault, "int32"), 0, tirx.const(1, "int32"))
+        self.store(self.view(self._own, "int32"), 0, tirx.const(1, "int32"))
 
     @contextmanager
     def loop(self, start: Index, stop: Index) -> Iterator[Expr]:
@@ -180,6 +201,15 @@ class Builder:
         body = self._close()
         self.emit(tirx.For(var, index(start), index(stop) - start, tirx.ForKind.SERIAL, body))
 
+    def pieces(self, extent: int, width: int) -> Iterator[tuple[Expr, int]]:
+        """Yields a start and a width: once in a loop over the whole pieces, once for the rest."""
+        whole, rest = divmod(extent, width)
+        if whole:
+            with self.loop(0, whole) as at:
+                yield at * width, width
+        if rest:
+            yield index(whole * width), rest
+
     @contextmanager
     def when(self, condition: Expr | bool) -> Iterator[None]:
         if condition is True:
@@ -191,8 +221,10 @@ class Builder:
         self.emit(tirx.IfThenElse(condition, body, None))
 
     def finish(self, tasks: int) -> Stage:
-        params = [*self._params, self._fault, self.begin, self.end]
-        return Stage(tirx.PrimFunc(params, self._close(), ir.PrimType("int32")), tasks)
+        params = [*self._params, self._own, self.begin, self.end]
+        return Stage(
+            tirx.PrimFunc(params, self._close(), ir.PrimType("int32")), tasks, self._own_bytes
+        )
 
     def _close(self) -> tirx.Stmt:
         statements = self._scopes.pop() or [tirx.Evaluate(0)]

@@ -11,7 +11,7 @@ from tvm import ir, tirx
 
 from . import transcendental
 from .builder import Expr, bitcast, cast, element_type, lanes_of, like, splat, vector_type
-from .transcendental import ROUNDER, Let, clamp
+from .transcendental import Let
 
 _PREFIX = "tvmprec."
 
@@ -35,7 +35,7 @@ def _extreme(pick: Callable[[Expr, Expr], Expr]) -> Callable[[Let, Expr, Expr], 
 def widen(x: Expr) -> Expr:
     """To float32. uint16 holds bfloat16."""
     if element_type(x) != "uint16":
-        return cast(x, "float32")
+        return cast(cast(x, "int32") if element_type(x) == "uint8" else x, "float32")
     bits = cast(x, "uint32")
     return bitcast(bits << like(bits, 16), "float32")
 
@@ -47,14 +47,21 @@ def _narrow_bf16(let: Let, x: Expr) -> Expr:
     return cast(tirx.Select(tirx.isnan(x), like(bits, 0x7FC0), nearest), "uint16")
 
 
+def _to_uint8(let: Let, x: Expr) -> Expr:
+    """Rounds and saturates. The integer clamp costs nothing where it becomes a pack."""
+    lanes = lanes_of(x)
+    bounded = tirx.Min(x, like(x, 255))  # So that it fits in an int32.
+    whole = let(tirx.call_llvm_pure_intrin(vector_type("int32", lanes), "llvm.lrint", bounded))
+    return cast(tirx.Min(tirx.Max(whole, like(whole, 0)), like(whole, 255)), "uint8")
+
+
 def _quantize(let: Let, x: Expr, inverse_scale: Expr, zero_point: Expr) -> Expr:
-    # Adding ROUNDER rounds to an integer and leaves it in the low byte.
-    shifted = let(x * inverse_scale + (zero_point + like(x, ROUNDER)))
-    return cast(bitcast(clamp(shifted, ROUNDER, ROUNDER + 255), "uint32"), "uint8")
+    scaled = x * inverse_scale
+    return _to_uint8(let, let(scaled + zero_point if _constant(zero_point) != 0 else scaled))
 
 
 def _dequantize(_: Let, x: Expr, scale: Expr, zero_point: Expr) -> Expr:
-    steps = cast(cast(x, "int32"), "float32")
+    steps = widen(x)
     return (steps - zero_point if _constant(zero_point) != 0 else steps) * scale
 
 
@@ -62,12 +69,16 @@ def _dequantize(_: Let, x: Expr, scale: Expr, zero_point: Expr) -> Expr:
 _DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "abs": lambda _, x: tirx.abs(x),
     "add": lambda _, x, y: tirx.Add(x, y),
+    "at_least": lambda _, x, bound: tirx.Max(bound, x),
+    "at_most": lambda _, x, bound: tirx.Min(bound, x),
     "dequantize": _dequantize,
     "divide": lambda _, x, y: tirx.Div(x, y),
     "erf": transcendental.erf,
     "exp": transcendental.exp,
+    "exp_of_negative": transcendental.exp_of_negative,
     "gelu": transcendental.gelu,
     "greater": lambda _, x, y: x > y,
+    "isnan": lambda _, x: tirx.isnan(x),
     "less": lambda _, x, y: x < y,
     "maximum": _extreme(tirx.Max),
     "minimum": _extreme(tirx.Min),
@@ -82,16 +93,19 @@ _DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "sqrt": lambda _, x: tirx.sqrt(x),
     "subtract": lambda _, x, y: tirx.Sub(x, y),
     "tanh": transcendental.tanh,
+    "to_uint8": _to_uint8,
     "where": lambda _, condition, x, y: tirx.Select(condition, x, y),
     "widen": lambda _, x: widen(x),
 }
 _RESULT_TYPES = {
     "dequantize": "float32",
     "greater": "bool",
+    "isnan": "bool",
     "less": "bool",
     "narrow_bf16": "uint16",
     "narrow_fp16": "float16",
     "quantize": "uint8",
+    "to_uint8": "uint8",
     "where": "float32",
     "widen": "float32",
 }

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from . import elementwise
-from .builder import Builder, Expr, Index, lanes_of, ravel_broadcast, splat, unravel
+from .builder import Builder, Expr, Index, lanes_of, like, ravel_broadcast, splat, unravel
 from .kernel import Tensor
 
 
@@ -38,34 +38,49 @@ class Epilogue:
     steps: tuple[Step, ...] = ()
 
 
+class BroadcastOperand:
+    """The stage's next parameter, read as if it had `shape`. Its columns are the last axis."""
+
+    def __init__(self, builder: Builder, tensor: Tensor, shape: tuple[int, ...]) -> None:
+        self._is_bool, self._shape = tensor.dtype == "bool", shape
+        self._memory = builder.argument("uint8" if self._is_bool else tensor.dtype)
+        *self._leading, self.columns = tensor.shape or (1,)
+
+    def load(self, row: Expr, column: Index, lanes: int) -> Expr:
+        if math.prod(self._leading) != math.prod(self._shape[:-1]):
+            row = ravel_broadcast(unravel(row, self._shape[:-1]), self._leading)
+        if self.columns == 1:
+            value = splat(self._memory.load(row), lanes)
+        else:
+            value = self._memory.load(row * self.columns + column, lanes)
+        return value > like(value, 0) if self._is_bool else value
+
+
 class EpilogueWriter:
     """Declares the epilogue's operands and the output as the stage's next parameters."""
 
     def __init__(self, builder: Builder, epilogue: Epilogue) -> None:
         self._builder, self._epilogue = builder, epilogue
-        self._operands = [builder.argument(operand.dtype) for operand in epilogue.operands]
-        self._output = builder.argument(epilogue.output.dtype)
+        self._operands = [
+            BroadcastOperand(builder, x, epilogue.output.shape) for x in epilogue.operands
+        ]
+        self.output = builder.argument(epilogue.output.dtype)
 
     def write(self, row: Expr, column: Index, accumulator: Expr) -> None:
-        """Finish adjacent elements of the output. Its columns are its last axis."""
+        """Finish adjacent elements of the output."""
+        at = row * self._epilogue.output.shape[-1] + column
+        self._builder.store(self.output, at, self.finished(row, column, accumulator))
+
+    def finished(self, row: Expr, column: Index, accumulator: Expr) -> Expr:
         builder, lanes = self._builder, lanes_of(accumulator)
         results = [builder.let(accumulator)]
 
         def evaluate(value: Value) -> Expr | float:
             if isinstance(value, Operand):
-                return self._load(value.position, row, column, lanes)
+                return self._operands[value.position].load(row, column, lanes)
             return results[value.steps] if isinstance(value, Result) else value
 
         for step in self._epilogue.steps:
             result = elementwise.apply(step.operation, *map(evaluate, step.arguments))
             results.append(builder.let(result))
-        builder.store(self._output, row * self._epilogue.output.shape[-1] + column, results[-1])
-
-    def _load(self, position: int, row: Expr, column: Index, lanes: int) -> Expr:
-        memory, output = self._operands[position], self._epilogue.output.shape
-        *leading, columns = self._epilogue.operands[position].shape or (1,)
-        if math.prod(leading) != math.prod(output[:-1]):
-            row = ravel_broadcast(unravel(row, output[:-1]), leading)
-        if columns == 1:
-            return splat(memory.load(row), lanes)
-        return memory.load(row * columns + column, lanes)
+        return results[-1]

@@ -8,6 +8,7 @@ from tvm import tirx
 
 # Kernels may read, but never write, this many bytes past the end of any buffer.
 OVERREAD_BYTES = 256
+CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -26,25 +27,36 @@ class Tensor:
         return self.size * np.dtype(stored_as(self.dtype)).itemsize
 
 
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
 def stored_as(dtype: str) -> str:
     return "uint16" if dtype == "bfloat16" else dtype
 
 
 @dataclass(frozen=True)
 class Stage:
-    """`int32 f(pointers..., int32 *fault, int64 begin, int64 end)` runs tasks begin to end.
+    """`int32 f(pointers..., int32 *own, int64 begin, int64 end)` runs tasks begin to end.
 
-    Tasks are independent. One that meets an index out of range sets `*fault` to 1.
+    Tasks are independent. `own` is memory of the calling thread's: a task that meets an index out
+    of range sets its first word to 1, and the rest is for use within one call.
     """
 
     func: tirx.PrimFunc
     tasks: int
+    own_bytes: int
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """Stages that run in order. Each takes the operands, the output, then the scratch buffers."""
+    """Stages that run in order. Each takes the operands, the outputs, then the scratch buffers."""
 
     label: str
     stages: tuple[Stage, ...]
     scratch: tuple[Tensor, ...] = ()
+    multiplies: str | None = None  # the type whose instruction does its products

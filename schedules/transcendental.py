@@ -3,16 +3,25 @@
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from tvm import tirx
 
 from .builder import Expr, bitcast, like
 
 Let = Callable[[Expr], Expr]
 
+
+def _fit(function: Callable[[np.ndarray], np.ndarray], terms: int, reach: float) -> list[float]:
+    """A polynomial that is nearly the best from -reach to reach."""
+    points = reach * np.cos(np.pi * (np.arange(64) + 0.5) / 64)
+    return np.polynomial.polynomial.polyfit(points, function(points), terms - 1).tolist()
+
+
 # Floats near this one are a whole unit apart, so adding it rounds to an integer.
 ROUNDER = 1.5 * 2**23
 _LN2_HIGH = 355 / 512  # Few enough bits that its product with an exponent is exact.
-_EXP_UNDERFLOW, _EXP_OVERFLOW = -87.3, 89.0
+_EXP_UNDERFLOW, _EXP_OVERFLOW = -104.0, 89.0
+_EXP_FIT = [1, *_fit(lambda r: np.expm1(r) / r, 5, math.log(2) / 2)]
 # Abramowitz and Stegun, formula 7.1.26.
 _ERFC_P = 0.3275911
 _ERFC_TERMS = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
@@ -38,34 +47,50 @@ def _with_sign_of(x: Expr, magnitude: Expr) -> Expr:
     return tirx.Select(x < like(x, 0), like(x, 0) - magnitude, magnitude)
 
 
+def _reduced(let: Let, x: Expr) -> tuple[Expr, Expr]:
+    """x = n ln 2 + rest. Gives n + 127 in the low bits of an int32, and the rest."""
+    shifted = let(x * like(x, 1 / math.log(2)) + like(x, ROUNDER + 127))
+    whole = let(shifted - like(x, ROUNDER + 127))
+    rest = let(x - whole * like(x, _LN2_HIGH) - whole * like(x, math.log(2) - _LN2_HIGH))
+    return let(bitcast(shifted, "int32")), rest
+
+
+def _power_of_two(biased: Expr) -> Expr:
+    return bitcast(biased << like(biased, 23), "float32")
+
+
 def exp(let: Let, x: Expr) -> Expr:
-    bounded = let(clamp(x, _EXP_UNDERFLOW, _EXP_OVERFLOW))
-    shifted = let(bounded * like(x, 1 / math.log(2)) + like(x, ROUNDER))
-    whole = let(shifted - like(x, ROUNDER))
-    rest = let(bounded - whole * like(x, _LN2_HIGH) - whole * like(x, math.log(2) - _LN2_HIGH))
-    result = _polynomial(rest, [1 / math.factorial(n) for n in range(8)])
-    # Scaling in two halves reaches the largest floats, and infinity.
-    exponent = let(bitcast(shifted, "int32") - bitcast(like(x, ROUNDER), "int32"))
-    half = let(exponent >> like(exponent, 1))
-    for part in (half, exponent - half):
-        result = result * bitcast((part + like(part, 127)) << like(part, 23), "float32")
-    return tirx.Select(x < like(x, _EXP_UNDERFLOW), like(x, 0), result)
+    bits, rest = _reduced(let, let(clamp(x, _EXP_UNDERFLOW, _EXP_OVERFLOW)))
+    # Scaling in two halves reaches the largest floats, infinity and the smallest floats.
+    biased = let(bits - bitcast(like(x, ROUNDER), "int32") + like(bits, 127))
+    half = let(biased >> like(bits, 1))
+    series = _polynomial(rest, [1 / math.factorial(n) for n in range(8)])
+    return series * _power_of_two(half) * _power_of_two(biased - half)
+
+
+def exp_of_negative(let: Let, x: Expr) -> Expr:
+    """Half the work of `exp`, for x up to 88. It is 0 where the result is not a normal float."""
+    bits, rest = _reduced(let, let(tirx.Max(like(x, -88), x)))
+    return _polynomial(rest, _EXP_FIT) * _power_of_two(bits)
 
 
 def sigmoid(let: Let, x: Expr) -> Expr:
-    return like(x, 1) / (like(x, 1) + exp(let, let(like(x, 0) - x)))
+    negated = let(tirx.Min(like(x, _EXP_OVERFLOW), like(x, 0) - x))
+    return like(x, 1) / (like(x, 1) + exp_of_negative(let, negated))
 
 
 def tanh(let: Let, x: Expr) -> Expr:
     size = let(tirx.abs(x))
-    far = let(like(x, 1) - like(x, 2) / (exp(let, let(size + size)) + like(x, 1)))
+    far = let(
+        like(x, 2) / (exp_of_negative(let, let(size * like(x, -2))) + like(x, 1)) - like(x, 1)
+    )
     near = x * _polynomial(let(x * x), _TANH_SERIES)
     return tirx.Select(size < like(x, 0.3), near, _with_sign_of(x, far))
 
 
 def _erfc_of_positive(let: Let, x: Expr) -> Expr:
     t = let(like(x, 1) / (x * like(x, _ERFC_P) + like(x, 1)))
-    return t * _polynomial(t, _ERFC_TERMS) * exp(let, let(like(x, 0) - x * x))
+    return t * _polynomial(t, _ERFC_TERMS) * exp_of_negative(let, let(like(x, 0) - x * x))
 
 
 def erf(let: Let, x: Expr) -> Expr:
@@ -82,7 +107,7 @@ def gelu(let: Let, x: Expr) -> Expr:
 
 def softplus(let: Let, x: Expr) -> Expr:
     # log(1 + t) = 2 atanh(t / (2 + t)), whose series is short for t up to 1.
-    t = let(exp(let, let(like(x, 0) - tirx.abs(x))))
+    t = let(exp_of_negative(let, let(like(x, 0) - tirx.abs(x))))
     s = let(t / (t + like(x, 2)))
     log1p = s * _polynomial(let(s * s), [2 / (2 * n + 1) for n in range(7)])
     return tirx.Max(like(x, 0), x) + log1p

@@ -15,13 +15,16 @@ from .frontend.model import ModelSource, Shapes, digest_of, read_model, resolve_
 from .lowering.sequence import build_program
 from .passes.assign_layers import AssignLayers
 from .passes.channels_last import ChannelsLast
+from .passes.drop_unread_rows import DropUnreadRows
 from .passes.expose import Expose
 from .passes.fold_affine import FoldAffine
 from .passes.fuse_layers import FuseLayers
 from .passes.graph import Expr, Graph, dtype_of, shape_of
 from .passes.lower_precision import LowerPrecision
+from .passes.merge_projections import MergeProjections
 from .passes.origins import Origins
 from .passes.pad_thin_inputs import PadThinInputs
+from .passes.recognize_gelu import RecognizeGelu
 from .precision.layers import Layers
 from .precision.overrides import resolve_overrides
 from .precision.plan import Plan
@@ -59,12 +62,21 @@ def simplify(
 def simplified_layers(
     module: tvm.IRModule, precision: str, pinned: Mapping[str, str], plan: Plan | None
 ) -> tvm.IRModule:
-    if plan is None:
-        return FoldAffine()(AssignLayers(precision, pinned)(module))
-    # An entry that was added by hand may name a node that would have been fused.
-    known = set(Graph(AssignLayers(splits=plan.splits)(module)["main"]).layers.values())
-    splits = [*plan.splits, *(name for name in plan.layers if name not in known)]
-    return FoldAffine()(AssignLayers(plan.precision, pinned, splits)(module))
+    module = DropUnreadRows()(module)
+    splits: list[str] = []
+    if plan is not None:
+        # An entry that was added by hand may name a node that would have been fused.
+        known = set(Graph(AssignLayers(splits=plan.splits)(module)["main"]).layers.values())
+        precision, splits = plan.precision, [*plan.splits, *(plan.layers.keys() - known)]
+
+    def may_merge(layers: Sequence[str]) -> bool:
+        is_planned_apart = plan is not None and any(name in plan.layers for name in layers[1:])
+        return not is_planned_apart and len({pinned.get(name, precision) for name in layers}) == 1
+
+    module = AssignLayers(precision, pinned, splits)(module)
+    module = FoldAffine()(module)
+    module = RecognizeGelu()(module)
+    return MergeProjections(may_merge)(module)
 
 
 @dataclass

@@ -14,10 +14,9 @@ from tvm import tirx
 from ..builder import Builder, Expr, Index, cast, first_lanes, like, ravel, splat, unravel, within
 from ..elementwise import widen
 from ..epilogue import Epilogue, EpilogueWriter
-from ..kernel import Kernel, Stage, Tensor
+from ..kernel import Kernel, Stage, Tensor, ceil_div
 from ..window import Window
 from .instructions import VectorUnit
-from .tiling import ceil_div
 
 # Wider windows, or ones that reach further, are looped over instead of written out.
 _MOST_UNROLLED_TAPS, _MOST_UNROLLED_REACH = 7, 16
@@ -57,7 +56,11 @@ def channelwise(spec: Channelwise, unit: VectorUnit) -> Kernel:
     template = _Template(spec, unit)
     name = "depthwise" if spec.kind == "depthwise" else f"{spec.kind} pool"
     instruction = f" {unit.dots['float32'].name}" if spec.kind == "depthwise" else ""
-    return Kernel(f"{name} {template.pixels}x{template.width}{instruction}", (template.stage(),))
+    return Kernel(
+        f"{name} {template.pixels}x{template.width}{instruction}",
+        (template.stage(),),
+        multiplies="float32" if instruction else None,
+    )
 
 
 def _with_unit_axis(spec: Channelwise) -> Channelwise:

@@ -8,11 +8,11 @@ from tvm import tirx
 
 from ..builder import Builder, Expr, Memory, index, ravel, unravel, within
 from ..epilogue import Epilogue, EpilogueWriter
-from ..kernel import Kernel, Stage, Tensor, stored_as
+from ..kernel import Kernel, Stage, Tensor, ceil_div, stored_as
 from ..window import Window
 from .cost import choose_knobs
 from .instructions import Dot, VectorUnit
-from .tiling import Accumulators, Knobs, Product, Tile, TileGrid, Weights, ceil_div
+from .tiling import Accumulators, Knobs, Product, Tile, TileGrid, Weights
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,11 @@ def pack_weights(weights: np.ndarray, spec: Convolution, unit: VectorUnit) -> np
 def padding_row(spec: Convolution, zero_point: int) -> np.ndarray:
     """What a tap that falls outside the source reads."""
     dtype = stored_as(spec.source.dtype)
-    return np.full(spec.run_length if spec.padded_axes else 1, zero_point, dtype)
+    return np.full(1 if spec.is_pointwise else spec.run_length, zero_point, dtype)
 
 
-def convolution(spec: Convolution, unit: VectorUnit) -> Kernel:
-    dot, output = spec.dot, spec.epilogue.output
+def product_and_knobs(spec: Convolution, unit: VectorUnit) -> tuple[Product, Knobs]:
+    output = spec.epilogue.output
     product = Product(
         rows=math.prod(output.shape[:-1]),
         columns=output.shape[-1] // spec.groups,
@@ -80,11 +80,15 @@ def convolution(spec: Convolution, unit: VectorUnit) -> Kernel:
     )
     pixels_per_row = math.prod(map(min, spec.window.size, spec.window.strides))
     row_bytes = Tensor((pixels_per_row, spec.source.shape[-1]), spec.source.dtype).nbytes
-    knobs = choose_knobs(product, dot, unit, row_bytes)
+    return product, choose_knobs(product, spec.dot, unit, row_bytes)
+
+
+def convolution(spec: Convolution, unit: VectorUnit) -> Kernel:
+    dot, (product, knobs) = spec.dot, product_and_knobs(spec, unit)
     name = "conv" if spec.window.size else "matmul"
     label = f"{name} {knobs.rows}x{knobs.vectors * unit.lanes} {dot.name}"
     stage = _Template(spec, product, knobs, unit).stage()
-    return Kernel(label, (stage,))
+    return Kernel(label, (stage,), multiplies=dot.weight)
 
 
 class _Template:
@@ -108,7 +112,7 @@ class _Template:
 
     def _compute(self, tile: Tile) -> None:
         builder, lanes = self.builder, self.unit.lanes
-        sums = Accumulators(builder, tile, self.dot, lanes)
+        sums = Accumulators(builder, tile.rows, tile.columns, self.dot, lanes)
         vector = tile.group * ceil_div(self.product.columns, lanes) + tirx.truncdiv(
             tile.column, lanes
         )
@@ -120,7 +124,10 @@ class _Template:
             prefetch = self._prefetch(block, tile, run) if self.knobs.prefetch else None
             rows = self._rows(origins, run)
             sums.add(rows, weights, self.spec.run_length, self.knobs.unroll, prefetch)
-        sums.finish(self.writer, tile.group * self.product.columns + tile.column)
+        for offset, row in enumerate(sums.rows()):
+            self.writer.write(
+                tile.row + offset, tile.group * self.product.columns + tile.column, row
+            )
 
     def _origin(self, row: Expr, group: Expr) -> tuple[Expr, list[Expr]]:
         """The offset and the spatial coordinates of an output pixel's first tap."""

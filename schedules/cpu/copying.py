@@ -6,9 +6,8 @@ import numpy as np
 from tvm import tirx
 
 from ..builder import Builder, Index, Memory, index, unravel, within
-from ..kernel import Kernel
+from ..kernel import Kernel, ceil_div
 from .instructions import VectorUnit
-from .tiling import ceil_div
 
 _TASK_BYTES = 16384
 
@@ -67,9 +66,5 @@ def _copy(
     size: int,
     unit: VectorUnit,
 ) -> None:
-    width = 4 * unit.lanes
-    vectors, rest = divmod(size, width)
-    with builder.loop(0, vectors) as at:
-        builder.store(output, written + at * width, source.load(read + at * width, width))
-    if rest:
-        builder.store(output, written + vectors * width, source.load(read + vectors * width, rest))
+    for at, width in builder.pieces(size, 4 * unit.lanes):
+        builder.store(output, written + at, source.load(read + at, width))

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from ..kernel import stored_as
+from ..kernel import CACHE_LINE, ceil_div, stored_as
 from .instructions import Dot, VectorUnit
-from .tiling import Knobs, Product, ceil_div, row_tiles
+from .tiling import Knobs, Product, row_tiles
 
-_CACHE_LINE = 64
 _LOADS_PER_CYCLE = 2
 _MOST_VECTORS = 8
 _MOST_ROWS, _MOST_SCATTERED_ROWS = 12, 8
@@ -36,8 +35,14 @@ def choose_knobs(product: Product, dot: Dot, unit: VectorUnit, row_bytes: int) -
         chunk = 1  # The weights stay in L2, so each row tile is finished while it is in L1.
     else:
         chunk = ceil_div(count, ceil_div(count, max(budget // (row_bytes * rows), 4)))
-    unroll = max(1, _CACHE_LINE // (unit.lanes * dot.depth * weight_size))
+    unroll = max(1, CACHE_LINE // (unit.lanes * dot.depth * weight_size))
     return Knobs(rows, vectors, chunk, unroll, prefetch=chunk >= max(2, vectors))
+
+
+def product_cycles(product: Product, knobs: Knobs, dot: Dot, unit: VectorUnit) -> float:
+    vectors, steps = ceil_div(product.columns, unit.lanes), ceil_div(product.reduction, dot.depth)
+    each = _cycles(product.rows, vectors, knobs.rows, knobs.vectors, dot)
+    return each * steps * product.groups * product.batches
 
 
 def _cycles(all_rows: int, all_vectors: int, rows: int, vectors: int, dot: Dot) -> float:

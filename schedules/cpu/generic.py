@@ -7,9 +7,8 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from ..builder import Builder
-from ..kernel import Kernel, Stage, Tensor
+from ..kernel import Kernel, Stage, Tensor, ceil_div
 from .instructions import VectorUnit
-from .tiling import ceil_div
 
 _TASK_ELEMENTS = 4096
 _SPATIAL = 0  # tirx.IterVar.DataPar

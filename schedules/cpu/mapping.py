@@ -4,9 +4,8 @@ from tvm import tirx
 
 from ..builder import Builder, index
 from ..epilogue import Epilogue, EpilogueWriter
-from ..kernel import Kernel, Tensor
+from ..kernel import Kernel, Tensor, ceil_div
 from .instructions import VectorUnit
-from .tiling import ceil_div
 
 _TASK_VECTORS = 256
 

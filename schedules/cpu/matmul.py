@@ -36,13 +36,14 @@ def batched_matmul(spec: BatchedMatmul, unit: VectorUnit) -> Kernel:
         first_row = tile.row + (ravel_broadcast(batch, spec.left.shape[:-2]) - tile.batch) * rows
         addresses = [left.address((first_row + offset) * length) for offset in range(tile.rows)]
         start = ravel_broadcast(batch, spec.right.shape[:-2]) * (length * columns) + tile.column
-        sums = Accumulators(builder, tile, dot, unit.lanes)
+        sums = Accumulators(builder, tile.rows, tile.columns, dot, unit.lanes)
         sums.add(
             [builder.view(address, "float32") for address in addresses],
             Weights(right, builder.let(start), columns, unit.lanes),
             length,
             knobs.unroll,
         )
-        sums.finish(writer, tile.column)
+        for offset, row in enumerate(sums.rows()):
+            writer.write(tile.row + offset, tile.column, row)
     label = f"batched matmul {knobs.rows}x{knobs.vectors * unit.lanes} {dot.name}"
-    return Kernel(label, (builder.finish(grid.tasks),))
+    return Kernel(label, (builder.finish(grid.tasks),), multiplies="float32")

@@ -1,19 +1,14 @@
 """The register tile that convolution and matrix product share, and the order of its visits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from tvm import tirx
 
 from ..builder import Builder, Expr, Index, Memory, first_lanes, index, splat, unravel
-from ..epilogue import EpilogueWriter
-from ..kernel import stored_as
+from ..kernel import ceil_div, stored_as
 from .instructions import Dot, VectorUnit
-
-
-def ceil_div(numerator: int, denominator: int) -> int:
-    return -(-numerator // denominator)
 
 
 @dataclass(frozen=True)
@@ -58,6 +53,22 @@ def row_tiles(rows: int, tile_rows: int) -> tuple[int, int, int]:
     return count, height, rows - count * (height - 1)
 
 
+def even_rows(builder: Builder, rows: int, tile_rows: int) -> Iterator[tuple[Expr, Expr, int]]:
+    """Yields a tile's number, first row and height, in a loop for each height."""
+    count, height, tall = row_tiles(rows, tile_rows)
+    with builder.loop(0, tall) as tile:
+        yield tile, tile * height, height
+    if tall < count:
+        with builder.loop(tall, count) as tile:
+            yield tile, tile * (height - 1) + tall, height - 1
+
+
+def block_widths(block: Expr, columns: int, width: int) -> list[tuple[int, Expr]]:
+    """Each width that a block of columns can have, and when it has it."""
+    full, rest = divmod(columns, width)
+    return [(width, block < full)] * bool(full) + [(rest, block >= full)] * bool(rest)
+
+
 class TileGrid:
     """Numbers the tiles so that neighbouring tasks share what is in the cache."""
 
@@ -69,11 +80,18 @@ class TileGrid:
         self._shape = (product.batches, chunks, product.groups, self._blocks, knobs.chunk)
         self.tasks = int(np.prod(self._shape))
 
-    def visit(self, builder: Builder) -> Iterator[Tile]:
-        """Open the task loop, and yield once in the branch for each size of tile."""
+    def visit(
+        self, builder: Builder, prepare: Callable[[Expr], None] | None = None
+    ) -> Iterator[Tile]:
+        """Open the task loop, and yield once in the branch for each size of tile.
+
+        `prepare` writes what comes first in every task. It is given the batch.
+        """
         product, count, tall = self._product, self._count, self._tall
         with builder.loop(builder.begin, builder.end) as task:
             batch, chunk, group, block, place = map(builder.let, unravel(task, self._shape))
+            if prepare:
+                prepare(batch)
             number = builder.let(chunk * self._chunk + place)
             shortened = tirx.max(number - tall, index(0)) if tall < count else 0
             row = builder.let(batch * product.rows + number * self._height - shortened)
@@ -81,10 +99,7 @@ class TileGrid:
             heights = [(self._height, number < tall)]
             if tall < count:
                 heights.append((self._height - 1, tirx.all(number >= tall, number < count)))
-            full, rest = divmod(product.columns, self._width)
-            widths = [(self._width, block < full)] * bool(full) + [(rest, block >= full)] * bool(
-                rest
-            )
+            widths = block_widths(block, product.columns, self._width)
             for rows, row_condition in heights:
                 for columns, column_condition in widths:
                     with builder.when(tirx.all(row_condition, column_condition)):
@@ -104,11 +119,11 @@ class Weights:
 class Accumulators:
     """A tile's sums, held in registers."""
 
-    def __init__(self, builder: Builder, tile: Tile, dot: Dot, lanes: int) -> None:
-        self._builder, self._tile, self._dot, self._lanes = builder, tile, dot, lanes
+    def __init__(self, builder: Builder, rows: int, columns: int, dot: Dot, lanes: int) -> None:
+        self._builder, self._columns, self._dot, self._lanes = builder, columns, dot, lanes
         zero = splat(tirx.const(0, dot.accumulator), lanes)
-        vectors = range(ceil_div(tile.columns, lanes))
-        self._sums = [[builder.register(zero) for _ in vectors] for _ in range(tile.rows)]
+        vectors = range(ceil_div(columns, lanes))
+        self._sums = [[builder.register(zero) for _ in vectors] for _ in range(rows)]
 
     def add(
         self,
@@ -135,10 +150,8 @@ class Accumulators:
         if partial:
             self._step(rows, weights, steps, partial)
 
-    def finish(self, writer: EpilogueWriter, column: Expr) -> None:
-        for offset, sums in enumerate(self._sums):
-            row = first_lanes([total.load(0) for total in sums], self._tile.columns)
-            writer.write(self._tile.row + offset, column, row)
+    def rows(self) -> list[Expr]:
+        return [first_lanes([total.load(0) for total in row], self._columns) for row in self._sums]
 
     def _step(self, rows: Sequence[Memory], weights: Weights, step: Index, valid: int) -> None:
         builder, dot = self._builder, self._dot

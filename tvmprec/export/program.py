@@ -29,9 +29,18 @@ class Call:
     guards: tuple[Guard, ...] = ()  # It is skipped unless all of them hold.
 
 
+@dataclass(frozen=True)
+class Peak:
+    """A stage with no arguments, which does nothing but multiply and add."""
+
+    stage: str
+    operations: int
+
+
 @dataclass
 class Program:
     inputs: list[Buffer] = field(default_factory=list)
     outputs: list[Buffer] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     stages: dict[str, Stage] = field(default_factory=dict)
+    peaks: dict[str, Peak] = field(default_factory=dict)  # for each layer that multiplies

@@ -7,6 +7,7 @@ from importlib import resources
 from ..errors import shape_text
 from ..runtime.info import INFO_SECTION, PLAN_SECTION, LibraryInfo
 from ..runtime.tensors import DTYPE_CODES, TensorInfo
+from ..schedules.kernel import OVERREAD_BYTES
 from .memory import ALIGNMENT, MemoryPlan
 from .program import Buffer, Program
 
@@ -46,13 +47,21 @@ def program_source(program: Program, memory: MemoryPlan, info: LibraryInfo) -> s
         arguments += [
             f"{{{memory.offsets[b]}u, {int(b.data is not None)}}}" for b in call.arguments
         ]
-    pointers = {call.stage: len(call.arguments) for call in program.calls}
+    pointers = dict.fromkeys(program.stages, 0) | {c.stage: len(c.arguments) for c in program.calls}
+    peaks = [
+        f"{{call_{peak.stage}, {program.stages[peak.stage].tasks}, {peak.operations}}}"
+        if peak
+        else "{0}"
+        for peak in map(program.peaks.get, layers)
+    ]
+    own_bytes = max(stage.own_bytes for stage in program.stages.values()) + OVERREAD_BYTES
     tables = {
         "inputs": ("port", _ports(info.inputs, program.inputs, memory)),
         "outputs": ("port", _ports(info.outputs, program.outputs, memory)),
         "calls": ("call", calls),
         "arguments": ("argument", arguments),
         "guards": ("guard", guards),
+        "peaks": ("peak", peaks),
         "features": ("name", list(map(_string, info.features))),
         "layers": ("name", list(map(_string, layers))),
     }
@@ -64,7 +73,7 @@ def program_source(program: Program, memory: MemoryPlan, info: LibraryInfo) -> s
             _embedded("rt_plan", PLAN_FILE, PLAN_SECTION, ""),
             *(_thunk(name, count) for name, count in pointers.items()),
             *(_table(name, kind, rows) for name, (kind, rows) in tables.items()),
-            f"const size_t rt_arena_bytes = {memory.arena_bytes}u;\n",
+            f"const size_t rt_arena_bytes = {memory.arena_bytes}u, rt_own_bytes = {own_bytes}u;\n",
         ]
     )
 
@@ -91,8 +100,8 @@ def _thunk(name: str, pointers: int) -> str:
     passed = "".join(f"p[{at}], " for at in range(pointers))
     return (
         f"int32_t {name}({'void *, ' * pointers}int32_t *, int64_t, int64_t);\n"
-        f"static void call_{name}(void *const *p, int32_t *fault, int64_t begin, int64_t end) {{\n"
-        f"  {name}({passed}fault, begin, end);\n}}"
+        f"static void call_{name}(void *const *p, int32_t *own, int64_t begin, int64_t end) {{\n"
+        f"  {name}({passed}own, begin, end);\n}}"
     )
 
 

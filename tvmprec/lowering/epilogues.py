@@ -1,96 +1,116 @@
-"""Turns the elementwise operations of a fused function into an epilogue."""
+"""Reads the epilogue of a fused function, with the fewest steps that give its result.
+
+In int8 the dequantizing scale, the bias, a residual, a clip and the next scale would take a dozen
+instructions for each vector. Their constants are multiplied out here instead, which leaves four.
+"""
+
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..passes.graph import Expr, Graph, Var, array_of, dtype_of, is_constant, tensor_of
-from ..schedules import epilogue
-from ..schedules.epilogue import Epilogue, Result, Step, Value
-from ..schedules.kernel import Tensor
-from .launch import Operand
+from ..passes.graph import Expr, Var, array_of, is_constant, tensor_of
+from ..schedules.epilogue import Epilogue, Result, Value
+from .steps import StepReader, operation_of
 
-NARROWINGS = {"bfloat16": "narrow_bf16", "float16": "narrow_fp16"}
+Numbers = np.ndarray | float
 
 
-def operation_of(graph: Graph, var: Var) -> tuple[str, list[Expr], list[float]]:
-    """A vectorized operation's name in the schedules, its tensor operands, and its numbers."""
-    op, operands = graph.op(var), graph.operands(var)
-    if op in ("quantize", "dequantize"):
-        scale, zero_point = (array_of(operand).item() for operand in operands[1:])
-        return op, operands[:1], [1 / scale if op == "quantize" else scale, float(zero_point)]
-    return NARROWINGS.get(dtype_of(var), "widen") if op == "astype" else op, operands, []
+@dataclass(frozen=True)
+class _Line:
+    """`clip(sum of value x factor + shift, low, high)`, not yet written as steps."""
+
+    terms: tuple[tuple[Value, Numbers], ...]
+    shift: Numbers = 0.0
+    low: Numbers = -np.inf
+    high: Numbers = np.inf
+
+    @property
+    def clips(self) -> bool:
+        return bool(np.isfinite(self.low).any() or np.isfinite(self.high).any())
+
+    def mapped(self, factor: Numbers, shift: Numbers) -> "_Line":
+        """For a positive factor."""
+        terms = tuple((value, own * factor) for value, own in self.terms)
+        return _Line(terms, *(x * factor + shift for x in (self.shift, self.low, self.high)))
 
 
-class EpilogueReader:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._steps: list[Step] = []
-        self._types: list[Tensor] = []
-        self._values: dict[Expr, Value] = {}
-        self.operands: list[Operand] = []
-
+class EpilogueReader(StepReader):
     def then(self, operation: str, *others: np.ndarray | float) -> None:
         """Apply an operation to the latest result. Templates prepare their sums this way."""
-        values = [self._constant(x) if isinstance(x, np.ndarray) else x for x in others]
-        self._add(operation, [Result(len(self._steps)), *values])
+        self.add(
+            operation, [Result(len(self.steps)), *(self.constant(np.asarray(x)) for x in others)]
+        )
 
-    def read(self, anchor: Var) -> Epilogue:
-        """The latest result stands for the anchor's value."""
-        self._values[anchor] = Result(len(self._steps))
-        output = self._graph.outputs[0]
-        self._value(output)
-        return Epilogue(tensor_of(output), tuple(self._types), tuple(self._steps))
+    def read(self, anchor: Expr, scale: Numbers = 1.0) -> Epilogue:
+        """The latest result, times `scale`, is the anchor's value."""
+        self._anchor, self._sums = anchor, _Line(((Result(len(self.steps)), np.float64(scale)),))
+        self.value(self.graph.outputs[0])
+        return Epilogue(tensor_of(self.graph.outputs[0]), tuple(self.types), tuple(self.steps))
 
-    def _value(self, value: Expr) -> Value:
-        if value not in self._values:
-            self._values[value] = self._evaluate(value)
-        return self._values[value]
+    def evaluate(self, var: Var) -> Value:
+        if var == self._anchor:
+            return self._written(self._sums)
+        if self.graph.op(var) != "quantize":
+            return super().evaluate(var)
+        _, (source,), (inverse_scale, zero_point) = operation_of(self.graph, var)
+        line = self._line(source).mapped(inverse_scale, zero_point)
+        low, high = (
+            np.where(line.low < 0.5, -np.inf, line.low),
+            np.where(line.high > 254.5, np.inf, line.high),
+        )
+        return self.add("to_uint8", [self._written(replace(line, low=low, high=high))])
 
-    def _evaluate(self, value: Expr) -> Value:
-        graph = self._graph
-        if is_constant(value):
-            return self._constant(array_of(value))
-        if value in graph.params:
-            return self._operand(value, tensor_of(value))
-        operation, operands, numbers = operation_of(graph, value)
-        if operation == "quantize":
-            return self._quantize(operands[0], *numbers)
-        if (
-            operation == "multiply"
-            and graph.op(operands[0]) == "dequantize"
-            and is_constant(operands[1])
-        ):
-            _, (source,), (scale, zero_point) = operation_of(graph, operands[0])
-            if operands[0] not in self._values:
-                return self._add(
-                    "dequantize",
-                    [
-                        self._value(source),
-                        self._constant(array_of(operands[1]) * np.float32(scale)),
-                        zero_point,
-                    ],
-                )
-        return self._add(operation, [*map(self._value, operands), *numbers])
+    def _line(self, value: Expr) -> _Line:
+        is_inner = value in self.graph.values and len(self.graph.users[value]) == 1
+        line = self._unfolded(value) if is_inner and value not in self.values else None
+        return line or _Line(((self.value(value), 1.0),))
 
-    def _quantize(self, source: Expr, inverse_scale: float, zero_point: float) -> Value:
-        """Takes in a positive gain before it, and a ReLU that its own clipping makes needless."""
-        graph, factor = self._graph, np.array(inverse_scale, "float32")
-        gains = graph.operands(source)[1] if graph.op(source) == "multiply" else None
-        if is_constant(gains) and (array_of(gains) > 0).all():
-            source, factor = graph.operands(source)[0], array_of(gains) * factor
-        if graph.op(source) == "relu" and zero_point == 0:
-            source = graph.operands(source)[0]
-        return self._add("quantize", [self._value(source), self._constant(factor), zero_point])
+    def _unfolded(self, var: Var) -> _Line | None:
+        if var == self._anchor:
+            return self._sums
+        operation, operands, numbers = operation_of(self.graph, var)
+        if operation == "dequantize":
+            scale, zero_point = numbers
+            return _Line(
+                ((self.add("widen", [self.value(operands[0])]), scale),), -zero_point * scale
+            )
+        if operation == "relu":
+            return self._clipped(operands[0], 0.0, np.inf)
+        if len(operands) != 2 or operands[0] == operands[1]:
+            return None
+        if not is_constant(operands[1]):
+            return self._sum(*operands) if operation == "add" else None
+        number = array_of(operands[1]).astype("float64")
+        # A constant as large as the output would be copied into every factor.
+        if not np.isfinite(number).all() or number.size != (number.shape or (1,))[-1]:
+            return None
+        if operation in ("maximum", "minimum"):
+            return self._clipped(
+                operands[0], *((number, np.inf) if operation == "maximum" else (-np.inf, number))
+            )
+        if operation == "add":
+            return self._line(operands[0]).mapped(1.0, number)
+        if operation == "multiply" and (number > 0).all():
+            return self._line(operands[0]).mapped(number, 0.0)
+        return None
 
-    def _constant(self, array: np.ndarray) -> Value:
-        if array.size == 1 and array.dtype == "float32":
-            return float(array.item())
-        return self._operand(array, Tensor(array.shape, array.dtype.name))
+    def _clipped(self, operand: Expr, low: Numbers, high: Numbers) -> _Line:
+        line = self._line(operand)
+        return replace(line, low=np.clip(line.low, low, high), high=np.clip(line.high, low, high))
 
-    def _operand(self, operand: Operand, tensor: Tensor) -> Value:
-        self.operands.append(operand)
-        self._types.append(tensor)
-        return epilogue.Operand(len(self._types) - 1)
+    def _sum(self, first: Expr, second: Expr) -> _Line:
+        lines = [self._line(first), self._line(second)]
+        a, b = (_Line(((self._written(line), 1.0),)) if line.clips else line for line in lines)
+        return _Line(a.terms + b.terms, a.shift + b.shift)
 
-    def _add(self, operation: str, arguments: list[Value]) -> Value:
-        self._steps.append(Step(operation, tuple(arguments)))
-        return Result(len(self._steps))
+    def _written(self, line: _Line) -> Value:
+        total = self.constant(np.asarray(line.shift)) if np.any(line.shift) else None
+        for value, factor in line.terms:
+            if np.any(factor != 1):
+                value = self.add("multiply", [value, self.constant(np.asarray(factor))])
+            total = value if total is None else self.add("add", [value, total])
+        assert total is not None
+        for operation, bound in (("at_least", line.low), ("at_most", line.high)):
+            if np.isfinite(bound).any():
+                total = self.add(operation, [total, self.constant(np.asarray(bound))])
+        return total

@@ -19,8 +19,8 @@ from ..schedules import elementwise
 from ..schedules.cpu.generic import generic
 from ..schedules.cpu.instructions import VectorUnit
 from ..schedules.kernel import stored_as
-from .epilogues import operation_of
-from .launch import Launch
+from .launch import Launch, as_operand
+from .steps import operation_of
 
 # TVM lacks some of these, and has only rough series for others.
 _FROM_LIBM = {
@@ -64,10 +64,10 @@ def lower_generic(graph: Graph, unit: VectorUnit) -> Launch:
             output = builder.emit_output(new[graph.outputs[0]])
         builder.emit_func_output(output)
     module = builder.get()
-    operands = tuple(array_of(x) if is_constant(x) else x for x in arguments)
+    operands = tuple(map(as_operand, arguments))
     key = tvm_ffi.StructuralKey(module), unit
     return Launch(
-        key, lambda: generic(_as_loops(module), unit), operands, tensor_of(graph.outputs[0])
+        key, lambda: generic(_as_loops(module), unit), operands, (tensor_of(graph.outputs[0]),)
     )
 
 

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ..passes.graph import Var
+from ..passes.graph import Expr, Var, array_of, is_constant
 from ..schedules.kernel import Kernel, Tensor
 
 
@@ -17,20 +17,24 @@ class Launch:
     key: Hashable  # Launches with equal keys share their code.
     build: Callable[[], Kernel]
     operands: "tuple[Var | np.ndarray | Launch, ...]"
-    result: Tensor
+    results: tuple[Tensor, ...]
     operations: int = 0  # multiplications and additions of a product
 
 
 Operand: TypeAlias = Var | np.ndarray | Launch
 
 
+def as_operand(value: Expr) -> Operand:
+    return array_of(value) if is_constant(value) else value
+
+
 def launch(
     template: Callable[..., Kernel],
     settings: tuple[Hashable, ...],
     operands: list[Operand],
-    result: Tensor,
+    *results: Tensor,
     operations: int = 0,
 ) -> Launch:
     return Launch(
-        (template, settings), lambda: template(*settings), tuple(operands), result, operations
+        (template, settings), lambda: template(*settings), tuple(operands), results, operations
     )

@@ -5,12 +5,14 @@ from collections.abc import Hashable
 
 import numpy as np
 import tvm
+from tvm import ir
 
 from ..errors import Error
-from ..export.program import Buffer, Call, Guard, Program
+from ..export.program import Buffer, Call, Guard, Peak, Program
 from ..passes.graph import Expr, Graph, Var, array_of, is_constant, tensor_of
 from ..progress import Progress
 from ..schedules.cpu.instructions import VectorUnit
+from ..schedules.cpu.peak import peak
 from ..schedules.kernel import Kernel
 from .branches import branch_conditions
 from .launch import Launch, Operand
@@ -28,7 +30,9 @@ class _Sequencer:
         self.conditions = branch_conditions(module)
         self.guards: tuple[Guard, ...] = ()
         self.buffers: dict[Expr, Buffer] = {}
+        self.results: dict[Expr, list[Buffer]] = {}
         self.constants: dict[bytes, Buffer] = {}
+        self.peaks: dict[str, Peak] = {}
         self.kernels: dict[Hashable, tuple[int, Kernel]] = {}
 
     def run(self, progress: Progress) -> Program:
@@ -36,15 +40,21 @@ class _Sequencer:
         self.buffers = {param: Buffer(tensor_of(param).nbytes) for param in graph.params}
         program.inputs = list(self.buffers.values())
         for var in progress.track(graph.values, "Scheduling kernels"):
+            value = graph.values[var]
+            if isinstance(value, ir.TupleGetItem):
+                self.buffers[var] = self.results[value.tuple_value][value.index]
+                continue
             arguments = [self._buffer(operand) for operand in graph.operands(var)]
             self.guards = tuple((self.buffers[flag], taken) for flag, taken in self.conditions[var])
-            is_view = graph.op(var) == "reshape"
-            self.buffers[var] = arguments[0] if is_view else self._call(var, arguments)
+            self.results[var] = (
+                arguments if graph.op(var) == "reshape" else self._call(var, arguments)
+            )
+            self.buffers[var] = self.results[var][0]
         self.guards = ()
         for output in graph.outputs:
             buffer = self._buffer(output)
             if buffer in program.inputs or buffer.data is not None:  # Outputs own their memory.
-                buffer = self._launch(copy_of(output, self.unit), {output: buffer}, None)
+                (buffer,) = self._launch(copy_of(output, self.unit), {output: buffer}, None)
             program.outputs.append(buffer)
         return program
 
@@ -63,7 +73,7 @@ class _Sequencer:
             var = self.graph.users[var][0]
         return self.graph.layer(var)
 
-    def _call(self, var: Var, arguments: list[Buffer]) -> Buffer:
+    def _call(self, var: Var, arguments: list[Buffer]) -> list[Buffer]:
         func, layer = self.module[self.graph.values[var].op], self._layer(var)
         try:
             return self._launch(
@@ -76,17 +86,18 @@ class _Sequencer:
                 "Export the model without it."
             ) from cause
 
-    def _launch(self, launch: Launch, bound: dict[Expr, Buffer], layer: str | None) -> Buffer:
+    def _launch(self, launch: Launch, bound: dict[Expr, Buffer], layer: str | None) -> list[Buffer]:
         def resolve(operand: Operand) -> Buffer:
             if isinstance(operand, Launch):
-                return self._launch(operand, bound, layer)
+                return self._launch(operand, bound, layer)[0]
             return self._constant(operand) if isinstance(operand, np.ndarray) else bound[operand]
 
-        operands, result = list(map(resolve, launch.operands)), Buffer(launch.result.nbytes)
+        operands = list(map(resolve, launch.operands))
+        results = [Buffer(tensor.nbytes) for tensor in launch.results]
         if launch.key not in self.kernels:
             self.kernels[launch.key] = len(self.kernels), launch.build()
         number, kernel = self.kernels[launch.key]
-        arguments = (*operands, result, *(Buffer(tensor.nbytes) for tensor in kernel.scratch))
+        arguments = (*operands, *results, *(Buffer(tensor.nbytes) for tensor in kernel.scratch))
         for at, stage in enumerate(kernel.stages):
             name = f"kernel{number}_{at}"
             self.program.stages[name] = stage
@@ -100,4 +111,13 @@ class _Sequencer:
                     self.guards,
                 )
             )
-        return result
+        if kernel.multiplies and layer is not None:
+            self.program.peaks[layer] = self._peak(kernel.multiplies)
+        return results
+
+    def _peak(self, weight_type: str) -> Peak:
+        if weight_type not in self.peaks:
+            dot = next(dot for dot in self.unit.dots.values() if dot.weight == weight_type)
+            self.program.stages[f"peak_{weight_type}"], operations = peak(dot, self.unit)
+            self.peaks[weight_type] = Peak(f"peak_{weight_type}", operations)
+        return self.peaks[weight_type]

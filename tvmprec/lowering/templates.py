@@ -6,8 +6,9 @@ import numpy as np
 from tvm import ir, relax
 
 from ..passes import kinds
-from ..passes.graph import Expr, Graph, Var, array_of, dtype_of, is_constant, shape_of, tensor_of
-from ..schedules.cpu import copying
+from ..passes.attention import find_attention
+from ..passes.graph import Expr, Graph, Var, array_of, dtype_of, shape_of, tensor_of
+from ..schedules.cpu import copying, winograd
 from ..schedules.cpu.channelwise import Channelwise, channelwise
 from ..schedules.cpu.convolution import Convolution, convolution, pack_weights, padding_row
 from ..schedules.cpu.instructions import VectorUnit
@@ -16,16 +17,26 @@ from ..schedules.cpu.matmul import BatchedMatmul, batched_matmul
 from ..schedules.epilogue import Epilogue, Result, Step
 from ..schedules.kernel import Tensor
 from ..schedules.window import Window
-from .epilogues import NARROWINGS, EpilogueReader, operation_of
+from .epilogues import EpilogueReader
 from .generic import lower_generic
-from .launch import Launch, Operand, launch
+from .launch import Launch, Operand, as_operand, launch
+from .planes import lower_planes
+from .rows import lower_attention, lower_rows
+from .steps import NARROWINGS, operation_of
 
 
 def lower(func: relax.Function, unit: VectorUnit) -> Launch:
     graph = Graph(func)
     anchor = next((var for var in graph.values if kinds.is_anchor(graph, var)), None)
-    if anchor is None or kinds.is_branch(graph, anchor):
+    if anchor is None:
+        reductions = [var for var in graph.values if kinds.is_row_reduction(graph, var)]
+        if reductions:
+            return lower_rows(graph, reductions[0], unit)
+        return lower_planes(graph, unit) or lower_generic(graph, unit)
+    if kinds.is_branch(graph, anchor):
         return lower_generic(graph, unit)
+    if found := find_attention(graph, anchor, lambda *_: True):
+        return lower_attention(graph, found, unit)
     if kinds.has_weights(graph, anchor):
         return _weighted(graph, anchor, unit)
     rules = {"concat": _concat, "matmul": _batched_matmul, "take": _gather}
@@ -37,14 +48,10 @@ def copy_of(source: Var, unit: VectorUnit) -> Launch:
     return launch(copying.concatenate, (1, (tensor.nbytes,), unit), [source], tensor)
 
 
-def _operand(value: Expr) -> Operand:
-    return array_of(value) if is_constant(value) else value
-
-
 def _in_float32(graph: Graph, value: Expr, unit: VectorUnit) -> Operand:
     """Widening once, ahead of a product, is cheaper than doing so for each of its tiles."""
     if not kinds.is_widening(graph, value):
-        return _operand(value)
+        return as_operand(value)
     operation, (source,), numbers = operation_of(graph, value)
     size = tensor_of(source).size
     epilogue = Epilogue(Tensor((size,), "float32"), steps=(Step(operation, (Result(0), *numbers)),))
@@ -89,7 +96,11 @@ def _weighted(graph: Graph, anchor: Var, unit: VectorUnit) -> Launch:
             zero_point,
         )
         return launch(
-            channelwise, (depthwise, unit), [source, taps, *reader.operands], result, operations
+            channelwise,
+            (depthwise, unit),
+            [source, taps, *reader.operands],
+            result,
+            operations=operations,
         )
 
     if is_int8:
@@ -97,14 +108,17 @@ def _weighted(graph: Graph, anchor: Var, unit: VectorUnit) -> Launch:
             sums = weights.reshape(len(weights), -1).sum(1, dtype="int32")
             reader.then("subtract", sums * np.int32(zero_point))
         reader.then("widen")
-        reader.then("multiply", np.asarray(scales))
     dot = unit.dots[dtype_of(source)]
-    read = source if dot.activation == dtype_of(source) else _in_float32(graph, value, unit)
     spec = Convolution(
-        Tensor(shape_of(source), dot.activation), dot, window, groups, reader.read(anchor)
+        Tensor(shape_of(source), dot.activation), dot, window, groups, reader.read(anchor, scales)
     )
-    operands = [read, pack_weights(weights, spec, unit), padding_row(spec, zero_point)]
-    return launch(convolution, (spec, unit), [*operands, *reader.operands], result, operations)
+    operands = [pack_weights(weights, spec, unit), padding_row(spec, zero_point), *reader.operands]
+    if winograd.is_faster(spec, unit):
+        return launch(
+            winograd.winograd, (spec, unit), [source, *operands], result, operations=operations
+        )
+    read = source if dot.activation == dtype_of(source) else _in_float32(graph, value, unit)
+    return launch(convolution, (spec, unit), [read, *operands], result, operations=operations)
 
 
 def _pool(graph: Graph, anchor: Var, unit: VectorUnit) -> Launch:
@@ -113,13 +127,11 @@ def _pool(graph: Graph, anchor: Var, unit: VectorUnit) -> Launch:
     window = _window(call, tuple(map(int, call.attrs.pool_size)))
     scale, zero_point = _quantization(graph, value)
     is_max = graph.op(anchor) in kinds.MAX_POOLS
-    if not is_max:
-        reader.then("multiply", scale / window.taps)
-    elif graph.op(value) == "dequantize":
+    if is_max and graph.op(value) == "dequantize":
         reader.then("dequantize", scale, float(zero_point))
     elif dtype_of(anchor) in NARROWINGS:
         reader.then(NARROWINGS[dtype_of(anchor)])
-    epilogue = reader.read(anchor)
+    epilogue = reader.read(anchor, 1.0 if is_max else scale / window.taps)
     pixels = epilogue.output.shape[:-1]
     spec = Channelwise(
         "max" if is_max else "sum", tensor_of(source), window, pixels, epilogue, zero_point
@@ -132,14 +144,18 @@ def _batched_matmul(graph: Graph, anchor: Var, unit: VectorUnit) -> Launch:
     spec = BatchedMatmul(tensor_of(sides[0]), tensor_of(sides[1]), reader.read(anchor))
     operands = [*(_in_float32(graph, side, unit) for side in sides), *reader.operands]
     operations = 2 * spec.epilogue.output.size * spec.left.shape[-1]
-    return launch(batched_matmul, (spec, unit), operands, spec.epilogue.output, operations)
+    return launch(
+        batched_matmul, (spec, unit), operands, spec.epilogue.output, operations=operations
+    )
 
 
 def _concat(graph: Graph, anchor: Var, unit: VectorUnit) -> Launch:
     parts, result = graph.operands(anchor), tensor_of(anchor)
     rows = math.prod(result.shape[: graph.values[anchor].attrs.axis])
     row_bytes = tuple(tensor_of(part).nbytes // rows for part in parts)
-    return launch(copying.concatenate, (rows, row_bytes, unit), list(map(_operand, parts)), result)
+    return launch(
+        copying.concatenate, (rows, row_bytes, unit), list(map(as_operand, parts)), result
+    )
 
 
 def _gather(graph: Graph, anchor: Var, unit: VectorUnit) -> Launch:
@@ -154,4 +170,4 @@ def _gather(graph: Graph, anchor: Var, unit: VectorUnit) -> Launch:
         dtype_of(indices),
         unit,
     )
-    return launch(copying.gather, settings, [_operand(table), indices], tensor_of(anchor))
+    return launch(copying.gather, settings, [as_operand(table), indices], tensor_of(anchor))

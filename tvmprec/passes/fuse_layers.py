@@ -25,22 +25,25 @@ def _fuse(module: tvm.IRModule) -> tvm.IRModule:
     for number, group in enumerate(find_groups(graph, same_layer)):
         last = group[-1]
         if graph.op(last) in ("reshape", ""):
-            value = substitute(graph.values[last], new)
-        else:
-            func, arguments = _extract(graph, group)
-            value = ir.Call(_declare(builder, func, f"kernel{number}"), list(map(new, arguments)))
-        replaced[last] = emitter.bind(value, last.name)
+            replaced[last] = emitter.bind(substitute(graph.values[last], new), last.name)
+            continue
+        results = [v for v in group if v in graph.outputs or not set(graph.users[v]) <= set(group)]
+        func, arguments = _extract(graph, group, results)
+        kernel = builder.add_func(func.with_attr("Primitive", True), f"kernel{number}")
+        call = emitter.bind(ir.Call(kernel, list(map(new, arguments))), last.name)
+        for at, var in enumerate(results):
+            replaced[var] = (
+                emitter.bind(ir.TupleGetItem(call, at), var.name) if results[1:] else call
+            )
     result = substitute(graph.func.body.body, new)
     fused = builder.get()
     fused["main"] = emitter.function(graph.params, result, graph.func.attrs)
     return fused
 
 
-def _declare(builder: relax.BlockBuilder, func: relax.Function, name: str) -> ir.GlobalVar:
-    return builder.add_func(func.with_attr("Primitive", True), name)
-
-
-def _extract(graph: Graph, group: list[Var]) -> tuple[relax.Function, list[Expr]]:
+def _extract(
+    graph: Graph, group: list[Var], results: list[Var]
+) -> tuple[relax.Function, list[Expr]]:
     read = dict.fromkeys(x for var in group for x in graph.operands(var))
     arguments = [x for x in read if x not in group and not is_constant(x)]
     inner: dict[Expr, Expr] = {x: relax.Var(x.name, x.ty) for x in arguments}
@@ -49,4 +52,5 @@ def _extract(graph: Graph, group: list[Var]) -> tuple[relax.Function, list[Expr]
         inner[var] = emitter.bind(
             substitute(graph.values[var], lambda x: inner.get(x, x)), var.name
         )
-    return emitter.function(params, inner[group[-1]]), arguments
+    result = ir.Tuple([inner[var] for var in results]) if results[1:] else inner[results[0]]
+    return emitter.function(params, result), arguments

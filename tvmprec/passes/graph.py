@@ -86,6 +86,7 @@ class Graph:
         self.values: dict[Var, Expr] = {
             binding.var: binding.value for block in func.body.blocks for binding in block.bindings
         }
+        self.position = {var: at for at, var in enumerate(self.values)}
         self.outputs: list[Expr] = tensors_in(func.body.body)
         self._operands = {var: tensors_in(value) for var, value in self.values.items()}
         self.users: dict[Expr, list[Var]] = defaultdict(list)

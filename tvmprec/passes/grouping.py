@@ -4,18 +4,20 @@ import heapq
 from collections.abc import Callable
 
 from . import kinds
+from .attention import find_attention
 from .graph import Graph, Var, dtype_of, is_constant, shape_of
 
 MayFuse = Callable[[Var, Var], bool]
 
 # Bounds a kernel's code size and the time that it takes to build.
-_MOST_OPERATIONS = 24
+_MOST_OPERATIONS = 32
 
 
 def find_groups(graph: Graph, may_fuse: MayFuse) -> list[list[Var]]:
-    """Partition the operations, in an order that runs. Only a group's last value leaves it.
+    """Partition the operations, in an order that runs.
 
-    `may_fuse(producer, user)` can forbid an edge.
+    `may_fuse(producer, user)` can forbid an edge. Only a group's last value leaves it, unless the
+    group works row by row.
     """
     return _Grouper(graph, may_fuse).groups()
 
@@ -23,44 +25,65 @@ def find_groups(graph: Graph, may_fuse: MayFuse) -> list[list[Var]]:
 class _Grouper:
     def __init__(self, graph: Graph, may_fuse: MayFuse) -> None:
         self.graph, self.may_fuse = graph, may_fuse
-        self.order = list(graph.values)
-        self.position = {var: at for at, var in enumerate(self.order)}
+        self.order, self.position = list(graph.values), graph.position
         self.free = set(graph.values)
+        self.found: list[tuple[int, list[Var]]] = []
 
     def groups(self) -> list[list[Var]]:
-        groups = []
+        graph = self.graph
+        for var in self.order:
+            if var in self.free and (found := find_attention(graph, var, self._may_join)):
+                self._claim(set(found.members))
         # Backwards, so that of two convolutions that meet in a sum, the later one takes it.
-        for grow, anchors in ((self._around_anchor, True), (self._towards_inputs, False)):
-            for var in reversed(self.order):
-                if var in self.free and kinds.is_anchor(self.graph, var) == anchors:
-                    groups.append(sorted(grow(var), key=self.position.__getitem__))
-                    self.free -= set(groups[-1])
-        return sorted(groups, key=lambda group: self.position[group[-1]])
+        for var in reversed(self.order):
+            if var in self.free and kinds.is_anchor(graph, var):
+                self._claim(self._around_anchor(var))
+        for var in self.order:
+            if var in self.free and kinds.is_row_reduction(graph, var):
+                self._claim(self._along_rows(var), self.position[var])
+        for var in reversed(self.order):
+            if var in self.free:
+                self._claim(self._towards_inputs(var))
+        return [group for _, group in sorted(self.found, key=lambda pair: pair[0])]
+
+    def _claim(self, members: set[Var], position: int | None = None) -> None:
+        group = sorted(members, key=self.position.__getitem__)
+        self.found.append((self.position[group[-1]] if position is None else position, group))
+        self.free -= members
+
+    def _may_join(self, producer: Var, user: Var) -> bool:
+        return {producer, user} <= self.free and self.may_fuse(producer, user)
 
     def _stays_inside(self, var: Var, members: set[Var]) -> bool:
         return var not in self.graph.outputs and set(self.graph.users[var]) <= members
 
+    def _feeds_only(self, var: Var, members: set[Var]) -> bool:
+        users = self.graph.users[var]
+        return self._stays_inside(var, members) and all(self.may_fuse(var, user) for user in users)
+
     def _around_anchor(self, anchor: Var) -> set[Var]:
-        graph = self.graph
-        if not kinds.takes_epilogue(graph, anchor):
+        if not kinds.takes_epilogue(self.graph, anchor):
             return {anchor}
-        members = set(self._epilogue(anchor))
-        waiting = list(members)
+        return self._with_feeders(
+            set(self._epilogue(anchor)), lambda var, user: self._is_conversion(var, user, anchor)
+        )
+
+    def _with_feeders(self, members: set[Var], accepts: Callable[[Var, Var], bool]) -> set[Var]:
+        """Adds the operations that only this group reads, as far back as a widening."""
+        waiting = sorted(members, key=self.position.__getitem__)
         while waiting:
             user = waiting.pop()
-            for var in graph.operands(user):
-                if (
-                    var in self.free
-                    and var not in members
-                    and self._stays_inside(var, members)
-                    and self._is_cheap_side(var, user, anchor)
-                ):
+            for var in self.graph.operands(user):
+                is_private = (
+                    var in self.free and var not in members and self._stays_inside(var, members)
+                )
+                if is_private and len(members) < 2 * _MOST_OPERATIONS and accepts(var, user):
                     members.add(var)
-                    waiting += [] if kinds.is_widening(graph, var) else [var]
+                    waiting += [] if kinds.is_widening(self.graph, var) else [var]
         return members
 
-    def _is_cheap_side(self, var: Var, user: Var, anchor: Var) -> bool:
-        """Conversions that the precision passes put ahead of a kernel's operands."""
+    def _is_conversion(self, var: Var, user: Var, anchor: Var) -> bool:
+        """What the precision passes put ahead of a kernel's operands."""
         graph = self.graph
         if kinds.is_widening(graph, var):
             return True
@@ -90,15 +113,43 @@ class _Grouper:
         return chain[:closed]
 
     def _extends(self, var: Var, chain: list[Var]) -> bool:
-        if var not in self.free or not kinds.is_vectorized(self.graph, var):
-            return False
-        outside = [operand for operand in self.graph.operands(var) if operand not in chain]
+        graph = self.graph
         return (
-            shape_of(var) == shape_of(chain[0])
-            and not kinds.is_anchor(self.graph, var)
-            and all(self.may_fuse(v, var) for v in self.graph.operands(var) if v in chain)
-            and all(dtype_of(operand) != "bool" for operand in outside)
+            kinds.is_vectorized(graph, var)
+            and not kinds.is_anchor(graph, var)
+            and shape_of(var) == shape_of(chain[0])
+            and all(self._may_join(v, var) for v in graph.operands(var) if v in chain)
         )
+
+    def _along_rows(self, first: Var) -> set[Var]:
+        """A reduction, and all that follows row by row and needs nothing that comes later."""
+        graph, members, source = self.graph, {first}, self.graph.operands(first)[0]
+        shape = shape_of(source)
+        siblings = [
+            x
+            for x in graph.users[source]
+            if kinds.is_row_reduction(graph, x) and graph.layer(x) == graph.layer(first) is not None
+        ]
+        waiting = sorted(self.position[user] for user in [*graph.users[first], *siblings])
+
+        def is_at_hand(operand: Var, user: Var) -> bool:
+            if operand in members:
+                return self.may_fuse(operand, user) and not kinds.is_narrowing(graph, operand)
+            return self.position.get(operand, -1) < self.position[first]
+
+        while waiting and len(members) < _MOST_OPERATIONS:
+            var = self.order[heapq.heappop(waiting)]
+            fits = var in self.free and var not in members and kinds.fits_rows(graph, var, shape)
+            if fits and all(is_at_hand(operand, var) for operand in graph.operands(var)):
+                members.add(var)
+                for user in graph.users[var]:
+                    heapq.heappush(waiting, self.position[user])
+
+        def feeds(var: Var, user: Var) -> bool:
+            fits = kinds.fits_rows(graph, var, shape) and not kinds.is_narrowing(graph, var)
+            return fits and self.may_fuse(var, user)
+
+        return self._with_feeders(members, feeds)
 
     def _towards_inputs(self, last: Var) -> set[Var]:
         """Take in producers, up to one that is not injective."""
@@ -116,10 +167,6 @@ class _Grouper:
                 members.add(var)
                 heavy = heavy or is_heavy
             for operand in graph.operands(var):
-                if operand in self.free and not is_constant(operand):
+                if operand in self.free:
                     heapq.heappush(waiting, -self.position[operand])
         return members
-
-    def _feeds_only(self, var: Var, members: set[Var]) -> bool:
-        users = self.graph.users[var]
-        return self._stays_inside(var, members) and all(self.may_fuse(var, user) for user in users)

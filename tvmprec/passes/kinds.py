@@ -16,17 +16,30 @@ SELECTIONS = MAX_POOLS | {
 }
 # In float32 these have a vector form in schedules/elementwise.py, under the same name.
 VECTORIZED = {
-    *("abs", "add", "divide", "erf", "exp", "gelu", "greater", "less", "maximum", "minimum"),
+    *(
+        "abs",
+        "add",
+        "divide",
+        "erf",
+        "exp",
+        "gelu",
+        "greater",
+        "isnan",
+        "less",
+        "maximum",
+        "minimum",
+    ),
     *("multiply", "negative", "relu", "sigmoid", "softplus", "sqrt", "subtract", "tanh", "where"),
 }
 ELEMENTWISE = VECTORIZED | {
     *("acos", "acosh", "asin", "asinh", "astype", "atan", "atanh", "ceil", "cos", "cosh"),
-    *("dequantize", "equal", "floor", "greater_equal", "isnan", "less_equal", "log", "power"),
+    *("dequantize", "equal", "floor", "greater_equal", "less_equal", "log", "power"),
     *("logical_and", "logical_not", "logical_or", "logical_xor", "not_equal", "quantize"),
     *("round", "sign", "sin", "sinh", "tan"),
 }
 # Each output element needs a bounded number of input elements.
 INJECTIVE = ELEMENTWISE | (SELECTIONS - MAX_POOLS) | {"pad", "tile", "tril", "triu"}
+_SHORTEST_ROW = 8
 _HALVES = ("bfloat16", "float16")
 
 
@@ -53,6 +66,28 @@ def is_vectorized(graph: Graph, var: Var) -> bool:
         return is_narrowing(graph, var) or is_widening(graph, var)
     numbers = graph.operands(var)[1:] if graph.op(var) == "where" else graph.operands(var)
     return all(dtype_of(operand) == "float32" for operand in numbers)
+
+
+def is_row_reduction(graph: Graph, var: Var) -> bool:
+    """A softmax or a reduction along a last axis that fills a vector."""
+    op = graph.op(var)
+    if op not in ("max", "mean", "min", "softmax", "sum") or dtype_of(var) != "float32":
+        return False
+    attributes, shape = graph.values[var].attrs, shape_of(graph.operands(var)[0])
+    axes = [attributes.axis] if op == "softmax" else attributes.keepdims and attributes.axis
+    return (
+        bool(shape and axes)
+        and shape[-1] >= _SHORTEST_ROW
+        and list(axes) in ([-1], [len(shape) - 1])
+    )
+
+
+def fits_rows(graph: Graph, var: Var, shape: tuple[int, ...]) -> bool:
+    """Whether it can be computed along with the rows of a tensor of this shape."""
+    if is_row_reduction(graph, var):
+        return shape_of(graph.operands(var)[0]) == shape
+    is_elementwise = is_vectorized(graph, var) and not is_branch(graph, var)
+    return is_elementwise and shape_of(var) in (shape, (*shape[:-1], 1))
 
 
 def has_weights(graph: Graph, var: Var) -> bool:

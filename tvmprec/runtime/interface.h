@@ -46,6 +46,10 @@ const char *tvmprec_layer_name(int index);
 /* What a layer took in the model's latest run. Negative past the end. */
 double tvmprec_layer_seconds(const tvmprec_model *model, int index);
 
+/* Measures the operations a second that the layer's instruction reaches on the model's threads, with
+   its operands in L1. 0 for a layer with no products, and negative past the end. */
+double tvmprec_layer_peak(tvmprec_model *model, int index);
+
 #ifdef __cplusplus
 }
 #endif

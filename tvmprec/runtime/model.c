@@ -13,11 +13,13 @@
 #include "pool.h"
 #include "program.h"
 
-enum { MESSAGE_BYTES = 1024, SHAPE_BYTES = 192, HUGE_PAGE = 2 << 20, MOST_THREADS = 1024 };
+enum { MESSAGE_BYTES = 1024, SHAPE_BYTES = 192, MOST_THREADS = 1024, PEAK_ROUNDS = 20 };
+enum { PAGE = 4096, HUGE_PAGE = 2 << 20 };
 
 struct tvmprec_model {
   rt_pool *pool;
   void *mapping;
+  size_t mapped_bytes;
   char *arena;
   void **arguments;
   double *layer_seconds;
@@ -62,37 +64,44 @@ static int check_cpu(void) {
          fail("This CPU lacks %s. Compile the model for a target that it supports.", missing);
 }
 
-static size_t mapping_bytes(void) { return rt_arena_bytes + 2 * HUGE_PAGE; }
+static size_t whole_pages(size_t bytes) { return (bytes + PAGE - 1) / PAGE * PAGE; }
 
-static int allocate(tvmprec_model *model) {
+/* One mapping holds the arena, and then each thread's own memory. */
+static int allocate(tvmprec_model *model, int threads) {
+  size_t bytes = whole_pages(rt_arena_bytes) + threads * whole_pages(rt_own_bytes);
   model->arguments = calloc(rt_arguments_length + 1, sizeof(void *));
   model->layer_seconds = calloc(rt_layers_length + 1, sizeof(double));
+  model->mapped_bytes = bytes + 2 * HUGE_PAGE;
   void *mapping =
-      mmap(NULL, mapping_bytes(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+      mmap(NULL, model->mapped_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   model->mapping = mapping == MAP_FAILED ? NULL : mapping;
   if (!model->arguments || !model->layer_seconds || !model->mapping)
-    return fail("Out of memory: a handle needs %zu bytes.", rt_arena_bytes);
+    return fail("Out of memory: a handle needs %zu bytes.", bytes);
   /* Huge pages spare the TLB, and spread the arena evenly over the cache's sets. */
   model->arena = (char *)mapping + -(uintptr_t)mapping % HUGE_PAGE;
-  madvise(model->arena, (rt_arena_bytes + HUGE_PAGE * 3 / 4) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+  madvise(model->arena, (bytes + HUGE_PAGE * 3 / 4) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
   for (int i = 0; i < rt_arguments_length; i++)
     model->arguments[i] =
         (rt_arguments[i].is_weight ? (char *)rt_weights : model->arena) + rt_arguments[i].offset;
   return 0;
 }
 
-static int start_threads(tvmprec_model *model, int threads) {
+static int set_up(tvmprec_model *model, int threads) {
   if (threads < 0 || threads > MOST_THREADS)
-    return fail("Cannot use %d threads. Ask for 1 to %d, or 0 for all cores.", threads, MOST_THREADS);
+    return fail("Cannot use %d threads. Ask for 1 to %d, or 0 for all cores.", threads,
+                MOST_THREADS);
   int cores = rt_usable_cores(); /* More threads than that would only take turns. */
-  model->pool = rt_pool_start(threads && threads < cores ? threads : cores);
+  if (!threads || threads > cores) threads = cores;
+  if (allocate(model, threads)) return 1;
+  char *own = model->arena + whole_pages(rt_arena_bytes);
+  model->pool = rt_pool_start(threads, own, whole_pages(rt_own_bytes));
   return !model->pool && fail("Cannot start the threads. Ask for fewer.");
 }
 
 tvmprec_model *tvmprec_create(int threads) {
   if (check_cpu()) return NULL;
   tvmprec_model *model = calloc(1, sizeof *model);
-  if (!model ? fail("Out of memory.") : allocate(model) || start_threads(model, threads)) {
+  if (!model ? fail("Out of memory.") : set_up(model, threads)) {
     tvmprec_destroy(model);
     return NULL;
   }
@@ -102,7 +111,7 @@ tvmprec_model *tvmprec_create(int threads) {
 void tvmprec_destroy(tvmprec_model *model) {
   if (!model) return;
   if (model->pool) rt_pool_stop(model->pool);
-  if (model->mapping) munmap(model->mapping, mapping_bytes());
+  if (model->mapping) munmap(model->mapping, model->mapped_bytes);
   free(model->arguments);
   free(model->layer_seconds);
   free(model);
@@ -200,4 +209,17 @@ const char *tvmprec_layer_name(int index) {
 
 double tvmprec_layer_seconds(const tvmprec_model *model, int index) {
   return model && index >= 0 && index < rt_layers_length ? model->layer_seconds[index] : -1;
+}
+
+double tvmprec_layer_peak(tvmprec_model *model, int index) {
+  if (!model || index < 0 || index >= rt_layers_length) return -1;
+  const rt_peak *peak = &rt_peaks[index];
+  double best = 0;
+  for (int round = 0; peak->kernel && round < PEAK_ROUNDS; round++) {
+    double start = rt_seconds();
+    rt_pool_execute(model->pool, peak->kernel, NULL, peak->tasks);
+    double rate = peak->operations / (rt_seconds() - start);
+    if (rate > best) best = rate;
+  }
+  return best;
 }

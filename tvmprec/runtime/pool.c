@@ -25,6 +25,7 @@ typedef struct {
   _Alignas(CACHE_LINE) _Atomic uint64_t unclaimed; /* begin << 32 | end */
   rt_pool *pool;
   pthread_t thread;
+  int32_t *memory;
 } share;
 
 struct rt_pool {
@@ -60,8 +61,15 @@ static void announce(rt_pool *pool) {
   if (pool->sleepers) syscall(SYS_futex, &pool->generation, FUTEX_WAKE_PRIVATE, INT_MAX, 0, 0, 0);
 }
 
+static int faults(rt_kernel *kernel, void *const *arguments, int32_t *memory, int64_t begin,
+                  int64_t end) {
+  *memory = 0;
+  kernel(arguments, memory, begin, end);
+  return *memory;
+}
+
 /* Claims shrink as a share empties, so that the threads finish together. */
-static uint32_t drain(rt_pool *pool, share *from, int is_owner) {
+static uint32_t drain(rt_pool *pool, share *from, int32_t *memory, int is_owner) {
   uint32_t finished = 0;
   for (uint64_t seen = from->unclaimed;;) {
     uint64_t begin = seen >> 32, end = (uint32_t)seen;
@@ -69,10 +77,8 @@ static uint32_t drain(rt_pool *pool, share *from, int is_owner) {
     uint64_t count = (end - begin + CLAIMED_FRACTION - 1) / CLAIMED_FRACTION;
     uint64_t left = is_owner ? seen + (count << 32) : seen - count;
     if (!atomic_compare_exchange_weak(&from->unclaimed, &seen, left)) continue;
-    int32_t fault = 0;
     uint64_t first = is_owner ? begin : end - count;
-    pool->kernel(pool->arguments, &fault, first, first + count);
-    if (fault) pool->faulted = 1;
+    if (faults(pool->kernel, pool->arguments, memory, first, first + count)) pool->faulted = 1;
     finished += count;
     seen = left;
   }
@@ -80,8 +86,9 @@ static uint32_t drain(rt_pool *pool, share *from, int is_owner) {
 
 static void work(rt_pool *pool, int self) {
   uint32_t finished = 0;
+  int32_t *memory = pool->shares[self].memory;
   for (int i = 0; i < pool->threads; i++)
-    finished += drain(pool, &pool->shares[(self + i) % pool->threads], i == 0);
+    finished += drain(pool, &pool->shares[(self + i) % pool->threads], memory, i == 0);
   if (finished) pool->unfinished -= finished;
 }
 
@@ -115,13 +122,14 @@ static void join_workers(rt_pool *pool, int threads) {
   free(pool);
 }
 
-rt_pool *rt_pool_start(int threads) {
+rt_pool *rt_pool_start(int threads, char *memory, size_t own_bytes) {
   size_t bytes = sizeof(rt_pool) + threads * sizeof(share);
   rt_pool *pool = aligned_alloc(CACHE_LINE, bytes);
   if (!pool) return NULL;
   memset(pool, 0, bytes);
   pool->threads = threads;
   pool->process = getpid();
+  for (int i = 0; i < threads; i++) pool->shares[i].memory = (int32_t *)(memory + i * own_bytes);
 
   sigset_t all, before; /* The program's signals are not for our threads. */
   sigfillset(&all);
@@ -139,11 +147,8 @@ rt_pool *rt_pool_start(int threads) {
 }
 
 int rt_pool_execute(rt_pool *pool, rt_kernel *kernel, void *const *arguments, uint32_t tasks) {
-  if (pool->threads == 1 || tasks == 1) {
-    int32_t fault = 0;
-    kernel(arguments, &fault, 0, tasks);
-    return fault;
-  }
+  if (pool->threads == 1 || tasks == 1)
+    return faults(kernel, arguments, pool->shares[0].memory, 0, tasks);
   pool->kernel = kernel;
   pool->arguments = arguments;
   pool->unfinished = tasks;

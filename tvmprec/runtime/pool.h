@@ -5,8 +5,8 @@
 
 typedef struct rt_pool rt_pool;
 
-/* `threads` counts the caller. NULL on failure. */
-rt_pool *rt_pool_start(int threads);
+/* `threads` counts the caller. Each gets `own_bytes` of `memory`. NULL on failure. */
+rt_pool *rt_pool_start(int threads, char *memory, size_t own_bytes);
 
 /* Runs every task, and returns non-zero if one of them faulted. */
 int rt_pool_execute(rt_pool *pool, rt_kernel *kernel, void *const *arguments, uint32_t tasks);

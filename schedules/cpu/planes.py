@@ -1,0 +1,45 @@
+"""Interleaves an image's few planes into pixels, converting and padding as it goes."""
+
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from ..builder import Builder, index, interleave, splat, unravel, within
+from ..epilogue import Epilogue, EpilogueWriter
+from ..kernel import Kernel, Tensor, stored_as
+from .instructions import VectorUnit
+
+
+@dataclass(frozen=True)
+class Planes:
+    source: Tensor  # [images, channels, height, width]
+    epilogue: Epilogue  # the same for every element
+    before: tuple[int, int]
+    fill: int
+
+
+def interleave_planes(spec: Planes, unit: VectorUnit) -> Kernel:
+    builder, (images, channels, height, width) = Builder(), spec.source.shape
+    source, writer = builder.argument(spec.source.dtype), EpilogueWriter(builder, spec.epilogue)
+    _, rows, columns, _ = spec.epilogue.output.shape
+    fill, (top, left) = tirx.const(spec.fill, stored_as(spec.epilogue.output.dtype)), spec.before
+    with builder.loop(builder.begin, builder.end) as task:
+        image, row = unravel(task, (images, rows))
+        y, start = builder.let(row - top), builder.let(task * (columns * channels))
+
+        def pad(first: int, stop: int) -> None:
+            for at, lanes in builder.pieces((stop - first) * channels, unit.lanes):
+                builder.store(writer.output, start + first * channels + at, splat(fill, lanes))
+
+        with builder.when(tirx.Not(within(y, height))):
+            pad(0, columns)
+        with builder.when(within(y, height)):
+            pad(0, left)
+            for x, lanes in builder.pieces(width, 16):
+                starts = [
+                    ((image * channels + plane) * height + y) * width for plane in range(channels)
+                ]
+                planes = [writer.finished(index(0), 0, source.load(at + x, lanes)) for at in starts]
+                builder.store(writer.output, start + (left + x) * channels, interleave(planes))
+            pad(left + width, columns)
+    return Kernel("interleave", (builder.finish(images * rows),))

@@ -1,0 +1,248 @@
+"""3x3 convolution by Winograd's F(4x4, 3x3), with a quarter of the multiplications.
+
+Weights are transformed at run time, a block at a time, in the thread's own memory. That keeps the
+library its size, and costs less than fetching four times the weights from memory.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from tvm import tirx
+
+from ..builder import Builder, Expr, Index, index, like, ravel, splat, unravel, within
+from ..elementwise import widen
+from ..epilogue import EpilogueWriter
+from ..kernel import CACHE_LINE, Kernel, Stage, Tensor, ceil_div, round_up
+from .convolution import Convolution, product_and_knobs
+from .cost import choose_knobs, product_cycles
+from .instructions import VectorUnit
+from .tiling import Accumulators, Product, Weights, block_widths, even_rows
+
+_OUT, _IN = 4, 6  # The sides of a patch of the output and of the source.
+_POSITIONS = _IN * _IN
+# At the points 0, 1, -1, 2, -2 and infinity. The weights' factors are applied to the source.
+_WEIGHT_ROWS = ((1, 0, 0), (1, 1, 1), (1, -1, 1), (1, 2, 4), (1, -2, 4), (0, 0, 1))
+_WEIGHT_FACTORS = (1 / 4, -1 / 6, -1 / 6, 1 / 24, 1 / 24, 1)
+_MOST_PATCHES, _FEWEST_TASKS = 64, 8
+# For one vector of channels, with the traffic that each causes.
+_SOURCE_CYCLES, _WEIGHT_CYCLES, _OUTPUT_CYCLES = 200, 60, 150
+_WORTHWHILE = 0.8
+
+Transform = Callable[[Sequence[Expr]], list[Expr]]
+
+
+def is_faster(spec: Convolution, unit: VectorUnit) -> bool:
+    window = spec.window
+    is_plain = (window.size, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))
+    if not is_plain or spec.groups != 1 or spec.dot.activation != "float32":
+        return False
+    direct = product_cycles(*product_and_knobs(spec, unit), spec.dot, unit)
+    return _Template(spec, unit).cycles() < _WORTHWHILE * direct
+
+
+def winograd(spec: Convolution, unit: VectorUnit) -> Kernel:
+    """Takes the operands of `convolution`, but reads a 16-bit source as it is."""
+    template = _Template(spec, unit)
+    label = f"winograd {template.knobs.rows}x{template.width} {spec.dot.name}"
+    transformed = Tensor((_POSITIONS, template.plane), "float32")
+    return Kernel(
+        label, (template.source_stage(), template.product_stage()), (transformed,), spec.dot.weight
+    )
+
+
+def _source_line(d: Sequence[Expr]) -> list[Expr]:
+    two, four, five = (like(d[0], n) for n in (2, 4, 5))
+    a, b, c, e = d[4] - four * d[2], d[3] - four * d[1], d[4] - d[2], d[3] - d[1]
+    first, last = (four * d[at] + (d[at + 4] - five * d[at + 2]) for at in (0, 1))
+    return [first, a + b, a - b, c + two * e, c - two * e, last]
+
+
+def _weight_line(g: Sequence[Expr]) -> list[Expr]:
+    two, near, far = like(g[0], 2), g[0] + g[2], g[0] + like(g[0], 4) * g[2]
+    return [g[0], near + g[1], near - g[1], far + two * g[1], far - two * g[1], g[2]]
+
+
+def _output_line(m: Sequence[Expr]) -> list[Expr]:
+    two, four, eight = (like(m[0], n) for n in (2, 4, 8))
+    a, b, c, d = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    return [m[0] + a + c, b + two * d, a + four * c, b + eight * d + m[5]]
+
+
+class _Template:
+    def __init__(self, spec: Convolution, unit: VectorUnit) -> None:
+        self.spec, self.lanes, self.dot = spec, unit.lanes, unit.dots["float32"]
+        images, height, width, self.filters = spec.epilogue.output.shape
+        self.grid = (images, ceil_div(height, _OUT), ceil_div(width, _OUT))
+        self.patches = images * self.grid[1] * self.grid[2]
+        self.chunks = ceil_div(self.patches, _MOST_PATCHES)
+        self.chunk = ceil_div(self.patches, self.chunks)
+        widest = max(2 * unit.lanes, self.filters * self.chunks // _FEWEST_TASKS)
+        self.product = Product(self.chunk, min(self.filters, widest), spec.channels)
+        self.knobs = choose_knobs(self.product, self.dot, unit, 4 * spec.channels)
+        self.width, self.unit = self.knobs.vectors * unit.lanes, unit
+        self.pitch = round_up(spec.channels, unit.lanes)
+        # The extra line keeps the positions out of each other's cache sets.
+        self.plane = self.chunks * self.chunk * self.pitch + CACHE_LINE // 4
+
+    def cycles(self) -> float:
+        whole = Product(
+            self.chunk, self.filters, self.spec.channels, batches=self.chunks * _POSITIONS
+        )
+        vectors = ceil_div(self.filters, self.lanes)
+        return (
+            product_cycles(whole, self.knobs, self.dot, self.unit)
+            + self.patches * (self.pitch // self.lanes * _SOURCE_CYCLES + vectors * _OUTPUT_CYCLES)
+            + self.chunks * self.spec.channels * vectors * _WEIGHT_CYCLES
+        )
+
+    def _start(self) -> Builder:
+        self.builder = builder = Builder()
+        self.source = builder.argument(self.spec.dot.weight)
+        self.weights = builder.argument(self.spec.dot.weight)
+        self.padding = builder.argument(self.spec.dot.weight)
+        self.writer = EpilogueWriter(builder, self.spec.epilogue)
+        self.transformed = builder.argument("float32")
+        return builder
+
+    def _both_ways(
+        self, transform: Transform, load: Callable[[int, int], Expr]
+    ) -> list[list[Expr]]:
+        def line(values: Sequence[Expr]) -> list[Expr]:
+            return list(map(self.builder.let, transform(list(map(self.builder.let, values)))))
+
+        columns = [line([load(y, x) for y in range(_IN)]) for x in range(_IN)]
+        return [line(row) for row in zip(*columns, strict=True)]
+
+    def source_stage(self) -> Stage:
+        builder, spec = self._start(), self.spec
+        with builder.loop(builder.begin, builder.end) as patch:
+            # Patches that only fill the last chunk repeat the last real one.
+            image, *corner = map(builder.let, unravel(tirx.min(patch, self.patches - 1), self.grid))
+            pixels = {}
+            for offsets in itertools.product(range(_IN), repeat=2):
+                at = [
+                    c * _OUT + n - before
+                    for c, n, before in zip(corner, offsets, spec.window.before, strict=True)
+                ]
+                inside = tirx.all(*map(within, at, spec.source.shape[1:3]))
+                address = self.source.address(ravel([image, *at, 0], spec.source.shape))
+                pixels[offsets] = builder.view(
+                    tirx.Select(inside, address, self.padding.address(0)), spec.dot.weight
+                )
+            with builder.loop(0, self.pitch // self.lanes) as vector:
+                channel = vector * self.lanes
+                rows = self._both_ways(
+                    _source_line, lambda y, x: widen(pixels[y, x].load(channel, self.lanes))
+                )
+                for y, x in pixels:
+                    value = rows[y][x] * like(rows[y][x], _WEIGHT_FACTORS[y] * _WEIGHT_FACTORS[x])
+                    builder.store(
+                        self.transformed,
+                        (y * _IN + x) * self.plane + patch * self.pitch + channel,
+                        value,
+                    )
+        return builder.finish(self.chunks * self.chunk)
+
+    def product_stage(self) -> Stage:
+        builder, blocks = self._start(), ceil_div(self.filters, self.width)
+        self.block_plane = self.spec.channels * self.width + CACHE_LINE // 4
+        self.sums_plane = self.chunk * self.width + CACHE_LINE // 4
+        self.block, self.sums = (
+            builder.local(_IN * self.block_plane),
+            builder.local(_POSITIONS * self.sums_plane),
+        )
+        self.pixels = builder.local(_OUT * _OUT * self.width)
+        with builder.loop(builder.begin, builder.end) as task:
+            chunk, block = map(builder.let, unravel(task, (self.chunks, blocks)))
+            with builder.loop(0, _IN) as y:
+                self._transform_weights(block, y)
+                with builder.loop(0, _IN) as x:
+                    self._multiply(chunk, block, y, x)
+            with builder.loop(0, tirx.min(self.patches - chunk * self.chunk, self.chunk)) as patch:
+                self._write_patch(patch, chunk * self.chunk + patch, block)
+        return builder.finish(self.chunks * blocks)
+
+    def _transform_weights(self, block: Expr, y: Expr) -> None:
+        """One row of positions. Past the last filter, the last vector is repeated."""
+        builder, lanes, channels = self.builder, self.lanes, self.spec.channels
+        factors = []
+        for tap in range(3):
+            factor = tirx.const(0, "float32")
+            for at, row in enumerate(_WEIGHT_ROWS):
+                factor = tirx.Select(tirx.EQ(y, index(at)), tirx.const(row[tap], "float32"), factor)
+            factors.append(builder.let(splat(factor, lanes)))
+        last = ceil_div(self.filters, lanes) - 1
+        with builder.loop(0, channels) as channel:
+            for vector in range(self.knobs.vectors):
+                start = (
+                    tirx.min(block * self.knobs.vectors + vector, last) * (9 * channels) + channel
+                )
+                taps = [
+                    widen(self.weights.load((start + tap * channels) * lanes, lanes))
+                    for tap in range(9)
+                ]
+                line = [
+                    builder.let(
+                        sum(
+                            (f * w for f, w in zip(factors[1:], taps[3 + x :: 3], strict=True)),
+                            factors[0] * taps[x],
+                        )
+                    )
+                    for x in range(3)
+                ]
+                for x, value in enumerate(_weight_line(line)):
+                    builder.store(
+                        self.block,
+                        x * self.block_plane + channel * self.width + vector * lanes,
+                        value,
+                    )
+
+    def _multiply(self, chunk: Expr, block: Expr, y: Expr, x: Expr) -> None:
+        builder, position, channels = self.builder, y * _IN + x, self.spec.channels
+        start = builder.let(position * self.plane + chunk * (self.chunk * self.pitch))
+        weights = Weights(self.block, builder.let(x * self.block_plane), self.width, self.lanes)
+        for tile, first, rows in even_rows(builder, self.chunk, self.knobs.rows):
+            addresses = [
+                self.transformed.address(start + (first + at) * self.pitch) for at in range(rows)
+            ]
+            sums = Accumulators(builder, rows, self.width, self.dot, self.lanes)
+            lines = [builder.view(address, "float32") for address in addresses]
+            sums.add(
+                lines, weights, channels, self.knobs.unroll, self._prefetch(block, position, tile)
+            )
+            for at, row in enumerate(sums.rows()):
+                builder.store(
+                    self.sums, position * self.sums_plane + (first + at) * self.width, row
+                )
+
+    def _prefetch(self, block: Expr, position: Expr, tile: Index) -> tuple[Expr, int]:
+        """Each tile fetches its share of the next block's weights."""
+        tiles, channels = ceil_div(self.chunk, self.knobs.rows), self.spec.channels
+        stride = ceil_div(Tensor((9, self.width), self.spec.dot.weight).nbytes, _POSITIONS * tiles)
+        done = (position * tiles + tile) * (channels * stride)
+        following = self.weights.address((block + 1) * (9 * channels * self.width))
+        return self.builder.let(following + done.astype("uint64")), stride
+
+    def _write_patch(self, patch: Expr, number: Expr, block: Expr) -> None:
+        builder, lanes, shape = self.builder, self.lanes, self.spec.epilogue.output.shape
+        with builder.loop(0, self.knobs.vectors) as vector:
+            start = builder.let(patch * self.width + vector * lanes)
+            rows = self._both_ways(
+                _output_line,
+                lambda y, x: self.sums.load((y * _IN + x) * self.sums_plane + start, lanes),
+            )
+            for at, value in enumerate(itertools.chain(*rows)):
+                builder.store(self.pixels, at * self.width + vector * lanes, value)
+        image, top, left = map(builder.let, unravel(number, self.grid))
+        with (
+            builder.loop(0, tirx.min(shape[1] - top * _OUT, _OUT)) as y,
+            builder.loop(0, tirx.min(shape[2] - left * _OUT, _OUT)) as x,
+        ):
+            pixel = builder.let(ravel([image, top * _OUT + y, left * _OUT + x], shape[:3]))
+            for columns, condition in block_widths(block, self.filters, self.width):
+                with builder.when(condition):
+                    self.writer.write(
+                        pixel,
+                        block * self.width,
+                        self.pixels.load((y * _OUT + x) * self.width, columns),
+                    )

@@ -1,0 +1,244 @@
+"""The CPU templates, on shapes that meet every tail and border."""
+
+import dataclasses
+import re
+import shutil
+import subprocess
+from math import erf
+
+import graphs
+import numpy as np
+import pytest
+from graphs import check, dims, weights
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+import tvmprec
+from tvmprec import target as targets
+
+PRECISIONS = ["fp32", "bf16", "fp16", "int8"]
+seeded = settings(
+    max_examples=4,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+
+
+class Layers:
+    """Independent layers in one model, since a compile costs more than a kernel."""
+
+    def __init__(self):
+        self.inputs, self.outputs, self.lines, self.constants = [], [], [], {}
+
+    def add(self, shape, body, **constants):
+        """In `body`, @ stands for a suffix of this layer's own. It reads x@ and writes y@."""
+        suffix = str(len(self.lines))
+        self.inputs.append(f"float[{dims(shape)}] x{suffix}")
+        self.outputs.append(f"float[] y{suffix}")
+        self.lines.append(body.replace("@", suffix))
+        self.constants |= {name + suffix: value for name, value in constants.items()}
+        return self
+
+    def conv(self, shape, filters, window, group=1, then="Relu(c@)", **attributes):
+        listed = "".join(f", {name}=[{dims(value)}]" for name, value in attributes.items())
+        body = f"c@ = Conv<group={group}{listed}>(x@, w@, b@) y@ = {then}"
+        return self.add(
+            shape, body, w=weights(filters, shape[1] // group, *window), b=weights(filters)
+        )
+
+    def model(self):
+        ports = f"({', '.join(self.inputs)}) => ({', '.join(self.outputs)})"
+        text = f"g {ports} {{ {' '.join(self.lines)} }}"
+        return graphs.model(text, 20, **self.constants)
+
+
+def every_template():
+    layers = Layers()
+    layers.conv((1, 3, 21, 37), 20, (7, 7), strides=(2, 2), pads=(3, 3, 3, 3))
+    layers.conv((2, 19, 7, 7), 70, (1, 1))
+    layers.conv((1, 33, 7, 5), 17, (3, 3), strides=(2, 1), pads=(1, 0, 1, 2), dilations=(1, 2))
+    layers.conv((1, 70, 14, 13), 75, (3, 3), pads=(1, 1, 1, 1), then="Sigmoid(c@)")
+    layers.conv((1, 18, 6, 6), 30, (3, 3), group=6, pads=(1, 1, 1, 1))
+    layers.conv((1, 37, 9, 19), 37, (3, 3), group=37, pads=(1, 1, 1, 1))
+    layers.conv((1, 20, 40), 20, (11,), group=20, strides=(2,), pads=(5, 5))
+    layers.conv((1, 5, 4, 5, 6), 9, (2, 3, 2), pads=(1, 1, 0, 0, 1, 1))
+    layers.add((3, 131), "y@ = Gemm(x@, w@, b@)", w=weights(131, 100), b=weights(100))
+    layers.add((1, 13, 45), "m@ = MatMul(x@, w@) y@ = Gelu(m@)", w=weights(45, 39))
+    layers.add((2, 9, 21), "t@ = Transpose<perm=[0,2,1]>(x@) y@ = MatMul(x@, t@)")
+    layers.add(
+        (2, 23, 19),
+        "t@ = Transpose<perm=[0,2,1]>(x@) s@ = MatMul(x@, t@) p@ = Softmax(s@) y@ = MatMul(p@, x@)",
+    )
+    layers.add((5, 197), "y@ = LayerNormalization(x@, g@)", g=weights(197))
+    for pool in ("MaxPool", "AveragePool"):
+        body = f"""c@ = Conv(x@, w@)
+                   p@ = {pool}<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(c@)
+                   j@ = Concat<axis=1>(p@, p@) y@ = Conv(j@, v@)"""
+        layers.add((1, 8, 11, 20), body, w=weights(70, 8, 1, 1), v=weights(5, 140, 1, 1))
+    return layers.model()
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(
+    "target", [t for t in targets.TARGETS if t.machine == "x86_64"], ids=lambda t: t.name
+)
+def test_every_template_on_each_target(tmp_path, target, precision):
+    if not targets.runs_on_host(target):
+        pytest.skip(f"this CPU cannot run {target.name}")
+    report = check(every_template(), tmp_path, precision, target=target.name)
+    used = " ".join(layer.kernel for layer in report.layers)
+    expected = [
+        "conv",
+        "depthwise",
+        "matmul",
+        "attention",
+        "rows",
+        "max pool",
+        "sum pool",
+        "concat",
+    ]
+    assert [name for name in expected if name not in used] == []
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_avx512_tiles_on_any_cpu(tmp_path, monkeypatch, precision):
+    """qemu has no AVX-512, so LLVM splits the same tiles into what this CPU has."""
+    host, wide = targets.host_target(), targets.find_target("x86-avx512-vnni").unit
+    portable = targets.find_target("x86-sse2").unit.dots["uint8"]
+    dots = {**wide.dots, "uint8": dataclasses.replace(wide.dots["uint8"], apply=portable.apply)}
+    stand_in = dataclasses.replace(host, name="wide", unit=dataclasses.replace(wide, dots=dots))
+    monkeypatch.setattr(targets, "TARGETS", (*targets.TARGETS, stand_in))
+    report = check(every_template(), tmp_path, precision, target="wide")
+    assert any(re.search(r"conv \d+x(48|64|80) ", layer.kernel) for layer in report.layers)
+
+
+@pytest.mark.skipif(not shutil.which("objdump"), reason="needs objdump")
+@pytest.mark.parametrize(
+    ("target", "precision", "instruction"),
+    [
+        ("x86-avx512-bf16", "fp32", r"vfmadd231ps.*zmm"),
+        ("x86-avx512-bf16", "bf16", r"vdpbf16ps.*zmm"),
+        ("x86-avx512-vnni", "int8", r"vpdpbusd.*zmm"),
+        ("x86-avx2", "fp32", r"vfmadd231ps.*ymm"),
+        ("x86-avx2", "int8", r"vpmaddubsw.*ymm"),
+    ],
+)
+def test_inner_loops_use_the_instruction_and_never_spill(tmp_path, target, precision, instruction):
+    model = Layers().conv((1, 256, 12, 12), 256, (3, 3), strides=(2, 2), pads=(1, 1, 1, 1)).model()
+    report = tvmprec.compile(
+        model,
+        tmp_path / "m.so",
+        precision=precision,
+        target=target,
+        calibration=graphs.random_samples(model, 1),
+    )
+    listing = subprocess.check_output(
+        ["objdump", "-d", "--no-show-raw-insn", report.library], text=True
+    )
+    blocks = re.split(r"\tj[a-z]+ .*", listing)
+    loops = [block for block in blocks if len(re.findall(instruction, block)) >= 8]
+    assert loops
+    hottest = max(loops, key=lambda block: len(re.findall(instruction, block)) / block.count("\n"))
+    assert not re.search(r"[yz]mm\d+,\S*\(%rsp\)", hottest)
+
+
+@st.composite
+def convolutions(draw):
+    rank, group = draw(st.sampled_from([1, 2, 2, 2, 3])), draw(st.sampled_from([1, 1, 2, 3, 20]))
+    channels, filters = (group * draw(st.integers(1, 40 // group)) for _ in range(2))
+
+    def each(low, high, count=rank):
+        return draw(st.lists(st.integers(low, high), min_size=count, max_size=count))
+
+    window, dilations, extra = each(1, 4), each(1, 2), each(0, 24 // rank)
+    extents = [(n - 1) * d + 1 + more for n, d, more in zip(window, dilations, extra, strict=True)]
+    shape = (draw(st.integers(1, 2)), channels, *extents)
+    return (shape, filters, window, group), {
+        "strides": each(1, 3),
+        "dilations": dilations,
+        "pads": each(0, 3, 2 * rank),
+    }
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
+@seeded
+@given(cases=st.lists(convolutions(), min_size=6, max_size=6))
+def test_any_convolution(tmp_path, precision, cases):
+    layers = Layers()
+    for arguments, attributes in cases:
+        layers.conv(*arguments, then="Identity(c@)", **attributes)
+    check(layers.model(), tmp_path, precision)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_winograd_with_every_remainder(tmp_path, precision):
+    layers = Layers()
+    layers.conv((1, 64, 41, 38), 64, (3, 3), pads=(1, 1, 1, 1), then="Add(c@, x@)")
+    layers.conv((2, 67, 17, 14), 83, (3, 3))
+    layers.conv((1, 128, 14, 14), 100, (3, 3), pads=(2, 0, 1, 3))
+    report = check(
+        layers.model(), tmp_path, precision, tolerance=max(5e-6, graphs.TOLERANCE[precision])
+    )
+    assert all("winograd" in layer.kernel for layer in report.layers)
+
+
+def test_int8_sums_never_saturate(tmp_path):
+    rng = np.random.default_rng(0)
+    layers = Layers()
+    for channels in (64, 3, 13):
+        extreme = (
+            rng.uniform(0.9, 1, (16, channels, 3, 3)) * np.tile([1, -1], 8)[:, None, None, None]
+        )
+        layers.add((1, channels, 8, 8), "y@ = Conv(x@, w@)", w=extreme)
+    model = layers.model()
+    samples = [
+        {k: rng.uniform(0.9, 1, v.shape).astype("f4") for k, v in x.items()}
+        for x in graphs.random_samples(model)
+    ]
+    options = tvmprec.Quantization(bias_correction=False)
+    check(model, tmp_path, "int8", samples, tolerance=0.02, quantization=options)
+
+
+def test_a_neighbours_nan_stays_out_of_an_odd_row(tmp_path):
+    model = Layers().add((4, 5), "y@ = MatMul(x@, w@)", w=weights(5, 8)).model()
+    x = np.ones((4, 5), "float32")
+    x[1] = np.nan
+    report = tvmprec.compile(model, tmp_path / "m.so", precision="bf16")
+    (got,) = graphs.results(report.library, [{"x0": x}])
+    assert np.isnan(got[0]).any(1).tolist() == [False, True, False, False]
+
+
+def test_vector_functions_are_accurate_everywhere(tmp_path):
+    exact = {
+        "Exp": np.exp,
+        "Tanh": np.tanh,
+        "Erf": np.vectorize(erf),
+        "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+        "Softplus": lambda x: np.logaddexp(0, x),
+        "Gelu": lambda x: x * (1 + np.vectorize(erf)(x / np.sqrt(2))) / 2,
+        "Relu": lambda x: np.maximum(x, 0),
+    }
+    sizes = np.concatenate([np.geomspace(1e-30, 1e30, 1000), np.linspace(0, 110, 3094)])
+    x = np.concatenate([sizes, -sizes, [np.inf, -np.inf, np.nan, 88.7]]).astype("float32")
+    layers = Layers()
+    for name in exact:
+        layers.add(x.shape, f"y@ = {name}(x@)")
+    library = tvmprec.compile(layers.model(), tmp_path / "m.so").library
+    results = graphs.results(library, [{f"x{at}": x for at in range(len(exact))}])
+    for (name, function), (got,) in zip(exact.items(), results, strict=True):
+        with np.errstate(all="ignore"):
+            want = function(x.astype("float64")).astype("float32")
+        np.testing.assert_allclose(got, want, 2e-6, 1e-6 if name == "Gelu" else 1e-37, err_msg=name)
+
+
+def test_results_do_not_depend_on_the_threads(tmp_path):
+    model = every_template()
+    samples, library = (
+        graphs.random_samples(model, 20),
+        tvmprec.compile(model, tmp_path / "m.so").library,
+    )
+    alone, together = (graphs.results(library, samples, threads) for threads in (1, 8))
+    assert all(map(np.array_equal, alone, together))

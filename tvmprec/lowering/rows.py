@@ -1,0 +1,98 @@
+"""Describes functions that reduce along rows: normalizations, softmax and attention."""
+
+import math
+
+import numpy as np
+
+from ..passes import kinds
+from ..passes.attention import Attention, View
+from ..passes.graph import Graph, Var, array_of, is_constant, shape_of, tensor_of
+from ..schedules.cpu import attention
+from ..schedules.cpu.instructions import VectorUnit
+from ..schedules.cpu.rows import RowProgram, rowwise
+from ..schedules.epilogue import Result, Value
+from .launch import Launch, as_operand, launch
+from .steps import StepReader
+
+
+class _RowReader(StepReader):
+    def evaluate(self, var: Var) -> Value:
+        graph, op = self.graph, self.graph.op(var)
+        if not kinds.is_row_reduction(graph, var):
+            return super().evaluate(var)
+        (source,) = graph.operands(var)
+        x = self.value(source)
+        if op == "softmax":
+            powers = self.add(
+                "exp_of_negative", [self.add("subtract", [x, self.add("row_max", [x])])]
+            )
+            return self.add(
+                "multiply", [powers, self.add("divide", [1.0, self.add("row_sum", [powers])])]
+            )
+        if op == "mean":
+            return self.add("divide", [self.add("row_sum", [x]), float(shape_of(source)[-1])])
+        return self.add(f"row_{op}", [x])
+
+    def program(self, shape: tuple[int, ...], outputs: list[Var]) -> RowProgram:
+        results = [value for value in map(self.value, outputs) if isinstance(value, Result)]
+        return RowProgram(shape, tuple(self.types), tuple(self.steps), tuple(results))
+
+
+class _WeightingReader(_RowReader):
+    """Scores go into a softmax, so they need not be scaled to the last bit."""
+
+    def evaluate(self, var: Var) -> Value:
+        x, *others = self.graph.operands(var)
+        if others and is_constant(others[0]) and self.graph.op(var) in ("add", "divide"):
+            number = array_of(others[0])
+            if self.graph.op(var) == "add" and not number.any():
+                return self.value(x)
+            if (
+                self.graph.op(var) == "divide"
+                and number.size == 1
+                and 1e-6 < abs(number.item()) < 1e6
+            ):
+                return self.add("multiply", [self.value(x), 1 / float(number.item())])
+        return super().evaluate(var)
+
+
+def lower_rows(graph: Graph, first: Var, unit: VectorUnit) -> Launch:
+    reader, outputs = _RowReader(graph), tuple(map(tensor_of, graph.outputs))
+    program = reader.program(shape_of(graph.operands(first)[0]), graph.outputs)
+    return launch(rowwise, (program, outputs, unit), reader.operands, *outputs)
+
+
+def lower_attention(graph: Graph, found: Attention, unit: VectorUnit) -> Launch:
+    scores, reader = found.weighting[0], _WeightingReader(graph)
+    scale, shape = found.queries.scale * found.keys.scale, shape_of(scores)
+    reader.values[scores] = Result(0) if scale == 1 else reader.add("multiply", [Result(0), scale])
+    queries, values = graph.operands(scores)[0], graph.operands(found.product)[1]
+    result, depth, width = tensor_of(graph.outputs[0]), shape_of(queries)[-1], shape_of(values)[-1]
+
+    def strided(view: View) -> attention.Strided:
+        return attention.Strided(
+            view.offset, (0,) * (len(shape) - len(view.strides)) + view.strides
+        )
+
+    order = range(len(shape)) if found.merge is None else graph.values[found.merge].attrs.axes
+    written = np.empty(result.shape, "uint8").transpose(
+        np.argsort([int(a) % len(shape) for a in order])
+    )
+    spec = attention.Attention(
+        strided(found.queries),
+        strided(found.keys),
+        strided(found.values),
+        attention.Strided(0, written.strides),
+        depth,
+        width,
+        reader.program(shape, found.weighting[-1:]),
+    )
+    sources = [as_operand(view.source) for view in (found.queries, found.keys, found.values)]
+    operations = 2 * math.prod(shape) * (depth + width)
+    return launch(
+        attention.attention,
+        (spec, unit),
+        [*sources, *reader.operands],
+        result,
+        operations=operations,
+    )

@@ -1,0 +1,95 @@
+"""Makes one product of the query, key and value products that feed an attention layer."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from . import kinds
+from .attention import find_attention
+from .graph import (
+    LAYERS_ATTRIBUTE,
+    Expr,
+    Graph,
+    Rewriter,
+    Var,
+    array_of,
+    constant,
+    function_pass,
+    is_constant,
+    shape_of,
+    substitute,
+)
+
+
+def MergeProjections(may_merge: Callable[[Sequence[str]], bool]) -> tvm.transform.Pass:
+    """`may_merge` is asked about each set of layers. The first of them gives its name."""
+    return function_pass("MergeProjections", lambda graph: _Merger(graph, may_merge).merged())
+
+
+class _Merger(Rewriter):
+    def __init__(self, graph: Graph, may_merge: Callable[[Sequence[str]], bool]) -> None:
+        super().__init__(graph)
+        self._siblings: dict[Expr, list[Var]] = {}  # by the result of each projection
+        self._merged: dict[Expr, Expr] = {}
+        self._renamed: dict[str, str] = {}
+        for var in graph.values:
+            if found := find_attention(graph, var, lambda a, b: graph.layer(a) == graph.layer(b)):
+                by_operand = defaultdict(list)
+                for view in (found.queries, found.keys, found.values):
+                    if view.members and (product := self._product(view.source)) is not None:
+                        by_operand[graph.operands(product)[0]].append(view.source)
+                for results in by_operand.values():
+                    results.sort(key=graph.position.__getitem__)
+                    layers = [graph.layer(result) or "" for result in results]
+                    if len(set(layers)) > 1 and may_merge(layers):
+                        self._siblings.update(dict.fromkeys(results, results))
+                        self._renamed.update(dict.fromkeys(layers, layers[0]))
+
+    def merged(self) -> relax.Function:
+        layers = {
+            name: self._renamed.get(layer, layer) for name, layer in self.graph.layers.items()
+        }
+        return self.run().with_attr(LAYERS_ATTRIBUTE, json.dumps(layers))
+
+    def _product(self, result: Expr) -> Var | None:
+        """The matrix product that gives a result, with at most a bias in between."""
+        graph, product = self.graph, result
+        if graph.op(result) == "add":
+            product, bias = graph.operands(result)
+            if not is_constant(bias) or shape_of(bias) != shape_of(result)[-1:]:
+                return None
+        is_private = all(graph.sole_user(var) is not None for var in (product, result))
+        is_plain = graph.op(product) == "matmul" and kinds.has_weights(graph, product)
+        return (
+            product
+            if is_private and is_plain and graph.layer(product) == graph.layer(result)
+            else None
+        )
+
+    def rewrite(self, var: Var) -> Expr:
+        return substitute(
+            self.graph.values[var], lambda x: self._cut(x) if x in self._siblings else self.new(x)
+        )
+
+    def _cut(self, result: Var) -> Expr:
+        graph, siblings = self.graph, self._siblings[result]
+        widths = [shape_of(sibling)[-1] for sibling in siblings]
+        if siblings[0] not in self._merged:
+            operands = [graph.operands(self._product(sibling)) for sibling in siblings]
+            weights = np.hstack([array_of(own) for _, own in operands])
+            biases = [
+                array_of(graph.operands(x)[1]) if graph.op(x) == "add" else np.zeros(n, "float32")
+                for x, n in zip(siblings, widths, strict=True)
+            ]
+            product = relax.op.matmul(self.new(operands[0][0]), constant(weights))
+            total = relax.op.add(product, constant(np.hstack(biases)))
+            self._merged[siblings[0]] = self.helper(total, siblings[0].name)
+        at, axis = siblings.index(result), len(shape_of(result)) - 1
+        start = sum(widths[:at])
+        return relax.op.strided_slice(
+            self._merged[siblings[0]], [axis], [start], [start + widths[at]], [1]
+        )
