@@ -1,7 +1,6 @@
 """Converts an ONNX graph to Relax, node by node. Whatever is constant is computed here."""
 
 import contextlib
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -9,7 +8,6 @@ import numpy as np
 import onnx
 import tvm
 from onnx import helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
 from tvm import ir, relax
 
 from ..errors import Error, nearest, quoted, shape_text
@@ -19,11 +17,11 @@ from ..runtime.tensors import DTYPE_CODES, DTYPES, TensorInfo
 from ..schedules.kernel import Tensor
 from . import ops_elementwise, ops_linear, ops_reduce, ops_resize, ops_shape  # noqa: F401
 from .flatten import FlatGraph, FlatNode, is_branch
+from .folding import can_fold, fold
 from .model import MOST_ELEMENTS, ONNX_DOMAINS, opset_of
-from .node import CONVERTERS, Node, Unsupported, Value, name_of
+from .node import CONVERTERS, Unsupported, Value, convert, name_of
 
 _READ_ONLY_SHAPES = ("Shape", "Size")
-_RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
 # For these ONNX's shape inference rounds differently from its specification, in some opsets.
 _INFERRED_LOOSELY = ("AveragePool", "MaxPool", "Resize", "Upsample")
 _SHAPE_LIKE_ELEMENTS = 64
@@ -53,19 +51,13 @@ def unsupported_operators(
     known, found = {*weights, ""}, defaultdict(list)
     for node in (flat.proto for flat in nodes):
         is_onnx = node.domain in ONNX_DOMAINS
-        if _can_fold(node) and (node.op_type in _READ_ONLY_SHAPES or known >= set(node.input)):
+        if can_fold(node) and (node.op_type in _READ_ONLY_SHAPES or known >= set(node.input)):
             known.update(node.output)
         elif not is_onnx or node.op_type not in CONVERTERS:
             found[node.op_type if is_onnx else f"{node.domain}.{node.op_type}"].append(
                 name_of(node)
             )
     return dict(found)
-
-
-def _can_fold(node: onnx.NodeProto) -> bool:
-    has_subgraph = is_branch(node) or any(attribute.HasField("g") for attribute in node.attribute)
-    is_standard = node.domain in ONNX_DOMAINS and onnx.defs.has(node.op_type)
-    return is_standard and not has_subgraph and not node.op_type.startswith(_RANDOM)
 
 
 @contextlib.contextmanager
@@ -78,7 +70,7 @@ def _blaming(node: onnx.NodeProto) -> Iterator[None]:
     except Error:
         raise
     except Exception as cause:  # ONNX and TVM reject an ill-formed node with errors of any type.
-        detail = " ".join(str(cause).split())[:400]
+        detail = " ".join(str(cause).split())[:400].rstrip(".")
         raise Error(
             f"{label} is not valid: {detail}. Check the input shapes and the export."
         ) from cause
@@ -165,24 +157,20 @@ class _Importer:
         if proto.op_type in _READ_ONLY_SHAPES:
             operands = [np.broadcast_to(np.float32(0), _type_of(operands[0]).shape)]
         expected = {} if is_branch(proto) else self._infer(proto, operands)
-        if _can_fold(proto) and not any(isinstance(value, ir.Expr) for value in operands):
-            self.values.update(self._fold(proto, operands))
-            return
-        node = Node(proto, self.opset, operands, self.emitter)
-        results = CONVERTERS[proto.op_type](node)
-        if node.unread:
-            raise Unsupported(f"the attribute {quoted(sorted(node.unread))}")
-        results = list(results) if isinstance(results, list | tuple) else [results]
-        for name in filter(None, proto.output[len(results) :]):
-            if name in self.read:
+        is_folded = can_fold(proto) and not any(isinstance(x, ir.Expr) for x in operands)
+        results = (
+            fold(proto, self.opset, operands)
+            if is_folded
+            else convert(proto, self.opset, operands, self.emitter)
+        )
+        for name in filter(None, proto.output):
+            if name in self.read and name not in results:
                 raise Unsupported(f"its output {name!r}")
-        for name, result in zip(proto.output, results, strict=False):
-            if name:
-                value = (
-                    result if isinstance(result, np.ndarray) else self.emitter.bind(result, name)
-                )
-                self.values[name] = array_of(value) if is_constant(value) else value
-                self._check(proto, _type_of(value), expected.get(name))
+        for name, value in results.items():
+            if is_folded and name in expected and expected[name].dtype:  # NumPy may widen.
+                value = value.astype(expected[name].dtype, copy=False)
+            self.values[name] = value = array_of(value) if is_constant(value) else value
+            self._check(proto, value, expected.get(name))
 
     def _infer(self, proto: onnx.NodeProto, operands: list[Value | None]) -> dict[str, Tensor]:
         """ONNX's own check of the node, and its opinion of the outputs where it has one."""
@@ -214,21 +202,15 @@ class _Importer:
                     )
         return expected
 
-    def _fold(self, proto: onnx.NodeProto, operands: list[Value | None]) -> dict[str, np.ndarray]:
-        feeds = {name: value for name, value in zip(proto.input, operands, strict=True) if name}
-        names = list(filter(None, proto.output))
-        inputs, outputs = (
-            list(map(helper.make_empty_tensor_value_info, side)) for side in (feeds, names)
-        )
-        graph = helper.make_graph([proto], "constant", inputs, outputs)
-        with warnings.catch_warnings(action="ignore"):
-            results = ReferenceEvaluator(graph, opsets={proto.domain: self.opset}).run(None, feeds)
-        return dict(zip(names, map(np.asarray, results), strict=True))
-
-    def _check(self, proto: onnx.NodeProto, got: Tensor, expected: Tensor | None) -> None:
-        if got.dtype not in DTYPE_CODES:
-            raise Unsupported(f"the type {got.dtype}")
-        if not 0 < got.size <= MOST_ELEMENTS or min(got.shape, default=1) < 1:
-            raise Unsupported(f"a result of the shape {shape_text(got.shape)}")
-        if expected not in (None, got) and proto.op_type not in _INFERRED_LOOSELY:
+    def _check(self, proto: onnx.NodeProto, value: Value, expected: Tensor | None) -> None:
+        """Only what is computed at run time is limited in type and size."""
+        got = _type_of(value)
+        if not isinstance(value, np.ndarray):
+            if got.dtype not in DTYPE_CODES:
+                raise Unsupported(f"the type {got.dtype}")
+            if got.size > MOST_ELEMENTS or min(got.shape, default=1) < 1:
+                raise Unsupported(f"a result of the shape {shape_text(got.shape)}")
+        if expected is None or proto.op_type in _INFERRED_LOOSELY:
+            return
+        if got.shape != expected.shape or expected.dtype not in ("", got.dtype):
             raise Unsupported(f"ONNX expects {expected}, but the conversion gives {got}")

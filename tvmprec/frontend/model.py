@@ -91,6 +91,8 @@ def opset_of(model: onnx.ModelProto) -> int:
 
 
 def declared(value: onnx.ValueInfoProto) -> Declared:
+    if (kind := value.type.WhichOneof("value")) not in (None, "tensor_type"):
+        return Declared(value.name, kind.removesuffix("_type"), None)
     tensor = value.type.tensor_type
     dtype = DTYPES.get(tensor.elem_type) or onnx.TensorProto.DataType.Name(tensor.elem_type).lower()
     if not tensor.HasField("shape"):
@@ -165,7 +167,9 @@ def _checked(value: Declared, given: Sequence[int]) -> tuple[int, ...]:
 
 
 def _dynamic_axis_message(value: Declared) -> str:
-    example = [n if isinstance(n, int) else 1 for n in value.shape or (1, 3, 224, 224)]
+    shape = value.shape or (1, 3, 224, 224)
+    side = 224 if len(shape) == 4 else 1  # Most likely of an image.
+    example = [n if isinstance(n, int) else side if at else 1 for at, n in enumerate(shape)]
     state = "no shape" if value.shape is None else f"a dynamic axis ({shape_text(value.shape)})"
     return (
         f"Input {value.name!r} has {state}. Fix it, as in "

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from tvm import relax
 
+from ..errors import quoted
 from ..passes.graph import Emitter, Expr, constant, dtype_of, shape_of
 
 Value: TypeAlias = Expr | np.ndarray
@@ -25,6 +26,22 @@ def converts(*op_types: str) -> Callable[[Converter], Converter]:
         return converter
 
     return register
+
+
+def convert(
+    proto: onnx.NodeProto, opset: int, inputs: list[Value | None], emitter: Emitter
+) -> dict[str, Value]:
+    """The outputs that the node's converter gives, by name."""
+    node = Node(proto, opset, inputs, emitter)
+    results = CONVERTERS[proto.op_type](node)
+    if node.unread:
+        raise Unsupported(f"the attribute {quoted(sorted(node.unread))}")
+    listed = results if isinstance(results, list | tuple) else [results]
+    return {
+        name: result if isinstance(result, np.ndarray) else emitter.bind(result, name)
+        for name, result in zip(proto.output, listed, strict=False)
+        if name
+    }
 
 
 def take(x: Expr, indices: Expr, axis: int) -> Expr:

@@ -53,12 +53,22 @@ def _dropout(node: Node) -> list[Expr | np.ndarray]:
     return [node.tensor(), np.ones(node.shape(), bool)] if node.opset >= 10 else [node.tensor()]
 
 
-@converts("Div")
+@converts("Div", "Mod")
 def _div(node: Node) -> Expr:
     # The processor traps on these, which would take the caller's process down.
     if "int" in node.dtype() and np.isin(node.array(1), (0, -1)).any():
         raise Unsupported("integer division by 0 or -1")
-    return op.divide(*node.tensors())
+    x, divisor = node.tensors()
+    if node.op == "Div":
+        return op.divide(x, divisor)
+    if "int" not in node.dtype():
+        raise Unsupported("a remainder of floats")
+    remainder = op.subtract(x, op.multiply(op.divide(x, divisor), divisor))
+    if node.attribute("fmod", 0):
+        return remainder
+    zero = node.number(0)
+    wraps = op.where(op.less(divisor, zero), op.greater(remainder, zero), op.less(remainder, zero))
+    return op.where(wraps, op.add(remainder, divisor), remainder)
 
 
 @converts("Reciprocal")

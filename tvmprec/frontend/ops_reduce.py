@@ -4,7 +4,7 @@ import math
 
 from tvm.relax import op
 
-from ..passes.graph import Expr, constant
+from ..passes.graph import Expr, constant, dtype_of
 from .node import Node, Unsupported, converts
 from .ops_linear import global_pool
 
@@ -17,11 +17,19 @@ def _squared(x: Expr) -> Expr:
     return op.multiply(x, x)
 
 
+def _log_sum_exp(x: Expr, axes: list[int], keep: bool) -> Expr:
+    largest = op.max(x, axes, keep)
+    total = op.add(op.log(op.sum(op.exp(op.subtract(x, largest)), axes, keep)), largest)
+    # Where the largest is infinite, subtracting it gave NaN.
+    return op.where(op.equal(op.abs(largest), constant(math.inf, dtype_of(x))), largest, total)
+
+
 # What comes before the reduction, the reduction, and what follows it.
 _REDUCTIONS = {
     "ReduceL1": (op.abs, op.sum, _unchanged),
     "ReduceL2": (_squared, op.sum, op.sqrt),
     "ReduceLogSum": (_unchanged, op.sum, op.log),
+    "ReduceLogSumExp": (_unchanged, _log_sum_exp, _unchanged),
     "ReduceMax": (_unchanged, op.max, _unchanged),
     "ReduceMean": (_unchanged, op.mean, _unchanged),
     "ReduceMin": (_unchanged, op.min, _unchanged),

@@ -7,7 +7,7 @@ import numpy as np
 from tvm.relax import op
 
 from ..passes.graph import Expr, constant, shape_of
-from .node import Node, Unsupported, converts, take
+from .node import Node, Unsupported, Value, converts, take
 
 
 def _reshaped(node: Node, shape: Sequence[int]) -> Expr:
@@ -51,9 +51,11 @@ def _concat(node: Node) -> Expr:
     return op.concat(parts, axis) if len(parts) > 1 else parts[0]
 
 
-def _picked(node: Node, x: Expr, axis: int, positions: range) -> Expr:
-    if not positions:
-        raise Unsupported("an empty result")
+def _picked(node: Node, x: Value, axis: int, positions: range) -> Value:
+    """An empty result is a constant, which a Concat can drop."""
+    if isinstance(x, np.ndarray) or not positions:
+        shape = x.shape if isinstance(x, np.ndarray) else shape_of(x)
+        return np.empty((*shape[:axis], len(positions), *shape[axis + 1 :]), node.dtype())
     if positions == range(shape_of(x)[axis]):
         return x
     if positions.step < 0:
@@ -63,7 +65,7 @@ def _picked(node: Node, x: Expr, axis: int, positions: range) -> Expr:
 
 
 @converts("Slice")
-def _slice(node: Node) -> Expr:
+def _slice(node: Node) -> Value:
     x, starts, ends = node.tensor(), node.setting("starts", 1), node.setting("ends", 2)
     axes, steps = (
         node.setting("axes", 3, range(len(starts))),
@@ -77,7 +79,7 @@ def _slice(node: Node) -> Expr:
 
 
 @converts("Split")
-def _split(node: Node) -> list[Expr]:
+def _split(node: Node) -> list[Value]:
     axis = node.axis(node.attribute("axis", 0))
     extent, count = node.shape()[axis], node.attribute("num_outputs", node.output_count)
     starts = np.cumsum([0, *node.setting("split", 1, [math.ceil(extent / count)] * count)])
@@ -149,6 +151,8 @@ def _pad(node: Node) -> Expr:
     for at, axis in enumerate(map(node.axis, axes)):
         before, after = pads[at], pads[at + len(axes)]
         kept = range(max(0, -before), node.shape()[axis] + min(0, after))
+        if not kept:
+            raise Unsupported("cropping a whole axis away")
         added = (max(0, before), max(0, after))
         if mode == "constant" or not any(added):
             x, widths[2 * axis : 2 * axis + 2] = _picked(node, x, axis, kept), added
