@@ -1,5 +1,6 @@
 """Streams samples from every form that data comes in. Nothing is unpickled."""
 
+import errno
 import itertools
 import math
 import os
@@ -15,6 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .errors import Error, quoted, shape_text
+from .files import in_reading_order
 from .images import Images, image_samples, photos_in
 from .runtime.tensors import TensorInfo, as_input, check_names
 
@@ -56,7 +58,7 @@ class _ArrayStream:
         self.shape, is_fortran, self._dtype = read_header(file)
         self._file = file
         if self._dtype.hasobject:
-            raise ValueError("it holds Python objects, not numbers")
+            raise OSError(errno.EINVAL, "it holds Python objects, not numbers")
         self._whole = self._read(self.shape[::-1]).T if is_fortran or not self.shape else None
 
     def __getitem__(self, rows: slice) -> np.ndarray:
@@ -78,8 +80,14 @@ def _sources(data: Data, inputs: Sequence[TensorInfo]) -> Iterator[tuple[str, _A
     if isinstance(data, Images):
         data = image_samples(data, inputs)
     if isinstance(data, str | os.PathLike):
-        files = _array_files(Path(data))
-        if not files and photos_in(Path(data)):
+        if not os.fspath(data):  # As from an unset shell variable. It would mean this folder.
+            raise Error("The path of the data is empty. Name a file or a folder.")
+        try:
+            files = _array_files(Path(data))
+            are_photos = not files and photos_in(Path(data))
+        except OSError as error:
+            raise _unreadable(repr(os.fspath(data)), error) from None
+        if are_photos:
             warnings.warn(
                 f"Reading the images in {os.fspath(data)!r} as RGB from 0 to 1. If the model wants "
                 "them otherwise, say so with tvmprec.Images, or --mean, --std and --scale.",
@@ -97,24 +105,36 @@ def _sources(data: Data, inputs: Sequence[TensorInfo]) -> Iterator[tuple[str, _A
             raise Error(
                 f"Sample {number} must be {{input name: array}}, not {type(item).__name__}."
             )
+        subject = f"Sample {number}"
         yield (
-            f"Sample {number}",
-            {k: as_input(v, by_name[k]) if k in by_name else np.empty(0) for k, v in item.items()},
+            subject,
+            {
+                k: _typed(subject, item[k], by_name[k]) if k in by_name else np.empty(0)
+                for k in item
+            },
         )
+
+
+def _typed(subject: str, value: ArrayLike, tensor: TensorInfo) -> np.ndarray:
+    try:
+        return as_input(value, tensor)
+    except Error as error:
+        raise Error(f"{subject}: {error}") from None
 
 
 def _array_files(path: Path) -> list[Path]:
     if not path.is_dir():
-        return [path]
-    files = [file for file in sorted(path.iterdir()) if not file.name.startswith(".")]
+        return [] if photos_in(path) else [path]
+    files = [file for file in in_reading_order(path.iterdir()) if not file.name.startswith(".")]
     return [file for file in files if file.suffix.lower() in _ARRAY_SUFFIXES]
 
 
 def _open_arrays(path: Path, inputs: Sequence[TensorInfo], stack: ExitStack) -> _Arrays:
     names = [tensor.name for tensor in inputs]
     try:
-        if zipfile.is_zipfile(path):
-            archive = stack.enter_context(zipfile.ZipFile(path))
+        file = stack.enter_context(path.open("rb"))
+        if file.peek(2).startswith(b"PK"):
+            archive = stack.enter_context(zipfile.ZipFile(file))
             files = {
                 n.removesuffix(".npy"): n
                 for n in archive.namelist()
@@ -124,7 +144,7 @@ def _open_arrays(path: Path, inputs: Sequence[TensorInfo], stack: ExitStack) -> 
                 k: _ArrayStream(stack.enter_context(archive.open(n))) for k, n in files.items()
             }
         else:
-            arrays = {"arr_0": _ArrayStream(stack.enter_context(path.open("rb")))}
+            arrays = {"arr_0": _ArrayStream(file)}
     except _DAMAGE as error:
         raise _unreadable(repr(str(path)), error) from None
     if list(arrays) != ["arr_0"] or names == ["arr_0"]:  # What NumPy calls an unnamed array.
@@ -137,9 +157,10 @@ def _open_arrays(path: Path, inputs: Sequence[TensorInfo], stack: ExitStack) -> 
 
 
 def _unreadable(subject: str, error: Exception) -> Error:
-    cause = getattr(error, "strerror", None) or error
+    cause = getattr(error, "strerror", None) or "it is truncated, or does not hold NumPy arrays"
     return Error(
-        f"Cannot read {subject}: {cause}. Give a whole .npz or .npy file, or a folder of them."
+        f"Cannot read {subject}: {cause}. Give a whole .npz or .npy file, or a folder of "
+        "them or of images."
     )
 
 
@@ -166,7 +187,7 @@ def _cut(subject: str, arrays: _Arrays, inputs: Sequence[TensorInfo]) -> Iterato
                 )
             except _DAMAGE as error:
                 raise _unreadable(subject, error) from None
-            sample[tensor.name] = as_input(part, tensor).reshape(tensor.shape)
+            sample[tensor.name] = _typed(subject, part, tensor).reshape(tensor.shape)
         yield sample
 
 

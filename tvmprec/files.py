@@ -1,14 +1,25 @@
-"""Writing outputs so that a reader sees the old file or the new one, never a part."""
+"""Paths, and writing outputs so that a reader sees the old file or the new one, never a part."""
 
 import os
+import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from .errors import Error
 
 PathLike = str | os.PathLike[str]
+
+
+def in_reading_order(paths: Iterable[Path]) -> list[Path]:
+    """9.png comes before 10.png, so that results line up with numbered samples."""
+
+    def key(path: Path) -> tuple[list[object], Path]:
+        parts = re.split(r"([0-9]+)", str(path))
+        return [int(part) if at % 2 else part for at, part in enumerate(parts)], path
+
+    return sorted(paths, key=key)
 
 
 def check_writable(path: PathLike, inputs: tuple[object, ...] = ()) -> None:
@@ -24,7 +35,9 @@ def check_writable(path: PathLike, inputs: tuple[object, ...] = ()) -> None:
         raise Error(f"Cannot write {str(path)!r}: {str(folder)!r} is not a writable folder.")
     for source in inputs:
         if isinstance(source, str | os.PathLike) and Path(source).resolve() == path.resolve():
-            raise Error(f"The output {str(path)!r} is also an input. Choose another path.")
+            raise Error(
+                f"The output {str(path)!r} is also an input or another output. Choose another path."
+            )
 
 
 @contextmanager

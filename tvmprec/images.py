@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .errors import Error, quoted, shape_text
-from .files import PathLike
+from .files import PathLike, in_reading_order
 from .runtime.tensors import TensorInfo
 
 if TYPE_CHECKING:
@@ -49,17 +49,19 @@ class Images:
         for name in ("resize", "crop"):
             size = np.ravel(1 if getattr(self, name) is None else getattr(self, name))
             if (
-                size.dtype.kind != "i"
-                or len(size) > 2
+                size.dtype.kind not in "iu"
+                or len(size) not in (1, 2)
                 or not 0 < size.min() <= size.max() <= _LONGEST_SIDE
             ):
                 raise Error(
                     f"`{name}` must be a size or (height, width), from 1 to {_LONGEST_SIDE} pixels."
                 )
+        if np.size(self.scale) != 1:
+            raise Error("`scale` must be one number. Use `std` for one for each channel.")
         for name in ("scale", "mean", "std"):
             values = np.ravel(getattr(self, name))
             if (
-                values.dtype.kind not in "if"
+                values.dtype.kind not in "iuf"
                 or not np.isfinite(values).all()
                 or (name != "mean" and not values.all())
             ):
@@ -71,7 +73,9 @@ class Images:
 
 def photos_in(folder: Path) -> list[Path]:
     """In subfolders too, as with one for each class. Hidden and other files are passed over."""
-    files = (path for path in sorted(folder.rglob("*")) if path.suffix.lower() in SUFFIXES)
+    if folder.is_file():
+        return [folder] if folder.suffix.lower() in SUFFIXES else []
+    files = in_reading_order(path for path in folder.rglob("*") if path.suffix.lower() in SUFFIXES)
     return [
         f
         for f in files
@@ -80,8 +84,12 @@ def photos_in(folder: Path) -> list[Path]:
 
 
 def image_samples(images: Images, inputs: Sequence[TensorInfo]) -> Iterator[dict[str, np.ndarray]]:
-    if not Path(images.folder).is_dir():
-        raise Error(f"{str(images.folder)!r} is not a folder of images. Check the path.")
+    photos = photos_in(Path(images.folder))
+    if not photos and not Path(images.folder).is_dir():
+        raise Error(
+            f"{str(images.folder)!r} is neither an image nor a folder of images. Check the path, "
+            "or leave out the options for images."
+        )
     tensor, channels_first = _image_input(inputs)
     shape = tensor.shape if len(tensor.shape) == 4 else (1, *tensor.shape)
     batch, channels, *size = shape if channels_first else (shape[0], shape[3], *shape[1:3])
@@ -90,8 +98,16 @@ def image_samples(images: Images, inputs: Sequence[TensorInfo]) -> Iterator[dict
             f"Input {tensor.name!r} has {channels} channels. Give "
             f"`mean` and `std` 1 or {channels} values."
         )
+    normalizes = (
+        images.scale not in (1, 255) or np.any(images.mean) or np.any(np.ravel(images.std) != 1)
+    )
+    if normalizes and np.dtype(tensor.dtype).kind != "f":
+        raise Error(
+            f"Input {tensor.name!r} is {tensor.dtype}, so it takes pixels as they are. "
+            "Leave out `scale`, `mean` and `std`."
+        )
     pending = []
-    for path in photos_in(Path(images.folder)):
+    for path in photos:
         if (photo := _opened(path, channels)) is None:
             continue
         pixels = _normalized(_fitted(photo, images, (size[0], size[1])), images, tensor.dtype)
@@ -142,11 +158,13 @@ def _fitted(photo: "Image", images: Images, size: tuple[int, int]) -> "Image":
 
     if images.resize is not None:
         height, width = _pair(images.resize)
-        if np.ndim(images.resize) == 0:
+        if np.size(images.resize) == 1:
             width, height = (side * height // min(photo.size) for side in photo.size)
         photo = photo.resize((width, height), Resampling.BILINEAR)
     if images.resize is not None or images.crop is not None:
-        height, width = map(min, _pair(images.crop or size), (photo.height, photo.width))
+        height, width = map(
+            min, _pair(size if images.crop is None else images.crop), (photo.height, photo.width)
+        )
         left, top = round((photo.width - width) / 2), round((photo.height - height) / 2)
         photo = photo.crop((left, top, left + width, top + height))
     return photo.resize(size[::-1], Resampling.BILINEAR)

@@ -42,9 +42,9 @@ def check_names(given: Iterable[str], inputs: Sequence[TensorInfo], subject: str
 
 
 def as_input(value: ArrayLike, tensor: TensorInfo) -> np.ndarray:
-    """Floats may change their width. Anything else is converted only if no value changes.
+    """Floats may change their width, and integers their type if no value changes.
 
-    Bytes are not taken for floats: they are most often pixels that were not normalized.
+    Integers are not taken for floats: they are most often pixels that were not normalized.
     """
     try:
         array = np.asarray(value)
