@@ -48,8 +48,21 @@ class LibraryInfo:
     def to_json(self) -> str:
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)})
 
+    @classmethod
+    def from_json(cls, text: bytes, name: str) -> "LibraryInfo":
+        fields = json.loads(text)
+        if (version := fields.pop("format_version")) > FORMAT_VERSION:
+            raise Error(f"{name} has library format {version}. Upgrade tvmprec to load it.")
+        for side in ("inputs", "outputs"):
+            fields[side] = [
+                TensorInfo(t["name"], t["dtype"], tuple(t["shape"])) for t in fields[side]
+            ]
+        return cls(**fields | {"layers": [Layer(**layer) for layer in fields["layers"]]})
+
 
 def is_elf(path: str | os.PathLike[str]) -> bool:
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"Give the path of a file, not {type(path).__name__}.")
     try:
         with Path(path).open("rb") as file:
             return file.read(4) == _ELF64_LITTLE_ENDIAN[:4]
@@ -58,19 +71,12 @@ def is_elf(path: str | os.PathLike[str]) -> bool:
 
 
 def read_info(path: str | os.PathLike[str]) -> LibraryInfo:
-    name = repr(os.fspath(path))
     if not is_elf(path):
-        raise Error(f"{name} is not a library. Make one with `tvmprec compile`.")
+        raise Error(f"{os.fspath(path)!r} is not a library. Make one with `tvmprec compile`.")
+    name = repr(os.fspath(path))
     try:
         with Path(path).open("rb") as file:
-            fields = json.loads(_section(file, INFO_SECTION).rstrip(b"\0"))
-        if (version := fields.pop("format_version")) > FORMAT_VERSION:
-            raise Error(f"{name} has library format {version}. Upgrade tvmprec to load it.")
-        for side in ("inputs", "outputs"):
-            fields[side] = [
-                TensorInfo(t["name"], t["dtype"], tuple(t["shape"])) for t in fields[side]
-            ]
-        return LibraryInfo(**fields | {"layers": [Layer(**layer) for layer in fields["layers"]]})
+            return LibraryInfo.from_json(_section(file, INFO_SECTION).rstrip(b"\0"), name)
     except (OSError, LookupError, TypeError, ValueError, struct.error):
         raise Error(
             f"{name} is truncated, or is not a tvmprec library. Copy or compile it again."

@@ -1,6 +1,7 @@
 """Runs a compiled library from Python, with ctypes and NumPy alone."""
 
 import ctypes
+import errno
 import itertools
 import operator
 import os
@@ -14,11 +15,22 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..errors import Error
-from .info import read_info
+from .info import LibraryInfo, read_info
 from .tensors import DTYPE_CODES, as_input, check_names
 
 _MOST_THREADS = 1024
 _loads = itertools.count(1)
+_models: "weakref.WeakSet[Model]" = weakref.WeakSet()
+
+
+def _unlock_models() -> None:
+    """A thread that was running a model does not exist in a forked child."""
+    for model in _models:
+        model._lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_models)
 
 
 class _Tensor(ctypes.Structure):
@@ -35,20 +47,23 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "create": (_HANDLE, _INT),
     "run": (_INT, _HANDLE, ctypes.POINTER(_Tensor), _INT, ctypes.POINTER(_Tensor), _INT),
     "destroy": (None, _HANDLE),
+    "info": (ctypes.c_char_p,),
     "last_error": (ctypes.c_char_p,),
     "layer_seconds": (ctypes.c_double, _HANDLE, _INT),
 }
 
 
-def _open_afresh(path: Path) -> ctypes.CDLL:
+def _open_afresh(path: Path, target: str) -> ctypes.CDLL:
     """dlopen reuses a library whose path is spelled the same, even if the file was replaced."""
     detour = "".join("./" if bit == "1" else "/" for bit in f"{next(_loads):b}")
     try:
         return ctypes.CDLL(f"{path.absolute().parent}/{detour}{path.name}")
     except OSError as error:
         cause = str(error).rpartition(f"{path.name}: ")[2]
+        if os.strerror(errno.ENOENT) in cause:  # What glibc says of another machine's code.
+            cause = "its code is not for this system"
         raise Error(
-            f"Cannot load {str(path)!r} ({cause}). Check that its target is this machine."
+            f"Cannot load {str(path)!r} ({cause}). Its target, {target}, must be this machine."
         ) from None
 
 
@@ -67,11 +82,13 @@ class Model:
                 f"Cannot use {threads!r} threads. Ask for 1 to {_MOST_THREADS}, or 0 for all cores."
             )
         info = read_info(path)
-        self.inputs, self.outputs, self.layers = info.inputs, info.outputs, info.layers
-        library = _open_afresh(Path(path))
+        library = _open_afresh(Path(path), info.target)
         self._calls = {name: library[f"{info.prefix}_{name}"] for name in _SIGNATURES}
         for name, (result, *parameters) in _SIGNATURES.items():
             self._calls[name].restype, self._calls[name].argtypes = result, parameters
+        # The file may have been compiled anew since it was read.
+        info = LibraryInfo.from_json(self._calls["info"](), repr(os.fspath(path)))
+        self.inputs, self.outputs, self.layers = info.inputs, info.outputs, info.layers
         handle, destroy = self._calls["create"](operator.index(threads)), self._calls["destroy"]
 
         def release() -> None:
@@ -81,6 +98,7 @@ class Model:
         self._handle, self._lock = handle, threading.Lock()
         self._release = weakref.finalize(self, release)
         self._release.atexit = False  # A daemon thread may still be running it.
+        _models.add(self)
         if not handle:
             raise Error(f"Cannot run {os.fspath(path)!r}. {self._last_error()}")
 
