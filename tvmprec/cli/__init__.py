@@ -1,6 +1,7 @@
 """The command line. It parses and prints; the work is done by the public functions."""
 
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -8,11 +9,15 @@ from collections.abc import Sequence
 from ..errors import Error
 from .arguments import parser
 
-_INTERRUPTED = 130
+
+def _terminate(number: int, _: object) -> None:
+    """Unwinding removes the temporary files and gives the terminal its cursor back."""
+    sys.exit(128 + number)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
+    handler = signal.signal(signal.SIGTERM, _terminate)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(
@@ -25,7 +30,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         print("tvmprec: interrupted", file=sys.stderr)
-        return _INTERRUPTED
+        return 128 + signal.SIGINT
     except BrokenPipeError:  # As with `| head`. Python would otherwise complain as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (OSError, MemoryError) as error:  # Such as a full disk.
+        print(f"tvmprec: {str(error) or 'Out of memory.'}", file=sys.stderr)
+        return 1
+    finally:
+        signal.signal(signal.SIGTERM, handler)
     return 0

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 import tvmprec
@@ -39,9 +40,10 @@ def _shapes(arguments: Namespace) -> dict[str, tuple[int, ...]]:
 
 def compile_command(arguments: Namespace) -> None:
     if arguments.save_plan is not None:
+        header = Path(arguments.output).parent / f"{Path(arguments.output).stem}.h"
         check_writable(
             arguments.save_plan,
-            (arguments.model, arguments.calibration, arguments.output, arguments.report),
+            (arguments.model, arguments.calibration, arguments.output, header, arguments.report),
         )
     options = _given(arguments, Quantization)
     if "percentile" in options:
