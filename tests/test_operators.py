@@ -139,8 +139,10 @@ FAMILIES = {
     "extreme values": (20, [
         *(op(name, "edges") for name in (
             "Ceil", "Erf", "Exp", "Floor", "IsInf", "IsNaN", "LeakyRelu", "Log", "Relu", "Round",
-            "Sigmoid", "Softplus", "Tanh",
+            "Sigmoid", "Sign", "Softplus", "Tanh",
         )),
+        *(op(name, op("Gather", "edges", [0, 0])) for name in ("ArgMax", "ReduceLogSumExp")),
+        op("ArgMax", op("Sub", "bytes", "bytes"), axis=1),
         op("IsInf", "edges", detect_negative=0),
         op("Cast", "edges", to=onnx.TensorProto.BOOL),
     ]),
@@ -180,6 +182,7 @@ FAMILIES = {
         op("CastLike", "bytes", "a"),
         op("MaxPool", "bytes", kernel_shape=[2, 2], pads=[1, 1, 0, 0]),
         op("Transpose", "flags"),
+        op("Equal", "flags", op("Greater", "b", 0.0)),
     ]),
     "convolution": (17, [
         conv(5, 4, 2, 3, auto_pad="SAME_UPPER", strides=[2, 2]),

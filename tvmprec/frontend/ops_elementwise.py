@@ -11,9 +11,9 @@ from ..runtime.tensors import DTYPES
 from .node import Node, Unsupported, converts
 
 _DIRECT = {
-    **{name: getattr(op, name.lower()) for name in ("Abs", "Add", "Ceil", "Equal", "Erf", "Exp")},
+    **{name: getattr(op, name.lower()) for name in ("Abs", "Add", "Ceil", "Erf", "Exp")},
     **{name: getattr(op, name.lower()) for name in ("Floor", "Greater", "IsNaN", "Less", "Log")},
-    **{name: getattr(op, name.lower()) for name in ("Round", "Sigmoid", "Sign", "Sqrt", "Where")},
+    **{name: getattr(op, name.lower()) for name in ("Round", "Sigmoid", "Sqrt", "Where")},
     **{name: getattr(op, name.lower()) for name in ("Acos", "Acosh", "Asin", "Asinh", "Atan")},
     **{name: getattr(op, name.lower()) for name in ("Atanh", "Cos", "Cosh", "Sin", "Sinh", "Tan")},
     **{name: getattr(op, f"logical_{name.lower()}") for name in ("And", "Not", "Or", "Xor")},
@@ -38,6 +38,19 @@ def _direct(node: Node) -> Expr:
 def _variadic(node: Node) -> Expr:
     total = functools.reduce(_VARIADIC[node.op], node.tensors())
     return op.divide(total, node.number(len(node.inputs))) if node.op == "Mean" else total
+
+
+@converts("Equal")
+def _equal(node: Node) -> Expr:
+    if node.dtype() == "bool":  # TVM compares vectors of these as floats, which LLVM rejects.
+        return op.logical_not(op.logical_xor(*node.tensors()))
+    return op.equal(*node.tensors())
+
+
+@converts("Sign")
+def _sign(node: Node) -> Expr:
+    x = node.tensor()
+    return op.where(op.isnan(x), x, op.sign(x)) if "float" in node.dtype() else op.sign(x)
 
 
 @converts("Identity")

@@ -61,9 +61,11 @@ def _reduce(node: Node) -> Expr:
 def _arg_extreme(node: Node) -> Expr:
     node.require("select_last_index", 0)
     function = op.argmax if node.op == "ArgMax" else op.argmin
-    return function(
+    index = function(
         node.tensor(), node.axis(node.attribute("axis", 0)), bool(node.attribute("keepdims", 1))
     )
+    # TVM gives -1 where nothing beats the type's limit, as in a row that is all masked.
+    return op.maximum(index, constant(0, "int64"))
 
 
 @converts("LogSoftmax", "Softmax")
