@@ -142,6 +142,8 @@ FAMILIES = {
             "Sigmoid", "Sign", "Softplus", "Tanh",
         )),
         *(op(name, op("Gather", "edges", [0, 0])) for name in ("ArgMax", "ReduceLogSumExp")),
+        op("ReduceMax", op("Gather", "edges", [0, 0])),
+        op("ReduceMin", op("Gather", "edges", [9, 9])),
         op("ArgMax", op("Sub", "bytes", "bytes"), axis=1),
         op("IsInf", "edges", detect_negative=0),
         op("Cast", "edges", to=onnx.TensorProto.BOOL),

@@ -59,6 +59,8 @@ def lower_generic(graph: Graph, unit: VectorUnit) -> Launch:
                     new[var] = _emit_vectorized(builder, graph, var, new)
                 elif graph.op(var) in _FROM_LIBM:
                     new[var] = builder.emit_te(_from_libm, new[call.args[0]], graph.op(var))
+                elif graph.op(var) in ("max", "min") and "float" in dtype_of(var):
+                    new[var] = _emit_extreme(builder, graph, var, new)
                 else:
                     new[var] = builder.emit(substitute(call, lambda x: new.get(x, x)))
             output = builder.emit_output(new[graph.outputs[0]])
@@ -87,6 +89,31 @@ def _emit_vectorized(
         return te.compute(shape_of(var), element, operation)
 
     return builder.emit_te(compute, *(new[operand] for operand in variables))
+
+
+def _emit_extreme(
+    builder: relax.BlockBuilder, graph: Graph, var: Expr, new: dict[Expr, Expr]
+) -> Expr:
+    """TVM starts from the last finite number, which would replace an infinite result."""
+    (source,), attrs = graph.operands(var), graph.values[var].attrs
+    shape, is_max = shape_of(source), graph.op(var) == "max"
+    axes = range(len(shape)) if attrs.axis is None else [int(a) % len(shape) for a in attrs.axis]
+    kept = [axis for axis in range(len(shape)) if attrs.keepdims or axis not in axes]
+    reducer = te.comm_reducer(
+        lambda a, b: tirx.max(a, b) if is_max else tirx.min(a, b),
+        lambda dtype: tirx.const(float("-inf" if is_max else "inf"), dtype),
+    )
+
+    def compute(x: te.Tensor) -> te.Tensor:
+        inner = {axis: te.reduce_axis((0, x.shape[axis])) for axis in axes}
+
+        def element(*at: Expr) -> Expr:
+            index = dict(zip(kept, at, strict=True)) | inner
+            return reducer(x(*(index[axis] for axis in sorted(index))), list(inner.values()))
+
+        return te.compute(shape_of(var), element, "extreme")
+
+    return builder.emit_te(compute, new[source])
 
 
 def _from_libm(x: te.Tensor, name: str) -> te.Tensor:
