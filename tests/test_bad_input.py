@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+import signal
 
 import numpy as np
 import onnx
@@ -9,6 +10,7 @@ import pytest
 from graphs import check, model, results, weights
 
 import tvmprec
+from tvmprec.passes.channels_last import _Converter
 
 DENSE = "g (float[1,8] pixels) => (float[1,4] y) { y = MatMul(pixels, w) }"
 DYNAMIC = "g (float[N,8] a, float[N,8] b) => (float[N,8] y) { y = Add(a, b) }"
@@ -157,6 +159,17 @@ def test_interrupted_while_calibrating(folder):
 
     with pytest.raises(KeyboardInterrupt):
         tvmprec.compile(dense(), folder / "model.so", precision="int8", calibration=stream())
+
+
+def test_interrupted_inside_a_tvm_pass(folder, monkeypatch):
+    monkeypatch.setattr(_Converter, "run", lambda _: signal.raise_signal(signal.SIGINT))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            tvmprec.compile(dense(), folder / "model.so")
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 @pytest.mark.parametrize(

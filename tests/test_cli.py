@@ -157,7 +157,10 @@ def on_terminal(line, stop_at=None, stop=None):
     """Gives the exit status, and what the terminal showed."""
     ours, theirs = pty.openpty()
     command, shown = [*PROGRAM, *shlex.split(line)], b""
+    # A background job ignores SIGINT, and its children would too.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=ENVIRONMENT) as process:
+        signal.signal(signal.SIGINT, before)
         os.close(theirs)
         with contextlib.suppress(OSError):  # How a terminal ends.
             while chunk := os.read(ours, 4096):

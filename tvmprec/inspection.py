@@ -7,6 +7,7 @@ from typing import Any
 
 from .errors import Error
 from .files import PathLike
+from .interrupts import keeping_interrupts
 from .runtime.info import is_elf, read_info
 
 
@@ -36,7 +37,8 @@ def _describe_model(path: PathLike, shapes: dict[str, tuple[int, ...]] | None) -
         "refusal": None,
     }
     try:
-        tensors = importer.inner_tensors(proto, model.resolve_inputs(proto, shapes), outputs)
+        with keeping_interrupts():
+            tensors = importer.inner_tensors(proto, model.resolve_inputs(proto, shapes), outputs)
     except Error as error:
         return described | {"refusal": str(error)}
     return described | {"tensors": list(map(asdict, tensors))}

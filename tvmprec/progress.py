@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
+from .interrupts import keeping_interrupts
+
 if TYPE_CHECKING:
     import rich.progress
 
@@ -38,6 +40,13 @@ class Progress:
 
 @contextmanager
 def show_progress() -> Iterator[Progress]:
+    """Surrounds every long piece of work, which is what users interrupt."""
+    with keeping_interrupts(), _progress() as progress:
+        yield progress
+
+
+@contextmanager
+def _progress() -> Iterator[Progress]:
     if sys.stderr is None or not sys.stderr.isatty():
         yield Progress()
         return
