@@ -11,9 +11,9 @@ from ..runtime.tensors import DTYPES
 from .node import Node, Unsupported, converts
 
 _DIRECT = {
-    **{name: getattr(op, name.lower()) for name in ("Abs", "Add", "Ceil", "Equal", "Erf", "Exp")},
+    **{name: getattr(op, name.lower()) for name in ("Abs", "Add", "Ceil", "Erf", "Exp")},
     **{name: getattr(op, name.lower()) for name in ("Floor", "Greater", "IsNaN", "Less", "Log")},
-    **{name: getattr(op, name.lower()) for name in ("Round", "Sigmoid", "Sign", "Sqrt", "Where")},
+    **{name: getattr(op, name.lower()) for name in ("Round", "Sigmoid", "Sqrt", "Where")},
     **{name: getattr(op, name.lower()) for name in ("Acos", "Acosh", "Asin", "Asinh", "Atan")},
     **{name: getattr(op, name.lower()) for name in ("Atanh", "Cos", "Cosh", "Sin", "Sinh", "Tan")},
     **{name: getattr(op, f"logical_{name.lower()}") for name in ("And", "Not", "Or", "Xor")},
@@ -40,6 +40,19 @@ def _variadic(node: Node) -> Expr:
     return op.divide(total, node.number(len(node.inputs))) if node.op == "Mean" else total
 
 
+@converts("Equal")
+def _equal(node: Node) -> Expr:
+    if node.dtype() == "bool":  # TVM compares vectors of these as floats, which LLVM rejects.
+        return op.logical_not(op.logical_xor(*node.tensors()))
+    return op.equal(*node.tensors())
+
+
+@converts("Sign")
+def _sign(node: Node) -> Expr:
+    x = node.tensor()
+    return op.where(op.isnan(x), x, op.sign(x)) if "float" in node.dtype() else op.sign(x)
+
+
 @converts("Identity")
 def _identity(node: Node) -> Expr:
     return node.tensor()
@@ -53,12 +66,22 @@ def _dropout(node: Node) -> list[Expr | np.ndarray]:
     return [node.tensor(), np.ones(node.shape(), bool)] if node.opset >= 10 else [node.tensor()]
 
 
-@converts("Div")
+@converts("Div", "Mod")
 def _div(node: Node) -> Expr:
     # The processor traps on these, which would take the caller's process down.
     if "int" in node.dtype() and np.isin(node.array(1), (0, -1)).any():
         raise Unsupported("integer division by 0 or -1")
-    return op.divide(*node.tensors())
+    x, divisor = node.tensors()
+    if node.op == "Div":
+        return op.divide(x, divisor)
+    if "int" not in node.dtype():
+        raise Unsupported("a remainder of floats")
+    remainder = op.subtract(x, op.multiply(op.divide(x, divisor), divisor))
+    if node.attribute("fmod", 0):
+        return remainder
+    zero = node.number(0)
+    wraps = op.where(op.less(divisor, zero), op.greater(remainder, zero), op.less(remainder, zero))
+    return op.where(wraps, op.add(remainder, divisor), remainder)
 
 
 @converts("Reciprocal")
