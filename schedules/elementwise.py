@@ -126,7 +126,7 @@ def apply(name: str, *operands: Expr | float) -> Expr:
     return tirx.call_intrin(result, ir.Op.get(_PREFIX + name), *values)
 
 
-def expand(body: tirx.Stmt, native: dict[str, Callable[[Expr], Expr]]) -> tirx.Stmt:
+def expand(body: tirx.Stmt, native: dict[str, Callable[..., Expr]]) -> tirx.Stmt:
     """Write out every opaque call. `native` holds the ones that a target has instructions for."""
 
     def write_out(call: ir.Call) -> Expr:
@@ -137,8 +137,6 @@ def expand(body: tirx.Stmt, native: dict[str, Callable[[Expr], Expr]]) -> tirx.S
             name = name.removeprefix(_PREFIX)
         else:
             return call
-        if name in native:
-            return native[name](*call.args)
         bound: list[tuple[ir.Var, Expr]] = []
 
         def let(value: Expr) -> Expr:
@@ -150,7 +148,7 @@ def expand(body: tirx.Stmt, native: dict[str, Callable[[Expr], Expr]]) -> tirx.S
             )
             return bound[-1][0]
 
-        result = _DEFINITIONS[name](let, *map(let, call.args))
+        result = native.get(name, _DEFINITIONS[name])(let, *map(let, call.args))
         for var, value in reversed(bound):
             result = tirx.Let(var, value, result)
         return result

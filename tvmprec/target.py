@@ -29,10 +29,12 @@ class Target:
         return {
             "mtriple": f"{self.machine}-linux-gnu",
             "mcpu": self.llvm_cpu,
-            "mattr": [f"+{name}" for name in self.llvm_extensions],
+            "mattr": [f"+{name}" for name in (*self.llvm_extensions, *_TUNING.get(self.machine, ()))],
         }
 
 
+# Gathers are slower than plain loads on Zen, and on Intel cores with current microcode.
+_TUNING = {"x86_64": ("prefer-no-gather", "prefer-no-scatter")}
 _V3 = ("avx2", "fma", "f16c", "bmi1", "bmi2", "abm", "movbe")
 _V4 = ("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl", *_V3)
 

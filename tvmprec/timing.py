@@ -1,6 +1,7 @@
 """Times a compiled library."""
 
 import math
+import re
 import time
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from .data import Data, samples
 from .errors import Error
 from .files import PathLike
 from .runtime.info import Layer
-from .runtime.loader import load
+from .runtime.loader import Model, load
 from .runtime.tensors import TensorInfo
 
 _FEWEST_RUNS, _MOST_RUNS = 3, 10_000
@@ -24,6 +25,8 @@ class Timing:
     median: float
     fastest: float
     layers: list[tuple[Layer, float]]  # with each one's median
+    # By layer name, the operations a second that its instruction reaches from L1 on this machine.
+    peaks: dict[str, float]
 
 
 def bench(
@@ -45,7 +48,19 @@ def bench(
             totals.append(time.perf_counter() - start)
             parts.append(model.layer_seconds())
         layers = list(zip(model.layers, np.median(parts, 0).tolist(), strict=True))
-    return Timing(len(totals), float(np.median(totals)), min(totals), layers)
+        peaks = _peaks(model)
+    return Timing(len(totals), float(np.median(totals)), min(totals), layers, peaks)
+
+
+def _peaks(model: Model) -> dict[str, float]:
+    """Layers of one kind share a measurement."""
+    measured: dict[tuple[str, str], float] = {}
+    peaks = {}
+    for at, layer in enumerate(model.layers):
+        if layer.operations:
+            kind = layer.precision, re.sub(r"\d+x\d+", "", layer.kernel)
+            peaks[layer.name] = measured[kind] = measured.get(kind) or model._layer_peak(at)
+    return peaks
 
 
 def _made_up(tensor: TensorInfo) -> np.ndarray:

@@ -7,6 +7,7 @@ from tvm import tirx
 
 from ..builder import Expr, cast, first_lanes, lanes_of, splat, vector_type
 from ..elementwise import widen
+from ..transcendental import Let
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class VectorUnit:
     cache_bytes: int  # a typical L2 of the cores that have this unit
     dots: Mapping[str, Dot]  # by the type that activations are stored in
     # Elementwise operations that it has one instruction for.
-    native: dict[str, Callable[[Expr], Expr]] = field(default_factory=dict)
+    native: dict[str, Callable[..., Expr]] = field(default_factory=dict)
     llvm_helpers: str = ""
 
 
@@ -98,14 +99,13 @@ def _vdpbf16ps(total: Expr, x: Expr, w: Expr) -> Expr:
     return tirx.call_pure_extern("float32x16", "dot_bf16", total, x, w)
 
 
-def _vcvtneps2bf16(x: Expr) -> Expr:
-    lanes, whole = lanes_of(x), tirx.Var("x", x.ty)
-    parts = []
+def _vcvtneps2bf16(_: Let, x: Expr) -> Expr:
+    lanes = lanes_of(x)
+    filler, parts = splat(tirx.const(0, "float32"), 16), []
     for start in range(0, lanes, 16):
-        picked = [min(lane, lanes - 1) for lane in range(start, start + 16)]
-        part = tirx.Shuffle([whole], picked) if lanes > 1 else splat(whole, 16)
+        part = tirx.Shuffle([x, filler], list(range(start, start + 16)))
         parts.append(tirx.call_pure_extern("uint16x16", "narrow_bf16", part))
-    return tirx.Let(whole, x, first_lanes(parts, lanes))
+    return first_lanes(parts, lanes)
 
 
 def _float_dots(name: str, temporaries: int = 0) -> dict[str, Dot]:

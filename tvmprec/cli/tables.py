@@ -62,21 +62,22 @@ def print_summary(layers: Sequence[Layer]) -> None:
 
 def print_profile(timing: "Timing") -> None:
     total = sum(seconds for _, seconds in timing.layers) or 1
-    print_table(
-        ["Layer", "Operators", "Precision", "ms", "Time", "GOP/s", "Kernel"],
-        [
-            [
-                layer.name,
-                _operators(layer.op, layer.fused),
-                layer.precision,
-                f"{seconds * 1e3:.3f}",
-                f"{seconds / total:.1%}",
-                f"{layer.operations / seconds / 1e9:.0f}" if layer.operations and seconds else "",
-                layer.kernel,
-            ]
-            for layer, seconds in timing.layers
-        ],
-    )
+
+    def row(layer: Layer, seconds: float) -> list[str]:
+        rate, peak = layer.operations / seconds if seconds else 0, timing.peaks.get(layer.name)
+        speed = [f"{rate / 1e9:.0f}", f"{rate / peak:.0%}"] if rate and peak else ["", ""]
+        time = [f"{seconds * 1e3:.3f}", f"{seconds / total:.1%}"]
+        return [
+            layer.name,
+            _operators(layer.op, layer.fused),
+            layer.precision,
+            *time,
+            *speed,
+            layer.kernel,
+        ]
+
+    heads = ["Layer", "Operators", "Precision", "ms", "Time", "GOP/s", "Of peak", "Kernel"]
+    print_table(heads, [row(layer, seconds) for layer, seconds in timing.layers])
 
 
 def _print_tensors(described: dict[str, Any], sides: Sequence[str]) -> None:

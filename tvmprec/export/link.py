@@ -33,7 +33,13 @@ def link_library(
         raise Error(
             "The weights exceed 2 GB, which one library cannot hold. Use a lower precision."
         )
-    write_object(program.stages, target.unit, target.llvm, folder / "kernels.o")
+    try:
+        write_object(program.stages, target.unit, target.llvm, folder / "kernels.o")
+    except (RuntimeError, ValueError) as cause:
+        detail = " ".join(str(cause).split())[:300]
+        raise Error(
+            f"Code generation failed ({detail}). Try another precision or target."
+        ) from cause
     with (folder / WEIGHTS_FILE).open("wb") as file:
         for buffer in memory.constants:
             file.seek(memory.offsets[buffer])

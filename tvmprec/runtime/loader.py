@@ -49,6 +49,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "destroy": (None, _HANDLE),
     "info": (ctypes.c_char_p,),
     "last_error": (ctypes.c_char_p,),
+    "layer_peak": (ctypes.c_double, _HANDLE, _INT),
     "layer_seconds": (ctypes.c_double, _HANDLE, _INT),
 }
 
@@ -127,6 +128,10 @@ class Model:
         with self._lock:
             handle = self._open_handle()
             return [self._calls["layer_seconds"](handle, at) for at in range(len(self.layers))]
+
+    def _layer_peak(self, index: int) -> float:
+        with self._lock:
+            return float(self._calls["layer_peak"](self._open_handle(), index))
 
     def close(self) -> None:
         """Frees the threads and the memory now, rather than with this object."""

@@ -1,0 +1,1 @@
+"""Measures tvmprec beside ONNX Runtime and OpenVINO. See docs/benchmarks.md."""

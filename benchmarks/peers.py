@@ -1,0 +1,75 @@
+"""What each peer runs in each precision, quantized as its own guide advises."""
+
+import logging
+from pathlib import Path
+
+import onnx
+
+from .workloads import Feed, Workload
+
+_PER_CHANNEL_OPSET = 13
+
+
+def peers(workload: Workload, precision: str) -> dict[str, Path]:
+    """Each engine's name, and the file that it opens."""
+    if precision == "int8":
+        quantized = _for_openvino(workload)
+        return {
+            "onnxruntime": _for_onnxruntime(workload),
+            "openvino+f32": quantized,
+            "openvino+bf16": quantized,
+        }
+    engines = ["onnxruntime", "openvino+f32"] if precision == "fp32" else ["openvino+bf16"]
+    return dict.fromkeys(engines, workload.model)
+
+
+def _is_transformer(workload: Workload) -> bool:
+    ops = [node.op_type for node in onnx.load(workload.model).graph.node]
+    return ops.count("MatMul") > ops.count("Conv")
+
+
+def _for_onnxruntime(workload: Workload) -> Path:
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):
+        def __init__(self) -> None:
+            self._feeds = iter(workload.feeds("calib"))
+
+        def get_next(self) -> Feed | None:
+            return next(self._feeds, None)
+
+    path, draft = (workload.model.with_suffix(f".{name}.onnx") for name in ("ort-int8", "draft"))
+    if path.exists():
+        return path
+    if _is_transformer(workload):
+        quantization.quantize_dynamic(
+            workload.model, draft, per_channel=True, op_types_to_quantize=["MatMul"]
+        )
+    else:
+        model = onnx.load(workload.model)
+        if model.opset_import[0].version < _PER_CHANNEL_OPSET:
+            model = onnx.version_converter.convert_version(model, _PER_CHANNEL_OPSET)
+        onnx.save(model, draft)
+        quantization.quant_pre_process(draft, draft, skip_symbolic_shape=True)
+        unsigned = quantization.QuantType.QUInt8
+        quantization.quantize_static(
+            draft, draft, Reader(), per_channel=True, activation_type=unsigned
+        )
+    return draft.replace(path)
+
+
+def _for_openvino(workload: Workload) -> Path:
+    path = workload.model.with_suffix(".ov-int8.xml")
+    if not path.exists():
+        import nncf
+        import openvino
+
+        nncf.set_log_level(logging.ERROR)
+        graph, feeds = openvino.Core().read_model(workload.model), workload.feeds("calib")
+        graph.reshape({name: list(shape) for name, shape in workload.shapes.items()})
+        kind = nncf.ModelType.TRANSFORMER if _is_transformer(workload) else None
+        quantized = nncf.quantize(
+            graph, nncf.Dataset(feeds), subset_size=len(feeds), model_type=kind
+        )
+        openvino.save_model(quantized, path, compress_to_fp16=False)
+    return path
