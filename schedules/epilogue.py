@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from . import elementwise
-from .builder import Builder, Expr, Index, lanes_of, ravel_broadcast, splat, unravel
+from .builder import Builder, Expr, Index, element_type, lanes_of, ravel_broadcast, splat, unravel
 from .kernel import Tensor
 
 
@@ -58,7 +58,8 @@ class EpilogueWriter:
 
         for step in self._epilogue.steps:
             result = elementwise.apply(step.operation, *map(evaluate, step.arguments))
-            results.append(builder.let(result))
+            # TVM crashes when it analyses a bound vector comparison.
+            results.append(result if element_type(result) == "bool" else builder.let(result))
         builder.store(self._output, row * self._epilogue.output.shape[-1] + column, results[-1])
 
     def _load(self, position: int, row: Expr, column: Index, lanes: int) -> Expr:
