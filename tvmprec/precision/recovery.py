@@ -45,7 +45,11 @@ def plan_tensors(
                     layers.has_token_rows(layers[layers.graph.layer(var) or ""]) for var in products
                 ):
                     spread = highs - lows
-                    gains = _gains(spread / max(spread.max(), 1e-30), _TOKEN_STRENGTH)
+                    used = spread / max(spread.max(), 1e-30)
+                    used = used if options.row_scales else _used(lows, highs, covered)
+                    gains = _gains(used, _TOKEN_STRENGTH)
+                    if options.row_scales:  # A reader with a static range sees the gains too.
+                        covered = float((lows * gains).min()), float((highs * gains).max())
         tensors[tensor.name] = TensorPlan(covered, gains, means)
     return tensors
 
