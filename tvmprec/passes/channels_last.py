@@ -115,7 +115,9 @@ class _Converter(Rewriter):
             return getattr(relax.op, op)(source, [place[int(a)] for a in call.attrs.axis], True)
         if op == "strided_slice":
             axes = [place[int(axis)] for axis in call.args[1].fields]
-            return relax.op.strided_slice(source, axes, *call.args[2:], call.attrs.assume_inbound)
+            return relax.op.strided_slice(
+                source, axes, *call.args[2:], assume_inbound=call.attrs.assume_inbound
+            )
         if op == "pad":
             widths = [
                 int(call.attrs.pad_width[2 * a + end]) for a in _to_last(rank) for end in (0, 1)

@@ -11,14 +11,19 @@ from typing import TypeAlias
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import ir, relax
 
+from ..errors import Error
 from ..schedules.kernel import Tensor
 
 Expr: TypeAlias = ir.Expr
 Var: TypeAlias = ir.Var
 
 LAYERS_ATTRIBUTE, SPLITS_ATTRIBUTE = "tvmprec.layers", "tvmprec.splits"
+
+# Otherwise a refusal inside a pass comes back out of TVM as a RuntimeError.
+tvm_ffi.register_error("tvmprec.Error", Error)
 
 
 def tensor_of(value: Expr) -> Tensor:
