@@ -16,7 +16,7 @@ from .export.source import header
 from .files import PathLike, check_writable, replacing
 from .frontend.model import ModelSource, Shapes
 from .pipeline import Simplified, simplify
-from .precision.calibration import collect_statistics, without_nan
+from .precision.calibration import check_needs_no_data, collect_statistics, without_nan
 from .precision.options import Quantization
 from .precision.plan import Plan, check_precision
 from .precision.planner import Planner, replay
@@ -69,7 +69,7 @@ def compile(
     saved = _saved_plan(plan, precision, quantization)
     with show_progress() as progress, tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch:
         simplified = simplify(
-            model, progress, shapes=shapes, outputs=[outputs] if isinstance(outputs, str) else outputs,
+            model, progress, shapes=shapes, outputs=_output_names(outputs),
             precision=precision, overrides=overrides, plan=saved,
         )  # fmt: skip
         evidence = _Evidence(simplified, calibration, _SAMPLES_FOR_REPORT if report else 0)
@@ -154,11 +154,8 @@ def _decide(
     wanted = {precision, *model.pinned.values()}
     if evidence.stream is not None and wanted & {"int8", "fp16"}:
         evidence.statistics = collect_statistics(model, evidence.stream)
-    if evidence.statistics is None and "int8" in wanted:
-        raise Error(
-            "int8 needs calibration data. Pass a hundred or so typical samples as "
-            "calibration=... or --calibration DATA, or choose bf16."
-        )
+    if evidence.statistics is None:
+        check_needs_no_data(wanted)
     tensors = evidence.statistics.tensors if evidence.statistics else {}
     return Planner(model.layers, model.pinned, tensors, options).plan(precision), None
 
@@ -172,12 +169,21 @@ def _saved_plan(
         return None
     if not isinstance(plan, Plan | str | os.PathLike):
         raise Error(f"`plan` must be a tvmprec.Plan or the path of one, not {type(plan).__name__}.")
-    saved = plan if isinstance(plan, Plan) else Plan.load(plan)
+    saved = Plan.from_json(plan.to_json()) if isinstance(plan, Plan) else Plan.load(plan)
     if precision not in ("fp32", saved.precision) or precision == "auto" or options is not None:
         raise Error(
             "A plan has settled the precision and the ranges. Give the plan, or those options."
         )
     return saved
+
+
+def _output_names(outputs: Sequence[str] | None) -> list[str] | None:
+    if outputs is None:
+        return None
+    names = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+    if not names or not all(isinstance(x, str) for x in names) or len(set(names)) < len(names):
+        raise Error(f"`outputs` is {outputs!r}. Give a list of distinct tensor names.")
+    return names
 
 
 def _header_of(library: Path) -> Path:

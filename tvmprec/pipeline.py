@@ -15,7 +15,6 @@ from .frontend.model import ModelSource, Shapes, digest_of, read_model, resolve_
 from .lowering.sequence import build_program
 from .passes.assign_layers import AssignLayers
 from .passes.channels_last import ChannelsLast
-from .passes.expose import Expose
 from .passes.fold_affine import FoldAffine
 from .passes.fuse_layers import FuseLayers
 from .passes.graph import Expr, Graph, dtype_of, shape_of
@@ -97,10 +96,8 @@ class Simplified:
     ) -> tuple[Path, LibraryInfo]:
         """`exposed` tensors replace the outputs. `limit_pairs` mimics another target's weights."""
         with self.progress.step("Rewriting the graph"):
-            module = LowerPrecision(plan, limit_pairs=limit_pairs or target.limits_pairs)(
-                self.module
-            )
-            module = Expose(exposed)(module) if exposed else module
+            limit_pairs = limit_pairs or target.limits_pairs
+            module = LowerPrecision(plan, limit_pairs=limit_pairs, outputs=exposed)(self.module)
             module = ChannelsLast()(module)
             module = PadThinInputs()(module)
             module = FuseLayers()(module)

@@ -6,16 +6,18 @@
 from collections.abc import Mapping
 
 import tvm
+from tvm.relax.transform import DecomposeOpsForInference, FoldConstant
 
 from .data import Data, samples, started
-from .errors import Error
+from .errors import Error, quoted
+from .passes.assign_layers import AssignLayers
 from .passes.channels_last import ChannelsLast
 from .passes.flatten import Flatten
 from .passes.graph import Graph
-from .passes.lower_precision import LowerPrecision
+from .passes.lower_precision import LowerPrecision, check_layers
 from .passes.origins import Origins
 from .pipeline import Simplified, simplified_layers
-from .precision.calibration import collect_statistics, without_nan
+from .precision.calibration import check_needs_no_data, collect_statistics, without_nan
 from .precision.options import Quantization
 from .precision.overrides import resolve_overrides
 from .precision.plan import Plan, check_precision
@@ -28,14 +30,16 @@ __all__ = ["ChannelsLast", "LowerPrecision", "Simplify", "make_plan"]
 def Simplify(
     precision: str = "fp32", overrides: Mapping[str, str] | None = None
 ) -> tvm.transform.Pass:
-    """Flattens `main`, divides it into layers and folds batch norm.
+    """Flattens `main`, divides it into layers and folds constants and batch norm.
 
     Overrides match variable names, or operators as in `op:conv2d`.
     """
     check_precision(precision, "The precision")
 
     def simplify(module: tvm.IRModule, _: object) -> tvm.IRModule:
-        module = Flatten()(module)
+        # A second time, since TVM's passes leave tuples and repeat names.
+        tidy = [Flatten(), DecomposeOpsForInference(), FoldConstant(), Flatten()]
+        module = tvm.transform.Sequential(tidy)(module)
         return simplified_layers(module, precision, _pinned(module, overrides), None)
 
     return tvm.transform.module_pass(simplify, 0, "Simplify")
@@ -52,14 +56,26 @@ def make_plan(
     """For a module that `Simplify` has been through."""
     check_precision(precision, "The precision")
     model = Simplified(module, [], "", _pinned(module, overrides), Progress())
-    if not model.layers.graph.layers:
-        raise Error("The module has no layers yet. Apply tvmprec.transform.Simplify first.")
+    check_layers(model.layers.graph)
+    _check_splits(model, precision)
     statistics = {}
-    if calibration is not None:
+    if calibration is None:
+        check_needs_no_data({precision, *model.pinned.values()})
+    else:
         statistics = collect_statistics(
             model, started(without_nan(samples(calibration, model.inputs)))
         ).tensors
     return Planner(model.layers, model.pinned, statistics, quantization).plan(precision)
+
+
+def _check_splits(model: Simplified, precision: str) -> None:
+    made = model.layers.graph.splits
+    needed = Graph(AssignLayers(precision, model.pinned, made)(model.module)["main"]).splits
+    if missing := sorted(set(needed) - set(made)):
+        raise Error(
+            f"An override must split a layer at {quoted(missing)}. "
+            "Give Simplify the same precision and overrides."
+        )
 
 
 def _pinned(module: tvm.IRModule, overrides: Mapping[str, str] | None) -> dict[str, str]:

@@ -3,23 +3,49 @@
 import tvm
 from tvm import ir, relax
 
+from ..errors import Error
 from .graph import Emitter, Expr, shape_of
+
+_SPLIT = ir.Op.get("relax.split")
 
 
 def Flatten() -> tvm.transform.Pass:
-    """Inlines sub-functions, looks through tuples, and turns each `If` into a `where`."""
+    """Inlines sub-functions, looks through tuples, and turns each `If` into a `where`.
+
+    Of the Relax functions, only `main` remains.
+    """
     return tvm.transform.module_pass(lambda module, _: _Flattener(module).run(), 0, "Flatten")
+
+
+def _check_static(value: Expr, name: str) -> None:
+    try:
+        shape_of(value)
+    except (AttributeError, TypeError):
+        raise Error(
+            f"{name!r} is not a tensor with a static shape. Pass tensors one by one, and fix "
+            "their shapes, as with relax.transform.BindSymbolicVars."
+        ) from None
 
 
 class _Flattener:
     def __init__(self, module: tvm.IRModule) -> None:
+        if "main" not in module or not isinstance(module["main"], relax.Function):
+            raise Error("The module has no Relax function named 'main'. Rename its entry.")
         self.module, self.main = module, module["main"]
+        if not self.main.is_pure:
+            raise Error("'main' has side effects, which flattening would drop. Remove them.")
+        for param in self.main.params:
+            _check_static(param, param.name)
+        self.calling: list[relax.Function] = []
         self.taken = {param.name for param in self.main.params}
         self.emitter = Emitter(self.taken)
 
     def run(self) -> tvm.IRModule:
         result = self._value(self.main.body, {}, "output")
         module = self.module.clone()
+        for name, func in self.module.functions_items():
+            if isinstance(func, relax.Function) and name.name_hint != "main":
+                del module[name]
         module["main"] = self.emitter.function(list(self.main.params), result, self.main.attrs)
         return relax.transform.DeadCodeElimination(["main"])(module)
 
@@ -45,10 +71,29 @@ class _Flattener:
             self.module[value.op] if isinstance(value.op, ir.GlobalVar) else scope.get(value.op)
         )
         if isinstance(callee, relax.Function):
-            return self._value(
-                callee.body, scope | dict(zip(callee.params, arguments, strict=True)), name
-            )
-        return self._bind(ir.Call(value.op, arguments, value.attrs, value.ty_args), name)
+            return self._inlined(callee, arguments, scope, name)
+        call = ir.Call(value.op, arguments, value.attrs, value.ty_args)
+        return self._slices(call, name) if call.op == _SPLIT else self._bind(call, name)
+
+    def _inlined(
+        self, callee: relax.Function, arguments: list[Expr], scope: dict[Expr, Expr], name: str
+    ) -> Expr:
+        if any(callee.same_as(caller) for caller in self.calling):
+            raise Error(f"{name!r} comes from a recursive function. Unroll it.")
+        self.calling.append(callee)
+        inner = scope | dict(zip(callee.params, arguments, strict=True))
+        result = self._value(callee.body, inner, name)
+        self.calling.pop()
+        return result
+
+    def _slices(self, split: ir.Call, name: str) -> Expr:
+        axis, parts, start = split.attrs.axis, [], 0
+        for kind in self._bind(split, name).ty.fields:
+            end = start + int(kind.shape.values[axis])
+            part = relax.op.strided_slice(split.args[0], [axis], [start], [end])
+            parts.append(self._bind(part, name))
+            start = end
+        return ir.Tuple(parts)
 
     def _item(self, whole: Expr, index: int, name: str) -> Expr:
         if isinstance(whole, ir.Tuple):

@@ -4,13 +4,15 @@ The result is plain Relax that computes in float32. Kernels later absorb the con
 the type that a product's operands are stored in picks its instruction.
 """
 
+from collections.abc import Iterable, Sequence
+
 import ml_dtypes  # noqa: F401  Teaches NumPy "bfloat16".
 import numpy as np
 import tvm
-from tvm import ir
+from tvm import ir, relax
 from tvm.relax import op
 
-from ..errors import Error
+from ..errors import Error, nearest
 from ..precision.layers import Layer, Layers, Role
 from ..precision.plan import STORAGE, LayerPlan, Plan, Range
 from ..precision.ranges import scale_and_zero_point
@@ -31,21 +33,52 @@ from .int8_products import Int8Product, quantize_rows
 
 
 def LowerPrecision(
-    plan: Plan, *, limit_pairs: bool = False, cast_weights: bool = False
+    plan: Plan,
+    *,
+    limit_pairs: bool = False,
+    cast_weights: bool = False,
+    outputs: Sequence[str] = (),
 ) -> tvm.transform.Pass:
     """`limit_pairs` keeps int8 weights safe for `vpmaddubsw`.
 
     With `cast_weights`, 16-bit layers keep their float32 weights and cast them in the graph.
+    `outputs` names inner tensors to return instead, without changing how anything is stored.
     """
-    return function_pass(
-        "LowerPrecision", lambda graph: _Lowerer(graph, plan, limit_pairs, cast_weights).run()
-    )
+
+    def lower(graph: Graph) -> relax.Function:
+        by_name = graph.by_name()
+        if unknown := [name for name in outputs if name not in by_name]:
+            raise Error(f"No tensor is {unknown[0]!r}. Try {nearest(unknown[0], by_name)}.")
+        result = ir.Tuple([by_name[name] for name in outputs]) if outputs else None
+        return _Lowerer(graph, plan, limit_pairs, cast_weights).run(result)
+
+    return function_pass("LowerPrecision", lower)
+
+
+def check_layers(graph: Graph, names: Iterable[str] = ()) -> None:
+    """A module from the user's own pipeline may not be the one that was planned."""
+    if graph.values and not graph.layers:
+        raise Error("The module has no layers yet. Apply tvmprec.transform.Simplify first.")
+    known = set(graph.layers.values())
+    for name in names:
+        if name not in known:
+            raise Error(
+                f"The plan names {name!r}, which is no layer of this module. The nearest are "
+                f"{nearest(name, known)}. Apply the same Simplify as when the plan was made."
+            )
+
+
+def _has_onnx_layout(conv: ir.Call) -> bool:
+    layouts = (conv.attrs.data_layout, conv.attrs.kernel_layout, conv.attrs.out_layout)
+    return [str(layout)[:2] for layout in layouts] == ["NC", "OI", "NC"]
 
 
 class _Lowerer(Rewriter):
     def __init__(self, graph: Graph, plan: Plan, limit_pairs: bool, cast_weights: bool) -> None:
         super().__init__(graph)
+        check_layers(graph, plan.layers)
         self._plan, self._layers = plan, Layers(graph)
+        self._in_float = {name for name in self._layers if self._entry(name).precision == "fp32"}
         self._limit_pairs, self._cast_weights = limit_pairs, cast_weights
         self._narrowed: dict[tuple[Expr, str], Expr] = {}
         self._by_row: dict[Expr, list[Expr]] = {}
@@ -112,6 +145,11 @@ class _Lowerer(Rewriter):
 
     def _int8_product(self, var: Var, layer: Layer) -> Expr:
         call = self.graph.values[var]
+        if self.graph.op(var) != "matmul" and not _has_onnx_layout(call):
+            raise Error(
+                f"Node {layer.name!r} needs its channels first to run in int8. Apply ChannelsLast "
+                "after LowerPrecision, or TVM's ConvertLayout before Simplify."
+            )
         source, per_channel = call.args[0], self._plan.weights == "per-channel"
         gains, means = self._channels(source, "gains"), self._channels(source, "means")
         product = Int8Product(call, gains, per_channel, self._limit_pairs)
@@ -150,7 +188,7 @@ class _Lowerer(Rewriter):
         if (
             values is None
             or axis is None
-            or (field == "gains" and not self._layers.can_equalize(tensor))
+            or (field == "gains" and not self._layers.can_equalize(tensor, self._in_float))
         ):
             return None
         if len(values) != shape_of(tensor)[axis]:

@@ -1,6 +1,6 @@
 """Streams samples through the float32 model, and keeps statistics rather than activations."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 import numpy as np
 
@@ -8,6 +8,14 @@ from ..data import Sample
 from ..errors import Error
 from ..pipeline import Simplified
 from .statistics import Statistics, TensorStatistics
+
+
+def check_needs_no_data(precisions: Container[str]) -> None:
+    if "int8" in precisions:
+        raise Error(
+            "int8 needs calibration data. Pass a hundred or so typical samples as "
+            "calibration=... or --calibration DATA, or choose bf16."
+        )
 
 
 def without_nan(samples: Iterable[Sample]) -> Iterator[Sample]:

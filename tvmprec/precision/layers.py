@@ -2,17 +2,20 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from ..passes import kinds
 from ..passes.graph import Expr, Graph, Var, dtype_of, is_constant, shape_of
+from ..passes.origins import Origins
 
 # They do not magnify the rounding of their operands.
 _GENTLE = kinds.POOLS | kinds.SELECTIONS | {
     *("abs", "add", "gelu", "greater", "less", "maximum", "minimum", "multiply", "negative"),
     *("pad", "relu", "sigmoid", "subtract", "tanh", "where"),
 }  # fmt: skip
+_KEEP_ANGLES = (kinds.SELECTIONS - kinds.MAX_POOLS) | {"add", "cos", "divide", "multiply", "sin"}
 
 
 class Role(Enum):
@@ -74,15 +77,39 @@ class Layers(dict[str, Layer]):
         axes = {rank - 1 if graph.op(user) == "matmul" else 1 for user in products}
         return axes.pop() if len(axes) == 1 else None
 
-    def can_equalize(self, tensor: Expr) -> bool:
-        """Whether its writer can scale the channels, and all its readers undo that, at no cost."""
-        graph, producer = self.graph, self.producer(tensor)
+    def can_equalize(self, tensor: Expr, in_float: Container[str] = ()) -> bool:
+        """Whether its writer can scale the channels, and all its readers undo that, at no cost.
+
+        A selection cannot, unless it is among the layers known to stay `in_float`.
+        """
+        graph, neighbours = self.graph, [self.producer(tensor), *self.readers.get(tensor, [])]
         return (
             self.channel_axis(tensor) is not None
-            and (producer is None or self[producer].role is not Role.SELECTION)
             and all(graph.op(var) != "reshape" for var in (tensor, *graph.users[tensor]))
-            and all(self[name].role is not Role.SELECTION for name in self.readers[tensor])
+            and all(n in in_float or self[n].role is not Role.SELECTION for n in neighbours if n)
         )
+
+    def pins(self, pinned: Mapping[str, str]) -> dict[str, str]:
+        """From nodes to layers: an override on a node that stayed fused holds for its layer."""
+        graph, origins, pins = self.graph, Origins.of(self.graph), {}
+        views = {var.name for var in graph.values if graph.op(var) == "reshape"}
+        for variable, layer in graph.layers.items():
+            node = origins.of_variable(variable).name
+            if node in pinned and variable not in views:
+                pins[layer] = pinned[node]
+        return pins | {name: pinned[name] for name in self if name in pinned}
+
+    def makes_angles(self, layer: Layer) -> bool:
+        """Whether a sine reads its result. Rounding a large position would turn it to noise."""
+        graph, waiting, seen = self.graph, list(layer.members), set(layer.members)
+        while waiting:
+            var = waiting.pop()
+            if graph.op(var) in ("sin", "cos"):
+                return True
+            users = [x for x in graph.users[var] if graph.op(x) in _KEEP_ANGLES and x not in seen]
+            seen.update(users)
+            waiting += users
+        return False
 
     def has_token_rows(self, layer: Layer) -> bool:
         return self.graph.op(layer.product) == "matmul" and len(shape_of(layer.product)) > 2

@@ -30,5 +30,8 @@ class Quantization:
                 raise Error(
                     f"{name}={getattr(self, name)!r} is unknown. Choose from {quoted(choices)}."
                 )
+        for name in ("full", "bias_correction", "equalization", "row_scales"):
+            if not isinstance(getattr(self, name), bool):
+                raise Error(f"{name}={getattr(self, name)!r} must be True or False.")
         if not isinstance(self.percentile, int | float) or not 50 < self.percentile <= 100:
             raise Error(f"The percentile is {self.percentile!r}. Choose one above 50, up to 100.")

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -70,13 +70,7 @@ class Plan:
         """With a line for each layer and tensor, so that it is easy to edit and to compare."""
 
         def block(entries: Mapping[str, Any]) -> str:
-            stated = (
-                {k: v for k, v in asdict(e).items() if v not in (None, False)}
-                for e in entries.values()
-            )
-            rows = [
-                f"\n    {_json(name)}: {_json(e)}" for name, e in zip(entries, stated, strict=True)
-            ]
+            rows = [f"\n    {_json(name)}: {_json(_stated(e))}" for name, e in entries.items()]
             return "{" + ",".join(rows) + "\n  }"
 
         head = {"format_version": FORMAT_VERSION, "model": self.model, "precision": self.precision}
@@ -106,6 +100,13 @@ class Plan:
             ) from None
         except Error as error:
             raise Error(f"{subject} cannot be used. {error}") from None
+
+
+def _stated(entry: Any) -> Any:
+    """An entry that was edited in Python may be in its JSON form already."""
+    if not isinstance(entry, LayerPlan | TensorPlan):
+        return entry
+    return {name: value for name, value in vars(entry).items() if value not in (None, False)}
 
 
 def _json(value: object) -> str:

@@ -29,7 +29,7 @@ class Planner:
         statistics: Mapping[str, TensorStatistics] | None = None,
         options: Quantization | None = None,
     ) -> None:
-        self._layers, self._pinned = layers, pinned
+        self._layers, self._pinned = layers, layers.pins(pinned)
         self._statistics, self._options = statistics or {}, options or Quantization()
         self._tensors = plan_tensors(layers, self._statistics, self._options)
 
@@ -47,8 +47,9 @@ class Planner:
         layer, wanted = self._layers[name], self._pinned.get(name, precision)
         by_row = self._options.row_scales and self._layers.has_token_rows(layer)
         if layer.role is Role.TABLE and wanted == "int8":
-            smaller = "bf16" if self._obstacle(layer, "fp16") else "fp16"
-            return LayerPlan(smaller, "a table that is only looked up keeps 16 bits", by_row)
+            for smaller in ("fp16", "bf16"):
+                if not self._obstacle(layer, smaller):
+                    return LayerPlan(smaller, "a table that is only looked up keeps 16 bits")
         reason = self._obstacle(layer, wanted)
         if reason and name in self._pinned and layer.operands:
             raise Error(
@@ -85,7 +86,8 @@ class Planner:
     def _caution(self, layer: Layer) -> str | None:
         """Why the layer is left alone unless an override says otherwise."""
         if layer.role is not Role.SENSITIVE:
-            return None
+            is_angle = self._layers.makes_angles(layer)
+            return "its result is an angle, which rounding would spoil" if is_angle else None
         if any(
             self._layers.graph.op(var) in {*kinds.CONVOLUTIONS, "matmul"} for var in layer.members
         ):
@@ -126,23 +128,25 @@ class Planner:
 def replay(layers: Layers, saved: Plan, pinned: Mapping[str, str]) -> Plan:
     """A saved plan, which may have been edited, checked against the layers as they are now."""
     nodes = Origins.of(layers.graph).nodes
-    for name in saved.layers:
+    for name in (*saved.layers, *saved.splits):
         if name not in nodes:
             raise Error(
                 f"The plan names {name!r}, which is no node. The "
                 f"nearest are {nearest(name, nodes)}."
             )
     wanted = {name: entry.precision for name, entry in saved.layers.items()}
-    planner, decided = Planner(layers, wanted | dict(pinned)), {}
+    pinned = layers.pins(pinned)
+    planner, decided = Planner(layers, wanted | pinned), {}
     for name in layers:
         decided[name] = checked = planner.decide(
             name, saved.precision if name in wanted else "fp32"
         )
         if name in wanted and name not in pinned and checked.precision == wanted[name]:
             entry = saved.layers[name]
-            reason = (
-                None if entry.precision == saved.precision else entry.reason or "the plan says so"
-            )
+            reason = entry.reason
+            if saved.precision != "auto":
+                is_as_asked = entry.precision == saved.precision
+                reason = None if is_as_asked else reason or "the plan says so"
             decided[name] = replace(
                 entry, reason=reason, row_scales=entry.row_scales and checked.row_scales
             )

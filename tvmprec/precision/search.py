@@ -65,6 +65,8 @@ class _Judge:
         self._bound, self._samples = bound, held_out
         self._references = [] if bound.metric else [exact.run(sample) for sample in held_out]
         self._score = self._scored(exact) if bound.metric else 0.0
+        if not math.isfinite(self._score):
+            raise Error(f"The metric is {self._score} in fp32. It must return a finite number.")
 
     def __call__(self, model: Any) -> tuple[bool, str]:
         """Whether the model meets the bound, and what was measured."""
@@ -83,11 +85,12 @@ class _Judge:
 
     def _scored(self, model: Any) -> float:
         score = self._bound.metric(model) if self._bound.metric else None
-        if not hasattr(score, "__float__"):
+        try:
+            return float(score)  # type: ignore[arg-type]
+        except (TypeError, ValueError):
             raise Error(
                 f"The metric returned {score!r}. It must return a number; higher is better."
-            )
-        return float(score)  # type: ignore[arg-type]
+            ) from None
 
 
 def search(
@@ -107,11 +110,8 @@ def search(
             "precision='auto' holds samples out of calibration. Give at least two, and better 100."
         )
     planner = Planner(model.layers, model.pinned, statistics.tensors, options)
-    free = [
-        n
-        for n, layer in model.layers.items()
-        if layer.role is Role.WEIGHTED and n not in model.pinned
-    ]
+    pins = model.layers.pins(model.pinned)
+    free = [n for n, layer in model.layers.items() if layer.role is Role.WEIGHTED and n not in pins]
     entries = {
         (name, p): planner.decide(name, p)
         for name in free
@@ -141,6 +141,11 @@ def search(
         rung, stride = min(rung + stride, len(ladder) - 1), 2 * stride
     if not meets and set(model.pinned.values()) - {"fp32"}:
         raise Error(f"The overrides alone break the bound: {measured}. Loosen it, or drop them.")
+    if not variants:
+        summary = (
+            f"There is nothing to choose: no free layer is faster below fp32 on {target.name}."
+        )
+        return Outcome(plan, statistics, summary)
     return Outcome(plan, statistics, _summary(ladder[rung], free, measured))
 
 
@@ -148,9 +153,8 @@ def _holding_out(
     samples: Iterable[Sample], ranking: list[Sample], held_out: list[Sample] | None
 ) -> Iterator[Sample]:
     for number, sample in enumerate(samples):
-        copy = {
-            name: array.copy() for name, array in sample.items()
-        }  # A loader may reuse its arrays.
+        # A loader may reuse its arrays.
+        copy = {name: array.copy() for name, array in sample.items()}
         if (
             held_out is not None
             and number % _HELD_OUT_EVERY == 1
@@ -232,6 +236,6 @@ def _plan(
 
 def _summary(mix: Mapping[str, str], free: Sequence[str], measured: str) -> str:
     if not mix:
-        return "Only fp32 will do: no layer could be lowered within the bound."
+        return "Only fp32 will do: no free layer could be lowered within the bound."
     counts = [f"{list(mix.values()).count(p)} in {p}" for p in _LOWERED if p in mix.values()]
     return f"Of {len(free)} layers with weights, auto put {' and '.join(counts)}; {measured}."

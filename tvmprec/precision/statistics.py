@@ -74,9 +74,11 @@ class Statistics:
 
     def merge(self, other: "Statistics") -> "Statistics":
         """What calibrating on the samples of both would have given."""
+        if not isinstance(other, Statistics):
+            raise Error(f"{other!r} cannot be merged. Read a file with Statistics.load first.")
         if self.model != other.model or set(self.tensors) != set(other.tensors):
             raise Error(
-                "These statistics are of different models or overrides, and cannot be merged."
+                "These statistics cannot be merged. Calibrate one model, with the same overrides."
             )
         merged = {name: TensorStatistics() for name in self.tensors}
         for name, total in merged.items():

@@ -89,7 +89,8 @@ def _operand(
     counts = np.diff(np.rint([0, *below, seen.counts.sum()])).astype(int).tolist()
     is_static = entry.precision == "int8" and not entry.row_scales and name in plan.tensors
     covered = plan.tensors[name].range if is_static else None
-    return {"name": name, "low": seen.low, "high": seen.high, "counts": counts, "range": covered}
+    histogram = {"name": name, "low": seen.low, "high": seen.high, "counts": counts}
+    return histogram | {"range": covered, "row_scales": entry.scales_rows}
 
 
 def _strict(value: Any) -> Any:

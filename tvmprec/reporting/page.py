@@ -48,15 +48,17 @@ def _summary(report: dict[str, Any]) -> str:
     }
     cards = "".join(f"<div><dt>{key}<dd>{escape(value)}</div>" for key, value in facts.items())
     outputs = "".join(
-        f"<tr><td>{escape(x['name'])}<td>{shape_text(x['shape'])}"
+        f"<tr><td class=name>{escape(x['name'])}<td>{shape_text(x['shape'])}"
         f"<td class=number>{_error(x['error'])}"
         for x in report["outputs"]
     )
-    places = {layer["name"]: at for at, layer in enumerate(report["layers"])}
+    rows = {layer["name"]: (at, layer["share"]) for at, layer in enumerate(report["layers"])}
     links = ", ".join(
-        f'<a href="#layer{places.get(n, 0)}">{escape(n)}</a>' for n in report["culprits"]
+        f'<a href="#layer{rows[name][0]}">{escape(name)}</a> ({rows[name][1]:.0%})'
+        for name in report["culprits"]
+        if name in rows
     )
-    measured = f"Errors are pooled over {report['samples']} samples."
+    measured = f"Errors are pooled over {report['samples']} sample{'s' * (report['samples'] > 1)}."
     if report["simulated"]:
         measured += " They were measured on this CPU's build of the same plan."
     notes = [measured if report["samples"] else "Give samples to measure errors."]
@@ -71,12 +73,13 @@ def _summary(report: dict[str, Any]) -> str:
 def _row(at: int, layer: dict[str, Any], slowest: float, worst: float, culprits: list[str]) -> str:
     operators = escape(" + ".join([layer["op"], *layer["fused"]]))
     reason = f"<small>{escape(layer['reason'])}</small>" if layer["reason"] else ""
-    share = "" if layer["share"] is None else f"{layer['share']:.1%}"
+    precision = escape(layer["precision"])
+    share = f"{layer['share']:.1%}" if layer["share"] else ""
     return (
         f'<tr id="layer{at}" class="{"culprit" if layer["name"] in culprits else ""}">'
         f"<td class=name>{escape(layer['name'])}<small>{operators}</small>"
         f"<small>{escape(layer['kernel'])}</small>"
-        f'<td><span class="tag {layer["precision"]}">{layer["precision"]}</span>{reason}'
+        f'<td><span class="tag {precision}">{precision}</span>{reason}'
         f"<td class=number>{_milliseconds(layer['seconds'])}{_bar(layer['seconds'], slowest)}"
         f"<td class=number>{_error(layer['error'])}"
         f"<td class=number>{share}{_bar(layer['share'], worst)}"
@@ -91,7 +94,9 @@ def _milliseconds(seconds: float | None) -> str:
 def _error(error: float | None) -> str:
     if not error:
         return "" if error is None else "0"
-    return f"{error:.2g}<small>{decibels(error):.1f} dB</small>"
+    if not math.isfinite(error):
+        return "not finite"
+    return f"{error:#.2g}<small>{decibels(error):.1f} dB</small>"
 
 
 def _bar(value: float | None, most: float) -> str:
@@ -109,6 +114,8 @@ def _histogram(operand: dict[str, Any]) -> str:
         )
         band = f'<rect x="{left:.1f}" width="{right - left:.1f}" height="{_HEIGHT}"/>'
         caption += "; int8 {:.3g} to {:.3g}".format(*operand["range"])
+    elif operand["row_scales"]:
+        caption += "; a scale per row"
     return (
         f'<svg width="{_WIDTH}" height="{_HEIGHT}" role="img">'
         f"<title>{escape(operand['name'])}</title>"
