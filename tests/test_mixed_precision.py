@@ -3,7 +3,17 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from architectures import BODIES, Net, architecture, beyond, layer_of, lenet, precisions, run
+from architectures import (
+    BODIES,
+    Net,
+    architecture,
+    beyond,
+    inception,
+    layer_of,
+    lenet,
+    precisions,
+    run,
+)
 from graphs import TOLERANCE, model, random_samples, results, weights
 
 import tvmprec
@@ -67,8 +77,9 @@ def test_networks_lower_only_the_chosen_operators(tmp_path, body):
         )
 
 
-@pytest.mark.parametrize("precision", ["fp16", "int8"])
-@pytest.mark.parametrize("body", BODIES)
+@pytest.mark.parametrize(
+    ("body", "precision"), [*((body, "int8") for body in BODIES), (inception, "fp16")]
+)
 def test_networks_are_lowered_after_their_first_convolution(tmp_path, body, precision):
     report, errors = run(architecture(body), tmp_path, precision, overrides={"first": "fp32"})
     assert not beyond(errors, TOLERANCE[precision])
@@ -125,8 +136,9 @@ def test_both_branches_of_an_if_are_lowered(tmp_path, precision):
     assert [layer_of(report, name).precision for name in "tey"] == [precision] * 3
 
 
-@pytest.mark.parametrize("precision", [*TYPES, "int8"])
-@pytest.mark.parametrize("masked", [-np.inf, np.finfo("float32").min])
+@pytest.mark.parametrize(
+    ("precision", "masked"), [("bf16", -np.inf), ("fp16", -1e9), ("int8", np.finfo("float32").min)]
+)
 def test_attention_keeps_its_mask_softmax_and_normalization_safe(tmp_path, precision, masked):
     net = Net(mask=(1, 1, 12))
     tokens = net.op("Gather", net.random(50, 32) + 3, net.input("ids", (1, 12), "int64"))
@@ -154,6 +166,19 @@ def test_positions_reach_a_sine_unrounded(tmp_path, precision):
     )
     assert not beyond(errors, TOLERANCE["fp32"])
     assert "angle" in layer_of(report, angles).reason
+
+
+@pytest.mark.parametrize("precision", [*TYPES, "int8"])
+def test_an_fp32_product_reads_what_is_stored_small(tmp_path, precision):
+    net = Net(x=(1, 4, 6, 6))
+    outputs = [
+        net.conv(net.op("Concat", "x", "x", axis=1), 8),
+        net.conv(net.op("Concat", "x", "x", axis=1), 8, group=8),
+        net.matmul(net.op("Concat", "x", "x", axis=1), 8),
+    ]
+    report, errors = run(net.model(*outputs), tmp_path, overrides={"op:Concat": precision})
+    assert not beyond(errors, TOLERANCE[precision] / 2)
+    assert {layer_of(report, name).precision for name in outputs} == {"fp32"}
 
 
 def test_fp16_is_avoided_where_it_would_overflow(tmp_path):

@@ -63,7 +63,9 @@ class _Grouper:
         """Conversions that the precision passes put ahead of a kernel's operands."""
         graph = self.graph
         if kinds.is_widening(graph, var):
-            return True
+            # The operand's stored type picks the instruction, so it must be the weights' too.
+            is_operand = kinds.has_weights(graph, anchor) and var in graph.operands(anchor)
+            return not is_operand or kinds.is_widening(graph, graph.operands(anchor)[1])
         same_layer = graph.layer(var) is not None and graph.layer(var) == graph.layer(anchor)
         is_scaling = graph.op(var) == "multiply" and is_constant(graph.operands(var)[1])
         return same_layer and is_scaling and user != anchor and dtype_of(var) == "float32"
