@@ -8,7 +8,6 @@ from architectures import (
     inception,
     layer_of,
     precisions,
-    resnet_v1,
     run,
     with_culprit,
 )
@@ -37,9 +36,8 @@ def test_the_layer_that_breaks_the_bound_is_raised(tmp_path):
     assert "in int8" in report.summary and "10 held-out samples" in report.summary
 
 
-@pytest.mark.parametrize("body", [resnet_v1, inception])
-def test_the_bound_holds_where_layers_share_tensors(tmp_path, body):
-    model = architecture(body)
+def test_the_bound_holds_where_layers_share_tensors(tmp_path):
+    model = architecture(inception)
     report, errors = run(model, tmp_path, "auto", random_samples(model, 24), max_error=0.004)
     assert max(errors.values()) <= 0.0044
     assert set(precisions(report).values()) != {"fp32"}

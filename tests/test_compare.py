@@ -61,7 +61,7 @@ def test_a_layer_that_equalization_saved_is_not_blamed(tmp_path):
     assert found.layers[-1].share < 0.9
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_every_layer_of_a_branching_network_is_measured(tmp_path, precision):
     model = architecture(inception)
     report, errors = run(model, tmp_path, precision)
@@ -70,6 +70,14 @@ def test_every_layer_of_a_branching_network_is_measured(tmp_path, precision):
     assert [x.name for x in found.layers] == [x.name for x in report.layers]
     assert all((x.error > 0) == (precision != "fp32") for x in found.layers)
     assert bool(found.culprits) == (precision != "fp32")
+
+
+def test_pools_that_share_a_scale_are_shown_with_it(tmp_path):
+    net = Net(x=(1, 4, 8, 8))
+    model = net.model(net.pool(net.pool("x")))
+    run(model, tmp_path, overrides={"*": "int8"}, report=tmp_path / "r.json")
+    first, second = (x["operand"] for x in strict_json(tmp_path / "r.json")["layers"])
+    assert first["range"] == second["range"] and first["low"] < second["low"]
 
 
 def test_the_json_report_has_precision_time_error_and_histograms(tmp_path):

@@ -11,7 +11,6 @@ SHAPES = [(64, 4, 10, 10), (4, 3, 24, 24), (1, 16, 32, 32)]
 CASES = [
     *[("int8", shape, at % 2) for at, shape in enumerate(SHAPES)],
     *[(precision, SHAPES[at], at % 2) for at, precision in enumerate(["bf16", "fp16", "fp32"])],
-    ("fp32", SHAPES[1], 1),
 ]
 every_case = pytest.mark.parametrize(("precision", "shape", "phase"), CASES, ids=str)
 

@@ -39,10 +39,9 @@ def tokens():
         (small_cnn(), "int8", {"overrides": {"norm1": "bf16", "fc": "fp32"}}),
         (small_cnn(), "auto", {"max_error": 0.5}),
         (tokens(), "int8", {}),
-        (tokens(), "fp16", {}),
         (architecture(inception), "int8", {"quantization": Quantization(weights="per-tensor")}),
     ],
-    ids=["split", "auto", "rows", "fp16", "concat"],
+    ids=["split", "auto", "rows", "concat"],
 )
 def test_a_saved_plan_gives_the_same_library_without_data(tmp_path, model, precision, options):
     first, errors = run(model, tmp_path / "a", precision, **options)

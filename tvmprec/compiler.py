@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from .comparison import measure
 from .data import Data, Sample, samples, started
@@ -180,7 +181,7 @@ def _saved_plan(
 def _output_names(outputs: Sequence[str] | None) -> list[str] | None:
     if outputs is None:
         return None
-    names = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+    names: list[Any] = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
     if not names or not all(isinstance(x, str) for x in names) or len(set(names)) < len(names):
         raise Error(f"`outputs` is {outputs!r}. Give a list of distinct tensor names.")
     return names

@@ -14,8 +14,9 @@ from tvm.relax import op
 
 from ..errors import Error, nearest
 from ..precision.layers import Layer, Layers, Role
-from ..precision.plan import STORAGE, LayerPlan, Plan, Range
+from ..precision.plan import STORAGE, LayerPlan, Plan
 from ..precision.ranges import scale_and_zero_point
+from ..precision.shared_ranges import SharedRanges
 from .graph import (
     Expr,
     Graph,
@@ -83,13 +84,7 @@ class _Lowerer(Rewriter):
         self._narrowed: dict[tuple[Expr, str], Expr] = {}
         self._by_row: dict[Expr, list[Expr]] = {}
         self._corrections: dict[Var, np.ndarray] = {}  # for the bias that follows a product
-        # Tensors that must share a scale share one of these sets.
-        self._tied: dict[Expr, set[Expr]] = {}
-        for layer in self._layers.values():
-            if layer.role is Role.SELECTION and self._entry(layer.name).precision == "int8":
-                tensors = [*layer.operands, *layer.weights, *layer.members]
-                merged = set(tensors).union(*(self._tied.get(tensor, ()) for tensor in tensors))
-                self._tied.update(dict.fromkeys(merged, merged))
+        self._ranges = SharedRanges(self._layers, plan)
 
     def _entry(self, layer: str | None) -> LayerPlan:
         return self._plan.layers.get(layer or "", LayerPlan("fp32"))
@@ -234,19 +229,5 @@ class _Lowerer(Rewriter):
         return op.astype(self._narrow(old, precision), "float32")
 
     def _scale(self, old: Expr) -> tuple[Expr, Expr]:
-        scale, zero_point = scale_and_zero_point(*self._range(self.graph.viewed(old)))
+        scale, zero_point = scale_and_zero_point(*self._ranges.of(self.graph.viewed(old)))
         return constant(scale, "float32"), constant(zero_point, "uint8")
-
-    def _range(self, tensor: Expr) -> Range:
-        ends: list[float] = []
-        for tied in self._tied.get(tensor, [tensor]):
-            if is_constant(tied):
-                ends += [float(array_of(tied).min()), float(array_of(tied).max())]
-            elif tied.name in self._plan.tensors:
-                ends += self._plan.tensors[tied.name].range
-            elif tied == tensor and tied in self._layers.readers:
-                raise Error(
-                    f"There is no int8 range for {tensor.name!r}. Compile from calibration data, "
-                    "with overrides for the layers that you want changed."
-                )
-        return min(ends), max(ends)

@@ -14,6 +14,7 @@ from ..files import PathLike, check_writable, replacing
 from ..precision.layers import Layers
 from ..precision.plan import Plan
 from ..precision.ranges import cumulative
+from ..precision.shared_ranges import SharedRanges
 from ..precision.statistics import TensorStatistics
 from ..runtime.info import read_info
 from ..target import find_target, runs_on_host
@@ -48,6 +49,7 @@ def write_report(
     timing = bench(library) if runs_on_host(find_target(info.target)) else None
     seconds = {layer.name: taken for layer, taken in timing.layers} if timing else {}
     errors = {row.name: row for row in comparison.layers} if comparison else {}
+    ranges = SharedRanges(layers, plan)
     document = {
         "format_version": FORMAT_VERSION,
         "library": name or Path(library).name,
@@ -66,7 +68,7 @@ def write_report(
             asdict(layer)
             | {"seconds": seconds.get(layer.name)}
             | {key: getattr(errors.get(layer.name), key, None) for key in ("error", "share")}
-            | {"operand": _operand(layer.name, plan, layers, statistics)}
+            | {"operand": _operand(layer.name, plan, layers, ranges, statistics)}
             for layer in info.layers
         ],
     }
@@ -78,7 +80,11 @@ def write_report(
 
 
 def _operand(
-    layer: str, plan: Plan, layers: Layers, statistics: Mapping[str, TensorStatistics]
+    layer: str,
+    plan: Plan,
+    layers: Layers,
+    ranges: SharedRanges,
+    statistics: Mapping[str, TensorStatistics],
 ) -> dict[str, Any] | None:
     """The histogram of the layer's first operand, and the range that int8 covers."""
     name = next((tensor.name for tensor in layers[layer].operands), "")
@@ -88,7 +94,7 @@ def _operand(
     below = cumulative(seen, np.linspace(seen.low, seen.high, _BARS + 1)[1:-1])
     counts = np.diff(np.rint([0, *below, seen.counts.sum()])).astype(int).tolist()
     is_static = entry.precision == "int8" and not entry.row_scales and name in plan.tensors
-    covered = plan.tensors[name].range if is_static else None
+    covered = ranges.of(layers[layer].operands[0]) if is_static else None
     histogram = {"name": name, "low": seen.low, "high": seen.high, "counts": counts}
     return histogram | {"range": covered, "row_scales": entry.scales_rows}
 

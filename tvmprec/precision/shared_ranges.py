@@ -1,0 +1,34 @@
+"""The range that each tensor is stored with. A selection in int8 ties several to one scale."""
+
+from ..errors import Error
+from ..passes.graph import Expr, array_of, is_constant
+from .layers import Layers, Role
+from .plan import Plan, Range
+
+
+class SharedRanges:
+    def __init__(self, layers: Layers, plan: Plan) -> None:
+        self._tensors = plan.tensors
+        self._tied: dict[Expr, set[Expr]] = {}
+        self._selected: set[Expr] = set()  # Their operands' ranges cover them.
+        for name, entry in plan.layers.items():
+            if name in layers and layers[name].role is Role.SELECTION and entry.precision == "int8":
+                layer = layers[name]
+                tensors = [*layer.operands, *layer.weights, *layer.members]
+                merged = set(tensors).union(*(self._tied.get(tensor, ()) for tensor in tensors))
+                self._tied.update(dict.fromkeys(merged, merged))
+                self._selected.update(layer.members)
+
+    def of(self, tensor: Expr) -> Range:
+        ends: list[float] = []
+        for tied in self._tied.get(tensor, [tensor]):
+            if is_constant(tied):
+                ends += [float(array_of(tied).min()), float(array_of(tied).max())]
+            elif tied.name in self._tensors:
+                ends += self._tensors[tied.name].range
+            elif tied not in self._selected:
+                raise Error(
+                    f"There is no int8 range for {tied.name!r}. Compile from calibration data, "
+                    "with overrides for the layers that you want changed."
+                )
+        return min(ends), max(ends)
