@@ -174,7 +174,8 @@ class Builder:
 
     def let(self, value: Index) -> Expr:
         value = index(value)
-        if isinstance(value, tirx.IntImm | ir.Var):
+        # TVM crashes when it analyses a bound vector comparison.
+        if isinstance(value, tirx.IntImm | ir.Var) or element_type(value) == "bool":
             return value
         var = tirx.Var("v", value.ty)
         self.emit(tirx.Bind(var, value))

@@ -29,7 +29,9 @@ class Target:
         return {
             "mtriple": f"{self.machine}-linux-gnu",
             "mcpu": self.llvm_cpu,
-            "mattr": [f"+{name}" for name in (*self.llvm_extensions, *_TUNING.get(self.machine, ()))],
+            "mattr": [
+                f"+{name}" for name in (*self.llvm_extensions, *_TUNING.get(self.machine, ()))
+            ],
         }
 
 
