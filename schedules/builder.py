@@ -112,9 +112,13 @@ class Memory:
     """A flat buffer that promises no alignment."""
 
     buffer: ir.Var
+    start: Index = 0
+
+    def after(self, count: Index) -> "Memory":
+        return Memory(self.buffer, self.start + count)
 
     def load(self, at: Index, lanes: int = 1) -> Expr:
-        return tirx.BufferLoad(self.buffer, [_span(at, lanes)])
+        return tirx.BufferLoad(self.buffer, [_span(self.start + at, lanes)])
 
     def address(self, at: Index) -> Expr:
         """As an integer, since TIR cannot select between pointers."""
@@ -147,6 +151,7 @@ class Builder:
         return self.view(self.pointer(stored_as(dtype)), dtype)
 
     def view(self, address: Expr, dtype: str) -> Memory:
+        """TVM tells LLVM that views never overlap. For memory that the stage writes, use `after`."""
         if not isinstance(address.ty, ir.PointerType):
             address = tirx.reinterpret(pointer_type(stored_as(dtype)), address)
         buffer = tirx.decl_buffer((index(_UNBOUNDED),), stored_as(dtype), layout=None)
@@ -170,7 +175,9 @@ class Builder:
         self.emit(tirx.BufferStore(register.buffer, value, [index(0)]))
 
     def store(self, memory: Memory, at: Index, value: Expr) -> None:
-        self.emit(tirx.BufferStore(memory.buffer, value, [_span(at, lanes_of(value))]))
+        self.emit(
+            tirx.BufferStore(memory.buffer, value, [_span(memory.start + at, lanes_of(value))])
+        )
 
     def let(self, value: Index) -> Expr:
         value = index(value)

@@ -88,6 +88,7 @@ _DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "negative": lambda _, x: x * like(x, -1),
     "quantize": _quantize,
     "relu": lambda _, x: tirx.Max(like(x, 0), x),
+    "round": lambda _, x: tirx.nearbyint(x),
     "sigmoid": transcendental.sigmoid,
     "softplus": transcendental.softplus,
     "sqrt": lambda _, x: tirx.sqrt(x),

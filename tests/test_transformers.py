@@ -102,6 +102,14 @@ def test_inner_tensors_with_a_second_reader_stay_whole(tmp_path):
     check(block("pieces", outputs, "y = Gather<axis=1>(out, token)"), tmp_path, "fp32", samples())
 
 
+@pytest.mark.parametrize(("tokens", "depth"), [(197, 64), (128, 32), (1, 8), (77, 5)])
+def test_attention_at_full_size(tmp_path, tokens, depth):
+    """LLVM keeps the loops of a large kernel, and so reorders other things than in a small one."""
+    text = f"""g (float[3,{tokens},{depth}] q, float[1,{tokens + 7},{depth}] k) => (float[] y) {{
+        t = Transpose<perm=[0,2,1]>(k) s = MatMul(q, t) p = Softmax(s) y = MatMul(p, k) }}"""
+    assert "attention" in check(graphs.model(text), tmp_path).layers[0].kernel
+
+
 def test_near_misses_are_not_taken_for_gelu(tmp_path):
     text = """g (float[4,16] x, float[4,16] z) => (float[] a, float[] b, float[] c) {
         s = Div(x, root2) e = Erf(s) t = Add(e, one) m = Mul(z, t) a = Mul(m, half)

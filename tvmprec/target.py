@@ -22,7 +22,7 @@ class Target:
 
     @property
     def limits_pairs(self) -> bool:
-        return self.unit.dots["uint8"].adds_pairs_in_int16
+        return self.unit.dots["uint8"].int16_steps > 0
 
     @property
     def llvm(self) -> dict[str, object]:

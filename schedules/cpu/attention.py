@@ -128,10 +128,7 @@ class _Template:
 
         def lines(memory: Memory, start: Index, pitch: int) -> list[Memory]:
             start = builder.let(start)
-            return [
-                builder.view(memory.address(start + at * pitch), "float32")
-                for at in range(strip.rows)
-            ]
+            return [memory.after(start + at * pitch) for at in range(strip.rows)]
 
         def lines_of(memory: Memory, where: Strided) -> list[Memory]:
             return lines(memory, where.start(head) + first * where.strides[-2], where.strides[-2])
@@ -141,7 +138,7 @@ class _Template:
             lines_of(self.queries, spec.queries), self.packed_keys, spec.depth, self.pitch, scores
         )
         with builder.loop(0, strip.rows) as at:
-            line = builder.view(self.scores.address(at * self.pitch), "float32")
+            line = self.scores.after(at * self.pitch)
             self.weighting.write(
                 strip.row + at, lambda _, column, x: builder.store(line, column, x), line
             )

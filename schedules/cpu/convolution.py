@@ -1,17 +1,25 @@
 """Channels-last convolution as an implicit matrix product. No window makes it a plain one."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from tvm import tirx
 
 from ..builder import Builder, Expr, Memory, index, ravel, unravel, within
+from ..elementwise import widen
 from ..epilogue import Epilogue, EpilogueWriter
 from ..kernel import Kernel, Stage, Tensor, ceil_div, stored_as
 from ..window import Window
 from .cost import choose_knobs
-from .instructions import Dot, VectorUnit
+from .instructions import (
+    INT16_LIMIT,
+    MOST_INT16_STEPS,
+    Dot,
+    VectorUnit,
+    int16_reach,
+    with_int16_steps,
+)
 from .tiling import Accumulators, Knobs, Product, Tile, TileGrid, Weights
 
 
@@ -63,6 +71,18 @@ def pack_weights(weights: np.ndarray, spec: Convolution, unit: VectorUnit) -> np
     return np.ascontiguousarray(blocks.transpose(0, 1, 3, 4, 2, 5))
 
 
+def without_saturation(weights: np.ndarray, spec: Convolution) -> Convolution:
+    """With as many steps in int16 as these weights allow."""
+    if not spec.dot.int16_steps:
+        return spec
+    runs = weights.reshape(-1, spec.run_length)
+    runs = np.pad(runs, [(0, 0), (0, -spec.run_length % 4)]).reshape(len(runs), -1, 4)
+    for steps in (MOST_INT16_STEPS, 1):
+        if int16_reach(runs, steps).max() <= INT16_LIMIT:
+            return replace(spec, dot=with_int16_steps(spec.dot, steps))
+    raise ValueError("its int8 weights could saturate this target's instruction")
+
+
 def padding_row(spec: Convolution, zero_point: int) -> np.ndarray:
     """What a tap that falls outside the source reads."""
     dtype = stored_as(spec.source.dtype)
@@ -79,8 +99,13 @@ def product_and_knobs(spec: Convolution, unit: VectorUnit) -> tuple[Product, Kno
         scattered_rows=not spec.is_pointwise,
     )
     pixels_per_row = math.prod(map(min, spec.window.size, spec.window.strides))
-    row_bytes = Tensor((pixels_per_row, spec.source.shape[-1]), spec.source.dtype).nbytes
+    row_bytes = Tensor((pixels_per_row, spec.source.shape[-1]), spec.dot.activation).nbytes
     return product, choose_knobs(product, spec.dot, unit, row_bytes)
+
+
+def widens_its_rows(spec: Convolution, unit: VectorUnit) -> bool:
+    """Whether it takes a 16-bit source as it is. That pays where rows meet all weights in turn."""
+    return spec.is_pointwise and spec.groups == 1 and product_and_knobs(spec, unit)[1].chunk == 1
 
 
 def convolution(spec: Convolution, unit: VectorUnit) -> Kernel:
@@ -99,6 +124,9 @@ class _Template:
         self.weights = self.builder.argument(self.dot.weight)
         self.padding = self.builder.argument(spec.source.dtype)
         self.writer = EpilogueWriter(self.builder, spec.epilogue)
+        if spec.source.dtype != self.dot.activation:
+            self.widened = self.builder.local(knobs.rows * spec.channels)
+            self.widened_row = self.builder.register(index(-1))
         self.runs = spec.window.taps // spec.taps_per_run
         self.steps = ceil_div(spec.run_length, self.dot.depth)
         self.step_size = unit.lanes * self.dot.depth
@@ -122,7 +150,8 @@ class _Template:
             start = builder.let(block + run * (self.steps * self.step_size))
             weights = Weights(self.weights, start, self.step_size, self.vector_size)
             prefetch = self._prefetch(block, tile, run) if self.knobs.prefetch else None
-            rows = self._rows(origins, run)
+            is_wide = self.spec.source.dtype == self.dot.activation
+            rows = self._rows(origins, run) if is_wide else self._widened_rows(tile)
             sums.add(rows, weights, self.spec.run_length, self.knobs.unroll, prefetch)
         for offset, row in enumerate(sums.rows()):
             self.writer.write(
@@ -156,6 +185,16 @@ class _Template:
                 address = tirx.Select(tirx.all(*inside), address, self.padding.address(0))
             rows.append(builder.view(address, self.dot.activation))
         return rows
+
+    def _widened_rows(self, tile: Tile) -> list[Memory]:
+        builder, channels = self.builder, self.spec.channels
+        with builder.when(tirx.NE(self.widened_row.load(0), tile.row)):
+            builder.assign(self.widened_row, tile.row)
+            for at, lanes in builder.pieces(tile.rows * channels, 2 * self.unit.lanes):
+                builder.store(
+                    self.widened, at, widen(self.source.load(tile.row * channels + at, lanes))
+                )
+        return [self.widened.after(at * channels) for at in range(tile.rows)]
 
     def _prefetch(self, block: Expr, tile: Tile, run: Expr) -> tuple[Expr, int]:
         """Each tile of a chunk fetches its share of the next block, which is often not in cache."""

@@ -21,7 +21,7 @@ def choose_knobs(product: Product, dot: Dot, unit: VectorUnit, row_bytes: int) -
         (rows, vectors)
         for rows in range(1, most_rows + 1)
         for vectors in range(1, min(_MOST_VECTORS, all_vectors) + 1)
-        if rows * vectors + vectors + 1 + dot.temporaries <= unit.registers
+        if rows * vectors + (vectors + 1) * dot.steps + dot.temporaries <= unit.registers
     ]
     rows, vectors = min(
         tiles, key=lambda tile: _cycles(product.rows, all_vectors, tile[0], tile[1], dot)
@@ -35,7 +35,7 @@ def choose_knobs(product: Product, dot: Dot, unit: VectorUnit, row_bytes: int) -
         chunk = 1  # The weights stay in L2, so each row tile is finished while it is in L1.
     else:
         chunk = ceil_div(count, ceil_div(count, max(budget // (row_bytes * rows), 4)))
-    unroll = max(1, CACHE_LINE // (unit.lanes * dot.depth * weight_size))
+    unroll = max(dot.steps, CACHE_LINE // (unit.lanes * dot.depth * weight_size))
     return Knobs(rows, vectors, chunk, unroll, prefetch=chunk >= max(2, vectors))
 
 

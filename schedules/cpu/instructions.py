@@ -1,13 +1,19 @@
 """The instruction table: what each vector unit offers the templates."""
 
+import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+import numpy as np
 from tvm import tirx
 
 from ..builder import Expr, cast, first_lanes, lanes_of, splat, vector_type
 from ..elementwise import widen
 from ..transcendental import Let
+
+INT16_LIMIT = 128  # 255 times as much still fits.
+MOST_INT16_STEPS = 2  # More would leave the tile too few registers.
 
 
 @dataclass(frozen=True)
@@ -20,14 +26,19 @@ class Dot:
     accumulator: str
     depth: int
     # Takes the accumulator, one lane's activations in every lane, and lanes x depth weights.
-    apply: Callable[[Expr, Expr, Expr], Expr]
+    apply: Callable[[Expr, Any, Any], Expr]
     # Registers that it needs besides its three operands.
     temporaries: int = 0
     # Cycles until the accumulator can be added to again, and between two starts.
     latency: float = 4
     interval: float = 0.5
-    # It adds adjacent products in saturating int16, so their weights must sum to at most 128.
-    adds_pairs_in_int16: bool = False
+    # It adds two products from each of so many steps in int16, and then takes lists of operands.
+    # Of the weights that meet there, neither the positive nor the negative may pass INT16_LIMIT.
+    int16_steps: int = 0
+
+    @property
+    def steps(self) -> int:
+        return self.int16_steps or 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,13 +71,22 @@ def _portable_int8(total: Expr, x: Expr, w: Expr) -> Expr:
     return total
 
 
-def _vpmaddubsw(total: Expr, x: Expr, w: Expr) -> Expr:
+def _vpmaddubsw(total: Expr, xs: list[Expr], ws: list[Expr]) -> Expr:
     lanes = lanes_of(total)
     family, suffix = ("avx2", "") if lanes == 8 else ("avx512", ".512")
     first = "pmadd.ub.sw" if lanes == 8 else "pmaddubs.w"
     second = "pmadd.wd" if lanes == 8 else "pmaddw.d"
-    pairs = _intrinsic(
-        f"int16x{2 * lanes}", f"llvm.x86.{family}.{first}{suffix}", _retyped(x, "int8", 4), w
+    pairs = functools.reduce(
+        tirx.Add,
+        (
+            _intrinsic(
+                f"int16x{2 * lanes}",
+                f"llvm.x86.{family}.{first}{suffix}",
+                _retyped(x, "int8", 4),
+                w,
+            )
+            for x, w in zip(xs, ws, strict=True)
+        ),
     )
     ones = splat(tirx.const(1, "int16"), 2 * lanes)
     return total + _intrinsic(f"int32x{lanes}", f"llvm.x86.{family}.{second}{suffix}", pairs, ones)
@@ -119,9 +139,7 @@ def _float_dots(name: str, temporaries: int = 0) -> dict[str, Dot]:
 
 _INT8 = ("uint8", "int8", "int32", 4)
 _PORTABLE_INT8 = Dot("portable int8", *_INT8, _portable_int8, 5, latency=1, interval=6)
-_VPMADDUBSW = Dot(
-    "vpmaddubsw", *_INT8, _vpmaddubsw, 2, latency=1, interval=1, adds_pairs_in_int16=True
-)
+_VPMADDUBSW = Dot("vpmaddubsw", *_INT8, _vpmaddubsw, 2, latency=1, interval=1, int16_steps=1)
 _VPDPBUSD = Dot("vpdpbusd", *_INT8, _vpdpbusd, latency=5)
 _VDPBF16PS = Dot("vdpbf16ps", "bfloat16", "bfloat16", "float32", 2, _vdpbf16ps, latency=6)
 _FMA = _float_dots("vfmadd231ps")
@@ -140,3 +158,15 @@ AVX512_BF16 = VectorUnit(
     native={"narrow_bf16": _vcvtneps2bf16},
     llvm_helpers=_BF16_HELPERS,
 )
+
+
+def with_int16_steps(dot: Dot, steps: int) -> Dot:
+    """Widening to int32 takes a multiplier's turn, so doing it less often is faster."""
+    return replace(dot, int16_steps=steps, interval=(steps + 1) / (2 * steps))
+
+
+def int16_reach(weights: np.ndarray, steps: int) -> np.ndarray:
+    """For weights as [filters, steps, 4]: each filter's largest sum of one sign in an int16."""
+    padded = np.pad(weights, [(0, 0), (0, -weights.shape[1] % steps), (0, 0)]).astype("float32")
+    parts = [padded[:, step::steps, at::2] for step in range(steps) for at in range(2)]
+    return np.max((sum(map(np.abs, parts)) + np.abs(sum(parts))) / 2, (1, 2))

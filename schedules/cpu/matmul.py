@@ -34,11 +34,11 @@ def batched_matmul(spec: BatchedMatmul, unit: VectorUnit) -> Kernel:
     for tile in grid.visit(builder):
         batch = unravel(tile.batch, batch_shape)
         first_row = tile.row + (ravel_broadcast(batch, spec.left.shape[:-2]) - tile.batch) * rows
-        addresses = [left.address((first_row + offset) * length) for offset in range(tile.rows)]
+        lines = [left.after((first_row + offset) * length) for offset in range(tile.rows)]
         start = ravel_broadcast(batch, spec.right.shape[:-2]) * (length * columns) + tile.column
         sums = Accumulators(builder, tile.rows, tile.columns, dot, unit.lanes)
         sums.add(
-            [builder.view(address, "float32") for address in addresses],
+            lines,
             Weights(right, builder.let(start), columns, unit.lanes),
             length,
             knobs.unroll,

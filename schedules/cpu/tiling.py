@@ -7,7 +7,7 @@ import numpy as np
 from tvm import tirx
 
 from ..builder import Builder, Expr, Index, Memory, first_lanes, index, splat, unravel
-from ..kernel import ceil_div, stored_as
+from ..kernel import ceil_div
 from .instructions import Dot, VectorUnit
 
 
@@ -137,39 +137,57 @@ class Accumulators:
 
         `prefetch` is an address and how many bytes it advances with each step.
         """
-        steps, partial = divmod(length, self._dot.depth)
-        if steps >= unroll:
-            with self._builder.loop(0, steps // unroll) as outer:
+        whole, together = length // self._dot.depth, self._dot.steps
+        if whole >= unroll:
+            with self._builder.loop(0, whole // unroll) as outer:
                 if prefetch:
                     address, stride = prefetch
                     self._builder.prefetch(address + (outer * (unroll * stride)).astype("uint64"))
-                for inner in range(unroll):
-                    self._step(rows, weights, outer * unroll + inner, self._dot.depth)
-        for step in range(steps - steps % unroll, steps):
-            self._step(rows, weights, step, self._dot.depth)
-        if partial:
-            self._step(rows, weights, steps, partial)
+                for inner in range(0, unroll, together):
+                    self._step(
+                        rows,
+                        weights,
+                        [outer * unroll + inner + at for at in range(together)],
+                        length,
+                    )
+        rest = range(whole - whole % unroll, ceil_div(length, self._dot.depth))
+        for first in range(0, len(rest), together):
+            self._step(rows, weights, rest[first : first + together], length)
 
     def rows(self) -> list[Expr]:
         return [first_lanes([total.load(0) for total in row], self._columns) for row in self._sums]
 
-    def _step(self, rows: Sequence[Memory], weights: Weights, step: Index, valid: int) -> None:
-        builder, dot = self._builder, self._dot
-        start = weights.start + step * weights.step_stride
-        loaded = [
-            builder.let(
-                weights.memory.load(start + v * weights.vector_stride, self._lanes * dot.depth)
-            )
+    def _step(
+        self, rows: Sequence[Memory], weights: Weights, steps: Sequence[Index], length: int
+    ) -> None:
+        builder, dot, size = self._builder, self._dot, self._lanes * self._dot.depth
+        starts = [weights.start + step * weights.step_stride for step in steps]
+        columns = [
+            [
+                builder.let(weights.memory.load(at + v * weights.vector_stride, size))
+                for at in starts
+            ]
             for v in range(len(self._sums[0]))
         ]
         for memory, sums in zip(rows, self._sums, strict=True):
-            word = memory.load(step * dot.depth, dot.depth)
-            if dot.depth > 1:
-                word = tirx.reinterpret("int32", word)
-            if valid < dot.depth and dot.accumulator == "float32":
-                # What follows the run meets a zero weight, but may be a NaN.
-                bits = 8 * np.dtype(stored_as(dot.activation)).itemsize * valid
-                word = word & tirx.const((1 << bits) - 1, "int32")
-            x = builder.let(splat(word, self._lanes))
-            for total, w in zip(sums, loaded, strict=True):
-                builder.assign(total, dot.apply(total.load(0), x, w))
+            xs = [
+                builder.let(splat(self._word(memory, step, length), self._lanes)) for step in steps
+            ]
+            for total, ws in zip(sums, columns, strict=True):
+                operands = (xs, ws) if dot.int16_steps else (xs[0], ws[0])
+                builder.assign(total, dot.apply(total.load(0), *operands))
+
+    def _word(self, memory: Memory, step: Index, length: int) -> Expr:
+        dot = self._dot
+        word = memory.load(step * dot.depth, dot.depth)
+        if dot.depth == 1:
+            return word
+        word = tirx.reinterpret("int32", word)
+        if (
+            isinstance(step, int)
+            and (step + 1) * dot.depth > length
+            and dot.accumulator == "float32"
+        ):
+            # What follows the run meets a zero weight, but may be a NaN.
+            return word & tirx.const((1 << 32 // dot.depth * (length % dot.depth)) - 1, "int32")
+        return word

@@ -7,6 +7,7 @@ library its size, and costs less than fetching four times the weights from memor
 import itertools
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from tvm import tirx
 
 from ..builder import Builder, Expr, Index, index, like, ravel, splat, unravel, within
@@ -25,7 +26,7 @@ _WEIGHT_ROWS = ((1, 0, 0), (1, 1, 1), (1, -1, 1), (1, 2, 4), (1, -2, 4), (0, 0, 
 _WEIGHT_FACTORS = (1 / 4, -1 / 6, -1 / 6, 1 / 24, 1 / 24, 1)
 _MOST_PATCHES, _FEWEST_TASKS = 64, 8
 # For one vector of channels, with the traffic that each causes.
-_SOURCE_CYCLES, _WEIGHT_CYCLES, _OUTPUT_CYCLES = 200, 60, 150
+_SOURCE_CYCLES, _WEIGHT_CYCLES, _OUTPUT_CYCLES = 200, 110, 150
 _WORTHWHILE = 0.8
 
 Transform = Callable[[Sequence[Expr]], list[Expr]]
@@ -40,8 +41,16 @@ def is_faster(spec: Convolution, unit: VectorUnit) -> bool:
     return _Template(spec, unit).cycles() < _WORTHWHILE * direct
 
 
+def pack_taps(weights: np.ndarray, unit: VectorUnit) -> np.ndarray:
+    """From [filters, 3, 3, channels] to [vector, channel, tap, lane]."""
+    padded = np.pad(weights, [(0, -len(weights) % unit.lanes), (0, 0), (0, 0), (0, 0)])
+    return np.ascontiguousarray(
+        padded.reshape(-1, unit.lanes, 9, weights.shape[-1]).transpose(0, 3, 2, 1)
+    )
+
+
 def winograd(spec: Convolution, unit: VectorUnit) -> Kernel:
-    """Takes the operands of `convolution`, but reads a 16-bit source as it is."""
+    """Takes the operands of `convolution`, with the weights from `pack_taps`."""
     template = _Template(spec, unit)
     label = f"winograd {template.knobs.rows}x{template.width} {spec.dot.name}"
     transformed = Tensor((_POSITIONS, template.plane), "float32")
@@ -174,13 +183,9 @@ class _Template:
         last = ceil_div(self.filters, lanes) - 1
         with builder.loop(0, channels) as channel:
             for vector in range(self.knobs.vectors):
-                start = (
-                    tirx.min(block * self.knobs.vectors + vector, last) * (9 * channels) + channel
-                )
-                taps = [
-                    widen(self.weights.load((start + tap * channels) * lanes, lanes))
-                    for tap in range(9)
-                ]
+                first = tirx.min(block * self.knobs.vectors + vector, last) * channels
+                start = (first + channel) * 9
+                taps = [widen(self.weights.load((start + tap) * lanes, lanes)) for tap in range(9)]
                 line = [
                     builder.let(
                         sum(
@@ -202,11 +207,10 @@ class _Template:
         start = builder.let(position * self.plane + chunk * (self.chunk * self.pitch))
         weights = Weights(self.block, builder.let(x * self.block_plane), self.width, self.lanes)
         for tile, first, rows in even_rows(builder, self.chunk, self.knobs.rows):
-            addresses = [
-                self.transformed.address(start + (first + at) * self.pitch) for at in range(rows)
+            lines = [
+                self.transformed.after(start + (first + at) * self.pitch) for at in range(rows)
             ]
             sums = Accumulators(builder, rows, self.width, self.dot, self.lanes)
-            lines = [builder.view(address, "float32") for address in addresses]
             sums.add(
                 lines, weights, channels, self.knobs.unroll, self._prefetch(block, position, tile)
             )

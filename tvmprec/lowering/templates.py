@@ -1,6 +1,7 @@
 """Describes a fused function to the template that runs it."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from tvm import ir, relax
@@ -10,7 +11,14 @@ from ..passes.attention import find_attention
 from ..passes.graph import Expr, Graph, Var, array_of, dtype_of, shape_of, tensor_of
 from ..schedules.cpu import copying, winograd
 from ..schedules.cpu.channelwise import Channelwise, channelwise
-from ..schedules.cpu.convolution import Convolution, convolution, pack_weights, padding_row
+from ..schedules.cpu.convolution import (
+    Convolution,
+    convolution,
+    pack_weights,
+    padding_row,
+    widens_its_rows,
+    without_saturation,
+)
 from ..schedules.cpu.instructions import VectorUnit
 from ..schedules.cpu.mapping import mapping
 from ..schedules.cpu.matmul import BatchedMatmul, batched_matmul
@@ -112,13 +120,18 @@ def _weighted(graph: Graph, anchor: Var, unit: VectorUnit) -> Launch:
     spec = Convolution(
         Tensor(shape_of(source), dot.activation), dot, window, groups, reader.read(anchor, scales)
     )
-    operands = [pack_weights(weights, spec, unit), padding_row(spec, zero_point), *reader.operands]
+    spec = without_saturation(weights, spec)
+    rest = [padding_row(spec, zero_point), *reader.operands]
     if winograd.is_faster(spec, unit):
-        return launch(
-            winograd.winograd, (spec, unit), [source, *operands], result, operations=operations
-        )
-    read = source if dot.activation == dtype_of(source) else _in_float32(graph, value, unit)
-    return launch(convolution, (spec, unit), [read, *operands], result, operations=operations)
+        operands = [source, winograd.pack_taps(weights, unit), *rest]
+        return launch(winograd.winograd, (spec, unit), operands, result, operations=operations)
+    read: Operand = source
+    if widens_its_rows(spec, unit):
+        spec = replace(spec, source=tensor_of(source))
+    elif dot.activation != dtype_of(source):
+        read = _in_float32(graph, value, unit)
+    operands = [read, pack_weights(weights, spec, unit), *rest]
+    return launch(convolution, (spec, unit), operands, result, operations=operations)
 
 
 def _pool(graph: Graph, anchor: Var, unit: VectorUnit) -> Launch:

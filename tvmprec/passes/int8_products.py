@@ -59,11 +59,18 @@ def _unit_scale() -> tuple[Expr, Expr]:
 
 
 def quantize_rows(x: Expr) -> tuple[Expr, Expr, Expr]:
-    """Each row in uint8 over its own range, with the size of a step and the value of step 0."""
-    low = op.min(x, [-1], True)
-    extent = op.subtract(op.max(x, [-1], True), low)
-    step = op.maximum(
-        op.multiply(extent, constant(1 / STEPS, "float32")), constant(SMALLEST_SCALE, "float32")
-    )
-    steps = op.multiply(op.subtract(x, low), op.divide(constant(1, "float32"), step))
-    return op.quantize(steps, *_unit_scale(), out_dtype="uint8"), step, low
+    """Each row in uint8 over its own range, with the size of a step and the value of step 0.
+
+    Zero is exact. In a sparse row its rounding error would add up, not cancel.
+    """
+
+    def number(value: float) -> Expr:
+        return constant(value, "float32")
+
+    low = op.minimum(op.min(x, [-1], True), number(0))
+    extent = op.subtract(op.maximum(op.max(x, [-1], True), number(0)), low)
+    step = op.maximum(op.multiply(extent, number(1 / STEPS)), number(SMALLEST_SCALE))
+    inverse = op.divide(number(1), step)
+    first = op.round(op.multiply(low, inverse))
+    steps = op.subtract(op.multiply(x, inverse), first)
+    return op.quantize(steps, *_unit_scale(), out_dtype="uint8"), step, op.multiply(first, step)

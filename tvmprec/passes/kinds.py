@@ -29,13 +29,24 @@ VECTORIZED = {
         "maximum",
         "minimum",
     ),
-    *("multiply", "negative", "relu", "sigmoid", "softplus", "sqrt", "subtract", "tanh", "where"),
+    *(
+        "multiply",
+        "negative",
+        "relu",
+        "round",
+        "sigmoid",
+        "softplus",
+        "sqrt",
+        "subtract",
+        "tanh",
+        "where",
+    ),
 }
 ELEMENTWISE = VECTORIZED | {
     *("acos", "acosh", "asin", "asinh", "astype", "atan", "atanh", "ceil", "cos", "cosh"),
     *("dequantize", "equal", "floor", "greater_equal", "less_equal", "log", "power"),
     *("logical_and", "logical_not", "logical_or", "logical_xor", "not_equal", "quantize"),
-    *("round", "sign", "sin", "sinh", "tan"),
+    *("sign", "sin", "sinh", "tan"),
 }
 # Each output element needs a bounded number of input elements.
 INJECTIVE = ELEMENTWISE | (SELECTIONS - MAX_POOLS) | {"pad", "tile", "tril", "triu"}

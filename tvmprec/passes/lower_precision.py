@@ -148,14 +148,15 @@ class _Lowerer(Rewriter):
         source, per_channel = call.args[0], self._plan.weights == "per-channel"
         gains, means = self._channels(source, "gains"), self._channels(source, "means")
         product = Int8Product(call, gains, per_channel, self._limit_pairs)
-        if self._entry(layer.name).scales_rows:
-            result = product.of_rows(*self._quantized_rows(source, gains, means))
-            shift = None if means is None else product.response(means)
+        by_row = self._entry(layer.name).scales_rows
+        centres = means if by_row and means is not None and self._is_two_sided(source) else None
+        if by_row:
+            result = product.of_rows(*self._quantized_rows(source, gains, centres))
         else:
             result = product.of(self._widen(source, "int8"))
-            shift = None if means is None else product.correction(means)
-        if shift is None:
+        if means is None:
             return result
+        shift = product.correction(means) if centres is None else product.response(centres)
         user = self.graph.sole_user(var)
         if (
             user in layer.members
@@ -165,6 +166,11 @@ class _Lowerer(Rewriter):
             self._corrections[user] = shift
             return result
         return op.add(result, constant(shift))
+
+    def _is_two_sided(self, tensor: Expr) -> bool:
+        """What follows ReLU or GELU is mostly zeros, which should stay zeros."""
+        low, high = self._plan.tensors[tensor.name].range
+        return -low > high / 8
 
     def _quantized_rows(
         self, source: Expr, gains: np.ndarray | None, means: np.ndarray | None

@@ -6,6 +6,7 @@ import numpy as np
 from tvm import ir
 
 from ..passes.graph import array_of
+from ..schedules.cpu.instructions import INT16_LIMIT, MOST_INT16_STEPS, int16_reach
 
 _LARGEST = 127
 _SMALLEST_SCALE = 1e-37
@@ -34,17 +35,30 @@ def weight_rows(product: ir.Call) -> np.ndarray:
 
 
 def quantize_weights(rows: np.ndarray, per_channel: bool, limit_pairs: bool) -> QuantizedWeights:
-    """With `limit_pairs`, two adjacent weights never sum past 128, so that an instruction that adds
-    their products in int16 cannot saturate. That costs a fraction of a bit; halving all the
-    weights would cost a whole one.
+    """`limit_pairs` keeps an instruction that adds products in int16 from saturating.
+
+    That costs a fraction of a bit; halving all the weights would cost a whole one.
     """
-    flat = rows.reshape(len(rows), -1)
-    reach = np.abs(flat).max(1)
-    if limit_pairs and flat.shape[1] > 1:
-        # With an odd number of channels, packing decides which neighbours are paired.
-        step = 1 if rows.shape[-1] % 2 else 2
-        reach = np.maximum(reach, np.abs(flat[:, :-1:step] + flat[:, 1::step]).max(1))
-    if not per_channel:
-        reach[:] = reach.max()
-    scales = np.maximum(reach / _LARGEST, _SMALLEST_SCALE).astype("float32")
-    return QuantizedWeights(np.rint(rows / scales[:, None, None]).astype("int8"), scales)
+    flat, channels = rows.reshape(len(rows), -1), rows.shape[-1]
+    steps = 1 if channels % (4 * MOST_INT16_STEPS) else MOST_INT16_STEPS
+
+    def excess(values: np.ndarray) -> np.ndarray:
+        """For each output channel, as a ratio to what is allowed."""
+        largest = np.abs(values).max(1) / _LARGEST
+        if not limit_pairs or values.shape[1] == 1:
+            return largest
+        if channels % 4 == 0:
+            return np.maximum(
+                largest, int16_reach(values.reshape(len(values), -1, 4), steps) / INT16_LIMIT
+            )
+        # Packing decides which neighbours are paired.
+        return np.maximum(largest, np.abs(values[:, :-1] + values[:, 1:]).max(1) / INT16_LIMIT)
+
+    scales = np.maximum(excess(flat), _SMALLEST_SCALE).astype("float32")
+    while True:
+        if not per_channel:
+            scales[:] = scales.max()
+        rounded = np.rint(flat / scales[:, None])
+        if not (over := excess(rounded) > 1).any():
+            return QuantizedWeights(rounded.astype("int8").reshape(rows.shape), scales)
+        scales[over] *= 1 + steps / _LARGEST  # Rounding pushed these past the limit.
