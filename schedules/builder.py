@@ -151,7 +151,7 @@ class Builder:
         return self.view(self.pointer(stored_as(dtype)), dtype)
 
     def view(self, address: Expr, dtype: str) -> Memory:
-        """TVM tells LLVM that views never overlap. For memory that the stage writes, use `after`."""
+        """TVM tells LLVM that views never overlap. If the stage writes there, use `after`."""
         if not isinstance(address.ty, ir.PointerType):
             address = tirx.reinterpret(pointer_type(stored_as(dtype)), address)
         buffer = tirx.decl_buffer((index(_UNBOUNDED),), stored_as(dtype), layout=None)

@@ -1,6 +1,5 @@
 """Refusals, and help with wording them."""
 
-import difflib
 from collections.abc import Iterable, Sequence
 
 
@@ -18,6 +17,8 @@ def quoted(names: Iterable[object], most: int = 8) -> str:
 
 def nearest(name: object, valid: Iterable[str]) -> str:
     """The valid names that a mistyped one may have meant."""
+    import difflib  # Not at the top, where it would delay every `load`.
+
     return quoted(difflib.get_close_matches(str(name), list(valid), n=3, cutoff=0))
 
 

@@ -76,9 +76,9 @@ def without_saturation(weights: np.ndarray, spec: Convolution) -> Convolution:
     if not spec.dot.int16_steps:
         return spec
     runs = weights.reshape(-1, spec.run_length)
-    runs = np.pad(runs, [(0, 0), (0, -spec.run_length % 4)]).reshape(len(runs), -1, 4)
+    words = np.pad(runs, [(0, 0), (0, -spec.run_length % 4)]).reshape(len(runs), -1, 4)
     for steps in (MOST_INT16_STEPS, 1):
-        if int16_reach(runs, steps).max() <= INT16_LIMIT:
+        if int16_reach(words, steps).max() <= INT16_LIMIT:
             return replace(spec, dot=with_int16_steps(spec.dot, steps))
     raise ValueError("its int8 weights could saturate this target's instruction")
 

@@ -9,14 +9,16 @@ import threading
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from ..errors import Error
 from .info import LibraryInfo, read_info
 from .tensors import DTYPE_CODES, as_input, check_names
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
 
 _MOST_THREADS = 1024
 _loads = itertools.count(1)
@@ -103,7 +105,7 @@ class Model:
         if not handle:
             raise Error(f"Cannot run {os.fspath(path)!r}. {self._last_error()}")
 
-    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
+    def run(self, inputs: Mapping[str, "ArrayLike"]) -> dict[str, np.ndarray]:
         """Returns new arrays, in the graph's order. The GIL is released meanwhile."""
         if not isinstance(inputs, Mapping):
             raise Error(f"`run` takes {{input name: array}}, not {type(inputs).__name__}.")

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from ..errors import Error, quoted
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
 
 # By ONNX's TensorProto.DataType.
 DTYPES = {
@@ -41,7 +44,7 @@ def check_names(given: Iterable[str], inputs: Sequence[TensorInfo], subject: str
         )
 
 
-def as_input(value: ArrayLike, tensor: TensorInfo) -> np.ndarray:
+def as_input(value: "ArrayLike", tensor: TensorInfo) -> np.ndarray:
     """Floats may change their width, and integers their type if no value changes.
 
     Integers are not taken for floats: they are most often pixels that were not normalized.
