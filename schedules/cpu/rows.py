@@ -22,6 +22,8 @@ REDUCTIONS: dict[str, tuple[Callable[[Expr, Expr], Expr], float]] = {
     "row_min": (tirx.Min, math.inf),
     "row_sum": (tirx.Add, 0.0),
 }
+# Gives every column its argument, which may be one number for the whole row.
+SPREAD = "spread"
 _BOOLEANS = ("greater", "isnan", "less")
 _TASK_ELEMENTS = 2048
 
@@ -73,7 +75,8 @@ class RowWriter:
             level = max(self._levels.get(argument, 0) for argument in step.arguments)
             reduces = step.operation in REDUCTIONS
             self._levels[result] = level + reduces
-            self._is_wide[result] = not reduces and any(map(self._is_wide.get, step.arguments))
+            varies = step.operation == SPREAD or any(map(self._is_wide.get, step.arguments))
+            self._is_wide[result] = varies and not reduces
             self._keep_earlier(step.arguments, level)
 
     def _keep_earlier(self, arguments: Sequence[Value], level: int) -> None:
@@ -141,6 +144,8 @@ class RowWriter:
         self, step: Step, column: Expr, lanes: int, level: int, known: dict[Value, Expr]
     ) -> Expr:
         arguments = [self._value(x, column, lanes, level, known) for x in step.arguments]
+        if step.operation == SPREAD:
+            return splat(arguments[0], lanes)
         return self._builder.let(elementwise.apply(step.operation, *arguments))
 
     def _value(

@@ -9,7 +9,7 @@ from ..passes.attention import Attention, View
 from ..passes.graph import Graph, Var, array_of, is_constant, shape_of, tensor_of
 from ..schedules.cpu import attention
 from ..schedules.cpu.instructions import VectorUnit
-from ..schedules.cpu.rows import RowProgram, rowwise
+from ..schedules.cpu.rows import SPREAD, RowProgram, rowwise
 from ..schedules.epilogue import Result, Value
 from .launch import Launch, as_operand, launch
 from .steps import StepReader
@@ -34,7 +34,12 @@ class _RowReader(StepReader):
         return self.add(f"row_{op}", [x])
 
     def program(self, shape: tuple[int, ...], outputs: list[Var]) -> RowProgram:
-        results = [value for value in map(self.value, outputs) if isinstance(value, Result)]
+        # A uniform constant is read as a number, so the steps alone do not tell a result's width.
+        values = [
+            self.add(SPREAD, [self.value(var)]) if shape_of(var)[-1] > 1 else self.value(var)
+            for var in outputs
+        ]
+        results = [value for value in values if isinstance(value, Result)]
         return RowProgram(shape, tuple(self.types), tuple(self.steps), tuple(results))
 
 
