@@ -85,7 +85,8 @@ def _weighting(graph: Graph, scores: Var, may_join: Callable[[Var, Var], bool]) 
             left, right = graph.operands(user)
             is_whole = edges == [(chain[-1], user)] and left == chain[-1] != right
             reduces = any(kinds.is_row_reduction(graph, var) for var in chain)
-            return chain if is_whole and reduces and shape_of(user)[:-1] == shape[:-1] else None
+            keeps_shape = shape_of(left) == shape and shape_of(user)[:-1] == shape[:-1]
+            return chain if is_whole and reduces and keeps_shape else None
         if not kinds.fits_rows(graph, user, shape) or dtype_of(user) not in ("float32", "bool"):
             return None
         chain.append(user)
