@@ -77,7 +77,7 @@ class _Grouper:
                 is_private = (
                     var in self.free and var not in members and self._stays_inside(var, members)
                 )
-                if is_private and len(members) < 2 * _MOST_OPERATIONS and accepts(var, user):
+                if is_private and accepts(var, user):
                     members.add(var)
                     waiting += [] if kinds.is_widening(self.graph, var) else [var]
         return members
@@ -149,7 +149,7 @@ class _Grouper:
 
         def feeds(var: Var, user: Var) -> bool:
             fits = kinds.fits_rows(graph, var, shape) and not kinds.is_narrowing(graph, var)
-            return fits and self.may_fuse(var, user)
+            return fits and len(members) < 2 * _MOST_OPERATIONS and self.may_fuse(var, user)
 
         return self._with_feeders(members, feeds)
 
