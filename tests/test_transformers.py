@@ -97,6 +97,13 @@ def test_only_the_tokens_that_are_read_are_computed(tmp_path, head):
     assert {x.name: x.operations for x in report.layers}["down"] == 2 * rows * 100 * WIDTH
 
 
+def test_a_slice_does_not_part_a_convolution_from_its_epilogue(tmp_path):
+    text = """g (float[1,4,6,6] x) => (float[] y) {
+        c = Conv(x, w) r = Relu(c) y = Slice(r, start, stop, axis) }"""
+    model = graphs.model(text, w=weights(8, 4, 3, 3), start=[2], stop=[5], axis=[1])
+    assert check(model, tmp_path).layers[0].fused == ["Relu"]
+
+
 def test_inner_tensors_with_a_second_reader_stay_whole(tmp_path):
     outputs = "float[] y, float[] p, float[] k, float[] g2, float[] normedc, float[] down"
     check(block("pieces", outputs, "y = Gather<axis=1>(out, token)"), tmp_path, "fp32", samples())

@@ -18,6 +18,7 @@ from .graph import (
     shape_of,
     substitute,
 )
+from .grouping import find_groups
 
 Part = tuple[int, int, int]  # an axis, and where the part starts and stops on it
 
@@ -74,10 +75,18 @@ class _Dropper(Rewriter):
         read: dict[Expr, set[Part | None]] = {output: {None} for output in graph.outputs}
         self._parts: dict[Var, Part] = {}  # of the values that are computed in part
         self._operand_parts: dict[Var, list[Part | None]] = {}
+        anchors = {
+            var: group[0]
+            for group in find_groups(graph, lambda *_: True)
+            if [x for x in group if kinds.is_anchor(graph, x)] == group[:1]
+            for var in group
+        }
         for var in reversed(graph.values):
             part = next(iter(read[var])) if len(read.get(var, ())) == 1 else None
             shrinks = part is not None and part[2] - part[1] < shape_of(var)[part[0]]
-            if part and shrinks and (axes := _source_axes(graph, var, part[0])):
+            # An epilogue shrinks only with its anchor. On its own it would need a kernel.
+            follows = part and shrinks and _source_axes(graph, anchors.get(var, var), part[0])
+            if part and follows and (axes := _source_axes(graph, var, part[0])):
                 self._parts[var] = part
                 parts = [None if axis is None else (axis, *part[1:]) for axis in axes]
                 self._operand_parts[var] = parts

@@ -48,8 +48,7 @@ class _Recognizer(Rewriter):
                     if (
                         same_layer
                         and inner == [x]
-                        and math.isclose(inner_scale**-2, 2, rel_tol=1e-6)
-                        and inner_scale > 0
+                        and math.isclose(inner_scale, math.sqrt(0.5), rel_tol=1e-6)
                     ):
                         return x
         return None
@@ -65,4 +64,4 @@ class _Recognizer(Rewriter):
         (a, left), (b, right) = (self._factors(x, depth + 1) for x in graph.operands(value))
         if graph.op(value) == "multiply":
             return a * b, left + right
-        return (1, [value]) if right else (a / b, left)
+        return (1, [value]) if right or not b else (a / b, left)
