@@ -19,8 +19,6 @@ from .graph import (
     substitute,
 )
 
-_REDUCTIONS = {"max", "mean", "min", "prod", "sum"}
-
 
 def ChannelsLast() -> tvm.transform.Pass:
     return function_pass("ChannelsLast", lambda graph: _Converter(graph).run())
@@ -111,7 +109,7 @@ class _Converter(Rewriter):
             )
         if op == "softmax":
             return relax.op.nn.softmax(source, place[call.attrs.axis])
-        if op in _REDUCTIONS and call.attrs.axis is not None:
+        if op in kinds.REDUCTIONS and call.attrs.axis is not None:
             return getattr(relax.op, op)(source, [place[int(a)] for a in call.attrs.axis], True)
         if op == "strided_slice":
             axes = [place[int(axis)] for axis in call.args[1].fields]

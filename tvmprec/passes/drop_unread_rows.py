@@ -22,8 +22,6 @@ from .grouping import find_groups
 
 Part = tuple[int, int, int]  # an axis, and where the part starts and stops on it
 
-_REDUCTIONS = {"max", "mean", "min", "prod", "sum"}
-
 
 def DropUnreadRows() -> tvm.transform.Pass:
     return function_pass("DropUnreadRows", lambda graph: _Dropper(graph).run())
@@ -58,7 +56,7 @@ def _source_axes(graph: Graph, var: Var, axis: int) -> list[int | None] | None:
         return [len(shapes[0]) - 2, None]
     if op == "softmax":
         return None if call.attrs.axis % len(shape) == axis else [axis]
-    if op in _REDUCTIONS and call.attrs.keepdims:
+    if op in kinds.REDUCTIONS and call.attrs.keepdims:
         return [axis]
     if op == "permute_dims" and call.attrs.axes:
         return [int(call.attrs.axes[axis]) % len(shape)]

@@ -5,6 +5,7 @@ from .graph import Expr, Graph, Var, dtype_of, is_constant, shape_of
 CONVOLUTIONS = {"conv1d", "conv2d", "conv3d"}
 MAX_POOLS = {"max_pool1d", "max_pool2d", "max_pool3d"}
 POOLS = MAX_POOLS | {"avg_pool1d", "avg_pool2d", "avg_pool3d"}
+REDUCTIONS = {"max", "mean", "min", "prod", "sum"}
 # These choose among their operands' elements, so they work on any stored type.
 SELECTIONS = MAX_POOLS | {
     "broadcast_to",
