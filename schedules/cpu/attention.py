@@ -12,10 +12,11 @@ from tvm import tirx
 
 from ..builder import Builder, Expr, Index, Memory, index, interleave, lane_range, unravel
 from ..kernel import Kernel, ceil_div, round_up
+from .accumulators import Accumulators, Weights
 from .cost import choose_knobs
 from .instructions import VectorUnit
 from .rows import RowProgram, RowWriter
-from .tiling import Accumulators, Knobs, Product, Tile, TileGrid, Weights
+from .tiling import Knobs, Product, Tile, TileGrid
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from ..elementwise import widen
 from ..epilogue import Epilogue, EpilogueWriter
 from ..kernel import Kernel, Stage, Tensor, ceil_div, stored_as
 from ..window import Window
+from .accumulators import Accumulators, Weights
 from .cost import choose_knobs
 from .instructions import (
     INT16_LIMIT,
@@ -20,7 +21,7 @@ from .instructions import (
     int16_reach,
     with_int16_steps,
 )
-from .tiling import Accumulators, Knobs, Product, Tile, TileGrid, Weights
+from .tiling import Knobs, Product, Tile, TileGrid
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from ..builder import Builder, ravel_broadcast, unravel
 from ..epilogue import Epilogue, EpilogueWriter
 from ..kernel import Kernel, Tensor
+from .accumulators import Accumulators, Weights
 from .cost import choose_knobs
 from .instructions import VectorUnit
-from .tiling import Accumulators, Product, TileGrid, Weights
+from .tiling import Product, TileGrid
 
 
 @dataclass(frozen=True)

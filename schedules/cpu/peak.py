@@ -2,9 +2,10 @@
 
 from ..builder import Builder, index
 from ..kernel import Stage, stored_as
+from .accumulators import Accumulators, Weights
 from .cost import choose_knobs
 from .instructions import Dot, VectorUnit
-from .tiling import Accumulators, Product, Weights
+from .tiling import Product
 
 _STEPS, _REPEATS, _TASKS = 32, 64, 1024
 

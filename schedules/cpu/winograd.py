@@ -14,10 +14,11 @@ from ..builder import Builder, Expr, Index, index, like, ravel, splat, unravel, 
 from ..elementwise import widen
 from ..epilogue import EpilogueWriter
 from ..kernel import CACHE_LINE, Kernel, Stage, Tensor, ceil_div, round_up
+from .accumulators import Accumulators, Weights
 from .convolution import Convolution, product_and_knobs
 from .cost import choose_knobs, product_cycles
 from .instructions import VectorUnit
-from .tiling import Accumulators, Product, Weights, block_widths, even_rows
+from .tiling import Product, block_widths, even_rows
 
 _OUT, _IN = 4, 6  # The sides of a patch of the output and of the source.
 _POSITIONS = _IN * _IN
