@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .errors import Error, quoted
-from .schedules.cpu import instructions
+from .schedules.cpu import arm, x86
 from .schedules.cpu.instructions import VectorUnit
 
 
@@ -45,7 +45,7 @@ TARGETS = (
     Target(
         "x86-avx512-bf16",
         "x86_64",
-        instructions.AVX512_BF16,
+        x86.AVX512_BF16,
         "x86-64-v4",
         ("avx512vnni", "avx512bf16"),
         (*_V4, "avx512_vnni", "avx512_bf16"),
@@ -53,15 +53,15 @@ TARGETS = (
     Target(
         "x86-avx512-vnni",
         "x86_64",
-        instructions.AVX512_VNNI,
+        x86.AVX512_VNNI,
         "x86-64-v4",
         ("avx512vnni",),
         (*_V4, "avx512_vnni"),
     ),
-    Target("x86-avx512", "x86_64", instructions.AVX512, "x86-64-v4", features=_V4),
-    Target("x86-avx2", "x86_64", instructions.AVX2, "x86-64-v3", features=_V3),
-    Target("x86-sse2", "x86_64", instructions.SSE2, "x86-64"),
-    Target("arm-neon", "aarch64", instructions.NEON, "generic", ("neon",)),
+    Target("x86-avx512", "x86_64", x86.AVX512, "x86-64-v4", features=_V4),
+    Target("x86-avx2", "x86_64", x86.AVX2, "x86-64-v3", features=_V3),
+    Target("x86-sse2", "x86_64", x86.SSE2, "x86-64"),
+    Target("arm-neon", "aarch64", arm.NEON, "generic", ("neon",)),
 )
 
 

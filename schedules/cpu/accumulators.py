@@ -83,10 +83,10 @@ class Accumulators:
 
     def _word(self, memory: Memory, step: Index, length: int) -> Expr:
         dot = self._dot
-        word = memory.load(step * dot.depth, dot.depth)
         if dot.depth == 1:
-            return word
-        word = tirx.reinterpret("int32", word)
+            return memory.load(step)
+        count = 4 if dot.activation == "uint8" else 2
+        word = tirx.reinterpret("int32", memory.load(step * dot.depth, count))
         if (
             isinstance(step, int)
             and (step + 1) * dot.depth > length

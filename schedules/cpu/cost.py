@@ -13,6 +13,11 @@ _MOST_ROWS, _MOST_SCATTERED_ROWS = 12, 8
 _ACTIVATION_LOAD, _WEIGHT_LOAD = 0.05, 0.15
 
 
+def fits(rows: int, vectors: int, dot: Dot, unit: VectorUnit) -> bool:
+    """Whether a tile's sums and operands stay in registers."""
+    return rows * vectors + (vectors + 1) * dot.steps + dot.temporaries <= unit.registers
+
+
 def choose_knobs(product: Product, dot: Dot, unit: VectorUnit, row_bytes: int) -> Knobs:
     """`row_bytes` is how much of the source each further row brings into the cache."""
     most_rows = min(product.rows, _MOST_SCATTERED_ROWS if product.scattered_rows else _MOST_ROWS)
@@ -21,7 +26,7 @@ def choose_knobs(product: Product, dot: Dot, unit: VectorUnit, row_bytes: int) -
         (rows, vectors)
         for rows in range(1, most_rows + 1)
         for vectors in range(1, min(_MOST_VECTORS, all_vectors) + 1)
-        if rows * vectors + (vectors + 1) * dot.steps + dot.temporaries <= unit.registers
+        if fits(rows, vectors, dot, unit)
     ]
     rows, vectors = min(
         tiles, key=lambda tile: _cycles(product.rows, all_vectors, tile[0], tile[1], dot)
@@ -36,6 +41,7 @@ def choose_knobs(product: Product, dot: Dot, unit: VectorUnit, row_bytes: int) -
     else:
         chunk = ceil_div(count, ceil_div(count, max(budget // (row_bytes * rows), 4)))
     unroll = max(dot.steps, CACHE_LINE // (unit.lanes * dot.depth * weight_size))
+    unroll = min(unroll, dot.most_unroll)
     return Knobs(rows, vectors, chunk, unroll, prefetch=chunk >= max(2, vectors))
 
 

@@ -1,0 +1,128 @@
+"""The instruction table's rows for x86-64."""
+
+import functools
+from dataclasses import replace
+
+from tvm import tirx
+
+from ..builder import Expr, cast, first_lanes, lanes_of, like, splat
+from ..transcendental import Let
+from .instructions import (
+    INT16_LIMIT,
+    KB,
+    MOST_INT16_STEPS,
+    Dot,
+    VectorUnit,
+    float_dots,
+    in_groups,
+    int16_reach,
+    intrinsic,
+    retyped,
+)
+
+_PMADDUBSW = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
+_PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+
+
+def _add_pairs(total: Expr, x: Expr, w: Expr) -> Expr:
+    lanes = lanes_of(total)
+    return total + intrinsic(f"int32x{lanes}", f"llvm.x86.{_PMADDWD[lanes]}", x, w)
+
+
+def _vpmaddwd(total: Expr, x: Expr, w: Expr) -> Expr:
+    """Exact for any weights. It takes the first two bytes of each word of `x`."""
+    words, zero = retyped(x, "uint8", 4), 4 * lanes_of(x)
+    order = [at for word in range(0, zero, 4) for at in (word, zero, word + 1, zero)]
+    pairs = tirx.Shuffle([words, like(words, 0)], order)
+    return _add_pairs(total, tirx.reinterpret(f"int16x{lanes_of(w)}", pairs), cast(w, "int16"))
+
+
+def _vpmaddubsw(total: Expr, xs: list[Expr], ws: list[Expr]) -> Expr:
+    lanes = lanes_of(total)
+    pairs = (
+        intrinsic(f"int16x{2 * lanes}", f"llvm.x86.{_PMADDUBSW[lanes]}", retyped(x, "int8", 4), w)
+        for x, w in zip(xs, ws, strict=True)
+    )
+    ones = splat(tirx.const(1, "int16"), 2 * lanes)
+    return _add_pairs(total, functools.reduce(tirx.Add, pairs), ones)
+
+
+def _vpdpbusd(total: Expr, x: Expr, w: Expr) -> Expr:
+    return intrinsic("int32x16", "llvm.x86.avx512.vpdpbusd.512", total, retyped(x, "int8", 4), w)
+
+
+# TVM cannot name LLVM's bfloat type, so these are reached through inlined wrappers.
+_BF16_HELPERS = """
+declare <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(<16 x float>, <32 x bfloat>, <32 x bfloat>)
+declare <16 x bfloat> @llvm.x86.avx512bf16.cvtneps2bf16.512(<16 x float>)
+define <16 x float> @dot_bf16(<16 x float> %c, <16 x i32> %a, <32 x i16> %b) alwaysinline {
+  %x = bitcast <16 x i32> %a to <32 x bfloat>
+  %y = bitcast <32 x i16> %b to <32 x bfloat>
+  %r = call <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(
+      <16 x float> %c, <32 x bfloat> %x, <32 x bfloat> %y)
+  ret <16 x float> %r
+}
+define <16 x i16> @narrow_bf16(<16 x float> %x) alwaysinline {
+  %h = call <16 x bfloat> @llvm.x86.avx512bf16.cvtneps2bf16.512(<16 x float> %x)
+  %r = bitcast <16 x bfloat> %h to <16 x i16>
+  ret <16 x i16> %r
+}
+"""
+
+
+def _vdpbf16ps(total: Expr, x: Expr, w: Expr) -> Expr:
+    return tirx.call_pure_extern("float32x16", "dot_bf16", total, x, w)
+
+
+def _vcvtneps2bf16(_: Let, x: Expr) -> Expr:
+    lanes = lanes_of(x)
+    filler, parts = splat(tirx.const(0, "float32"), 16), []
+    for start in range(0, lanes, 16):
+        part = tirx.Shuffle([x, filler], list(range(start, start + 16)))
+        parts.append(tirx.call_pure_extern("uint16x16", "narrow_bf16", part))
+    return first_lanes(parts, lanes)
+
+
+def _in_int16(steps: int) -> Dot:
+    """Widening to int32 takes a multiplier's turn, so doing it less often is faster.
+
+    Of the weights that meet in an int16, neither the positive nor the negative may pass the limit.
+    """
+    return Dot(
+        "vpmaddubsw",
+        "uint8",
+        "int8",
+        "int32",
+        4,
+        _vpmaddubsw,
+        temporaries=2,
+        latency=1,
+        interval=(steps + 1) / (2 * steps),
+        int16_steps=steps,
+        suits=lambda runs: int16_reach(in_groups(runs, 4), steps).max() <= INT16_LIMIT,
+    )
+
+
+_VPMADDWD = Dot("vpmaddwd", "uint8", "int8", "int32", 2, _vpmaddwd, 2, 1, 0.6, most_unroll=1)
+_VPMADDUBSW = replace(_in_int16(1), forms=(_in_int16(MOST_INT16_STEPS), _in_int16(1), _VPMADDWD))
+_VPDPBUSD = Dot("vpdpbusd", "uint8", "int8", "int32", 4, _vpdpbusd, latency=5)
+_VDPBF16PS = Dot("vdpbf16ps", "bfloat16", "bfloat16", "float32", 2, _vdpbf16ps, latency=6)
+_FMA = float_dots("vfmadd231ps")
+
+SSE2 = VectorUnit(
+    4,
+    16,
+    256 * KB,
+    float_dots("mulps", temporaries=1) | {"uint8": replace(_VPMADDWD, name="pmaddwd")},
+)
+AVX2 = VectorUnit(8, 16, 512 * KB, _FMA | {"uint8": _VPMADDUBSW})
+AVX512 = VectorUnit(16, 32, 1024 * KB, _FMA | {"uint8": _VPMADDUBSW})
+AVX512_VNNI = VectorUnit(16, 32, 1024 * KB, _FMA | {"uint8": _VPDPBUSD})
+AVX512_BF16 = VectorUnit(
+    16,
+    32,
+    1024 * KB,
+    {**AVX512_VNNI.dots, "bfloat16": _VDPBF16PS},
+    native={"narrow_bf16": _vcvtneps2bf16},
+    llvm_helpers=_BF16_HELPERS,
+)
