@@ -7,6 +7,8 @@ from . import elementwise
 from .builder import Builder, Expr, Index, lanes_of, like, ravel_broadcast, splat, unravel
 from .kernel import Tensor
 
+_COSTLY = ("divide", "erf", "exp", "gelu", "log", "sigmoid", "softplus", "sqrt", "tanh")
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -36,6 +38,14 @@ class Epilogue:
     output: Tensor
     operands: tuple[Tensor, ...] = ()
     steps: tuple[Step, ...] = ()
+
+    def summary(self) -> str:
+        """What it costs, without the numbers in which equal layers differ."""
+        whole = [
+            x.dtype for x in self.operands if x.size == self.output.size > self.output.shape[-1]
+        ]
+        costly = [step.operation for step in self.steps if step.operation in _COSTLY]
+        return " ".join([*whole, *costly, f"-> {self.output}"])
 
 
 class BroadcastOperand:

@@ -18,6 +18,9 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: str
 
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)
@@ -33,6 +36,10 @@ def ceil_div(numerator: int, denominator: int) -> int:
 
 def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
+
+
+PRECISION_OF = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+PRECISION_OF |= {"uint8": "int8", "int8": "int8"}
 
 
 def stored_as(dtype: str) -> str:

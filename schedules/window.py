@@ -12,6 +12,11 @@ class Window:
     # Padding before each axis. The padding after it follows from the output's shape.
     before: tuple[int, ...] = ()
 
+    def __str__(self) -> str:
+        parts = {"size": self.size, "stride": self.strides, "dilation": self.dilations}
+        parts["pad"] = self.before
+        return " ".join(f"{name} {'x'.join(map(str, part))}" for name, part in parts.items())
+
     @property
     def taps(self) -> int:
         return math.prod(self.size)

@@ -8,11 +8,13 @@ from pathlib import Path
 
 import tvm
 
+from .backends import backend_for
 from .export.link import link_library
 from .export.memory import plan_memory
 from .frontend.importer import import_model
 from .frontend.model import ModelSource, Shapes, digest_of, read_model, resolve_inputs
-from .lowering.sequence import build_program
+from .lowering.assembler import Assembler
+from .lowering.sequence import add_routine
 from .passes.assign_layers import AssignLayers
 from .passes.channels_last import ChannelsLast
 from .passes.drop_unread_rows import DropUnreadRows
@@ -29,9 +31,10 @@ from .precision.overrides import resolve_overrides
 from .precision.plan import Plan
 from .progress import Progress
 from .reporting.layers import describe_layers
-from .runtime.info import LibraryInfo
+from .runtime.info import LibraryInfo, Variant
 from .runtime.loader import Model, load
 from .runtime.tensors import TensorInfo
+from .schedules.space import Chooser, by_rule
 from .target import Target, host_target
 
 
@@ -107,27 +110,17 @@ class Simplified:
         limit_pairs: bool = False,
     ) -> tuple[Path, LibraryInfo]:
         """`exposed` tensors replace the outputs. `limit_pairs` mimics another target's weights."""
+        library = Library(target)
+        library.add(self, plan, exposed, limit_pairs)
+        return library.link(plan, folder, self.progress, prefix)
+
+    def fused(self, plan: Plan, limit_pairs: bool, exposed: Sequence[str] = ()) -> tvm.IRModule:
+        """With the plan applied, and a function for each kernel."""
         with self.progress.step("Rewriting the graph"):
-            limit_pairs = limit_pairs or target.limits_pairs
             module = LowerPrecision(plan, limit_pairs=limit_pairs, outputs=exposed)(self.module)
             module = ChannelsLast()(module)
             module = PadThinInputs()(module)
-            module = FuseLayers()(module)
-        program = build_program(module, target.unit, self.progress)
-        memory = plan_memory(program)
-        info = LibraryInfo(
-            target=target.name,
-            features=list(target.features),
-            precision=plan.precision,
-            prefix=prefix,
-            inputs=self.inputs,
-            outputs=list(map(_port, exposed or self.outputs, Graph(module["main"]).outputs)),
-            layers=describe_layers(self.layers, plan, program),
-            weight_bytes=memory.constant_bytes,
-            arena_bytes=memory.arena_bytes,
-        )
-        with self.progress.step("Generating code and linking"):
-            return link_library(program, memory, info, plan.to_json(), target, folder), info
+            return FuseLayers()(module)
 
     @contextmanager
     def on_host(
@@ -144,6 +137,41 @@ class Simplified:
             )
             with load(path) as model:
                 yield model
+
+
+class Library:
+    """A library in the making, with a variant for each set of input shapes."""
+
+    def __init__(self, target: Target, choose: Chooser = by_rule) -> None:
+        self._target, self._assembler = target, Assembler(backend_for(target, choose))
+        self._variants: list[Variant] = []
+
+    def add(
+        self, model: Simplified, plan: Plan, exposed: Sequence[str] = (), limit_pairs: bool = False
+    ) -> None:
+        module = model.fused(plan, limit_pairs or self._target.limits_pairs, exposed)
+        routine = add_routine(self._assembler, module, model.progress)
+        outputs = list(map(_port, exposed or model.outputs, Graph(module["main"]).outputs))
+        layers = describe_layers(model.layers, plan, routine)
+        self._variants.append(Variant(model.inputs, outputs, layers))
+
+    def link(
+        self, plan: Plan, folder: Path, progress: Progress, prefix: str = "tvmprec"
+    ) -> tuple[Path, LibraryInfo]:
+        program, target = self._assembler.program, self._target
+        memory = plan_memory(program)
+        info = LibraryInfo(
+            target=target.name,
+            features=list(target.features),
+            precision=plan.precision,
+            prefix=prefix,
+            variants=self._variants,
+            weight_bytes=memory.constant_bytes,
+            arena_bytes=memory.arena_bytes,
+        )
+        with progress.step("Generating code and linking"):
+            engine = self._assembler.backend.engine(program, folder)
+            return link_library(program, memory, info, plan.to_json(), engine, folder), info
 
 
 def _port(name: str, value: Expr) -> TensorInfo:

@@ -1,7 +1,6 @@
 """Times a compiled library."""
 
 import math
-import re
 import time
 from dataclasses import dataclass
 
@@ -11,7 +10,7 @@ from .data import Data, samples
 from .errors import Error
 from .files import PathLike
 from .runtime.info import Layer
-from .runtime.loader import Model, load
+from .runtime.loader import load
 from .runtime.tensors import TensorInfo
 
 _FEWEST_RUNS, _MOST_RUNS = 3, 10_000
@@ -26,11 +25,17 @@ class Timing:
     fastest: float
     layers: list[tuple[Layer, float]]  # with each one's median
     # By layer name, the operations a second that its instruction reaches from L1 on this machine.
+    # Empty unless `peaks` asks for it.
     peaks: dict[str, float]
 
 
 def bench(
-    library: PathLike, *, threads: int = 0, seconds: float = 1.0, inputs: Data | None = None
+    library: PathLike,
+    *,
+    threads: int = 0,
+    seconds: float = 1.0,
+    inputs: Data | None = None,
+    peaks: bool = False,
 ) -> Timing:
     """Runs the first sample of `inputs`, or else made-up values, for about `seconds`."""
     if not 0 <= seconds < math.inf:
@@ -48,19 +53,9 @@ def bench(
             totals.append(time.perf_counter() - start)
             parts.append(model.layer_seconds())
         layers = list(zip(model.layers, np.median(parts, 0).tolist(), strict=True))
-        peaks = _peaks(model)
-    return Timing(len(totals), float(np.median(totals)), min(totals), layers, peaks)
-
-
-def _peaks(model: Model) -> dict[str, float]:
-    """Layers of one kind share a measurement."""
-    measured: dict[tuple[str, str], float] = {}
-    peaks = {}
-    for at, layer in enumerate(model.layers):
-        if layer.operations:
-            kind = layer.precision, re.sub(r"\d+x\d+", "", layer.kernel)
-            peaks[layer.name] = measured[kind] = measured.get(kind) or model._layer_peak(at)
-    return peaks
+        rates = zip(model.layers, model.layer_peaks(), strict=True) if peaks else ()
+        reached = {layer.name: rate for layer, rate in rates if rate}
+    return Timing(len(totals), float(np.median(totals)), min(totals), layers, reached)
 
 
 def _made_up(tensor: TensorInfo) -> np.ndarray:

@@ -5,45 +5,17 @@ the heads costs no kernel.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tvm import tirx
 
 from ..builder import Builder, Expr, Index, Memory, index, interleave, lane_range, unravel
 from ..kernel import Kernel, ceil_div, round_up
+from ..specs import Attention, Strided
 from .accumulators import Accumulators, Weights
 from .cost import choose_knobs
 from .instructions import VectorUnit
-from .rows import RowProgram, RowWriter
+from .rows import RowWriter
 from .tiling import Knobs, Product, Tile, TileGrid
-
-
-@dataclass(frozen=True)
-class Strided:
-    """A stack of matrices somewhere in a buffer. Counted in elements."""
-
-    offset: int
-    strides: tuple[int, ...]
-
-    def start(self, batch: Sequence[Expr]) -> Expr:
-        return sum((at * n for at, n in zip(batch, self.strides, strict=False)), index(self.offset))
-
-
-@dataclass(frozen=True)
-class Attention:
-    """Its operands are the queries, keys and values, then those of `weighting`.
-
-    Each row of queries, values and result is contiguous, and so is each row or column of the keys.
-    """
-
-    queries: Strided  # [..., rows, depth]
-    keys: Strided  # [..., depth, length]
-    values: Strided  # [..., length, width]
-    result: Strided  # [..., rows, width]
-    depth: int
-    width: int
-    weighting: RowProgram  # from the scores, [..., rows, length], to the weights
 
 
 def attention(spec: Attention, unit: VectorUnit) -> Kernel:

@@ -7,36 +7,20 @@ is loaded and widened once for all the taps that read it.
 import itertools
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from tvm import tirx
 
 from ..builder import Builder, Expr, Index, cast, first_lanes, like, ravel, splat, unravel, within
 from ..elementwise import widen
-from ..epilogue import Epilogue, EpilogueWriter
+from ..epilogue import EpilogueWriter
 from ..kernel import Kernel, Stage, Tensor, ceil_div
+from ..specs import Channelwise
 from ..window import Window
 from .instructions import VectorUnit
 
 # Wider windows, or ones that reach further, are looped over instead of written out.
 _MOST_UNROLLED_TAPS, _MOST_UNROLLED_REACH = 7, 16
 _FEWEST_TASKS = 32
-
-
-@dataclass(frozen=True)
-class Channelwise:
-    """Its operands are the source, the weights if it is depthwise, then the epilogue's.
-
-    Weights are float32 [*window, channels]. The epilogue gets float32 with the zero point taken
-    off, except that the maximum of uint8 stays uint8.
-    """
-
-    kind: Literal["depthwise", "max", "sum"]
-    source: Tensor
-    window: Window
-    output_pixels: tuple[int, ...]  # batch, then spatial axes
-    epilogue: Epilogue
-    zero_point: int = 0
 
 
 @dataclass(frozen=True)

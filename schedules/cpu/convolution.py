@@ -12,7 +12,6 @@ from ..epilogue import Epilogue, EpilogueWriter
 from ..kernel import Kernel, Stage, Tensor, ceil_div, stored_as
 from ..window import Window
 from .accumulators import Accumulators, Weights
-from .cost import choose_knobs
 from .instructions import (
     INT16_LIMIT,
     MOST_INT16_STEPS,
@@ -90,27 +89,30 @@ def padding_row(spec: Convolution, zero_point: int) -> np.ndarray:
     return np.full(1 if spec.is_pointwise else spec.run_length, zero_point, dtype)
 
 
-def product_and_knobs(spec: Convolution, unit: VectorUnit) -> tuple[Product, Knobs]:
+def product_of(spec: Convolution) -> Product:
     output = spec.epilogue.output
-    product = Product(
+    return Product(
         rows=math.prod(output.shape[:-1]),
         columns=output.shape[-1] // spec.groups,
         reduction=spec.window.taps * spec.channels,
         groups=spec.groups,
         scattered_rows=not spec.is_pointwise,
     )
-    pixels_per_row = math.prod(map(min, spec.window.size, spec.window.strides))
-    row_bytes = Tensor((pixels_per_row, spec.source.shape[-1]), spec.dot.activation).nbytes
-    return product, choose_knobs(product, spec.dot, unit, row_bytes)
 
 
-def widens_its_rows(spec: Convolution, unit: VectorUnit) -> bool:
+def row_bytes(spec: Convolution) -> int:
+    """How much of the source each further row of the product brings into the cache."""
+    pixels = math.prod(map(min, spec.window.size, spec.window.strides))
+    return Tensor((pixels, spec.source.shape[-1]), spec.dot.activation).nbytes
+
+
+def widens_its_rows(spec: Convolution, knobs: Knobs) -> bool:
     """Whether it takes a 16-bit source as it is. That pays where rows meet all weights in turn."""
-    return spec.is_pointwise and spec.groups == 1 and product_and_knobs(spec, unit)[1].chunk == 1
+    return spec.is_pointwise and spec.groups == 1 and knobs.chunk == 1
 
 
-def convolution(spec: Convolution, unit: VectorUnit) -> Kernel:
-    dot, (product, knobs) = spec.dot, product_and_knobs(spec, unit)
+def convolution(spec: Convolution, knobs: Knobs, unit: VectorUnit) -> Kernel:
+    dot, product = spec.dot, product_of(spec)
     name = "conv" if spec.window.size else "matmul"
     label = f"{name} {knobs.rows}x{knobs.vectors * unit.lanes} {dot.name}"
     stage = _Template(spec, product, knobs, unit).stage()

@@ -6,7 +6,7 @@ import numpy as np
 from tvm import tirx
 
 from ..builder import Builder, Index, Memory, index, unravel, within
-from ..kernel import Kernel, ceil_div
+from ..kernel import CACHE_LINE, Kernel, ceil_div
 from .instructions import VectorUnit
 
 _TASK_BYTES = 16384
@@ -55,6 +55,17 @@ def gather(
         with builder.when(tirx.Not(within(row, extent))):
             builder.fail()
     return Kernel("gather", (builder.finish(outer * count),))
+
+
+def sweep(nbytes: int) -> Kernel:
+    """Reads every cache line. Pages that were never written would all be one page of zeros."""
+    builder, tasks = Builder(), nbytes // _TASK_BYTES
+    memory, lines = builder.argument("uint8"), _TASK_BYTES // CACHE_LINE
+    with builder.loop(builder.begin * lines, builder.end * lines) as line:
+        at = line * CACHE_LINE
+        with builder.when(tirx.EQ(memory.load(at), tirx.const(0, "uint8"))):
+            builder.store(memory, at, tirx.const(1, "uint8"))
+    return Kernel("sweep", (builder.finish(tasks),))
 
 
 def _copy(

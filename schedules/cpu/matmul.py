@@ -4,24 +4,15 @@ A constant right-hand side is packed ahead of time and goes through `convolution
 """
 
 import math
-from dataclasses import dataclass
 
 from ..builder import Builder, ravel_broadcast, unravel
-from ..epilogue import Epilogue, EpilogueWriter
-from ..kernel import Kernel, Tensor
+from ..epilogue import EpilogueWriter
+from ..kernel import Kernel
+from ..specs import BatchedMatmul
 from .accumulators import Accumulators, Weights
 from .cost import choose_knobs
 from .instructions import VectorUnit
 from .tiling import Product, TileGrid
-
-
-@dataclass(frozen=True)
-class BatchedMatmul:
-    """Its operands are the left side, the right side, then the epilogue's."""
-
-    left: Tensor
-    right: Tensor
-    epilogue: Epilogue
 
 
 def batched_matmul(spec: BatchedMatmul, unit: VectorUnit) -> Kernel:

@@ -1,21 +1,12 @@
 """Interleaves an image's few planes into pixels, converting and padding as it goes."""
 
-from dataclasses import dataclass
-
 from tvm import tirx
 
 from ..builder import Builder, index, interleave, splat, unravel, within
-from ..epilogue import Epilogue, EpilogueWriter
-from ..kernel import Kernel, Tensor, stored_as
+from ..epilogue import EpilogueWriter
+from ..kernel import Kernel, stored_as
+from ..specs import Planes
 from .instructions import VectorUnit
-
-
-@dataclass(frozen=True)
-class Planes:
-    source: Tensor  # [images, channels, height, width]
-    epilogue: Epilogue  # the same for every element
-    before: tuple[int, int]
-    fill: int
 
 
 def interleave_planes(spec: Planes, unit: VectorUnit) -> Kernel:

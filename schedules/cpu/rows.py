@@ -6,7 +6,6 @@ through all of its passes.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from tvm import tirx
 
@@ -14,6 +13,7 @@ from .. import elementwise
 from ..builder import Builder, Expr, Memory, cast, first_lanes, index, lane_range, lanes_of, splat
 from ..epilogue import BroadcastOperand, Operand, Result, Step, Value
 from ..kernel import Kernel, Tensor, ceil_div
+from ..specs import RowProgram
 from .instructions import VectorUnit
 
 # How each combines two values, and what it starts from.
@@ -29,16 +29,6 @@ _TASK_ELEMENTS = 2048
 
 # Takes an output's number, a column, and the values from there on.
 Store = Callable[[int, Expr, Expr], None]
-
-
-@dataclass(frozen=True)
-class RowProgram:
-    """`Result(n)` is the value of step n, from 1. `Result(0)` is a row that is handed in."""
-
-    shape: tuple[int, ...]
-    operands: tuple[Tensor, ...]
-    steps: tuple[Step, ...]
-    outputs: tuple[Result, ...]
 
 
 def rowwise(program: RowProgram, outputs: tuple[Tensor, ...], unit: VectorUnit) -> Kernel:

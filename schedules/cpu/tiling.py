@@ -31,6 +31,9 @@ class Knobs:
     chunk: int  # row tiles that use one block of weights before the next block is touched
     unroll: int
     prefetch: bool
+    # The blocks of columns are visited in so many parts, each of which meets all rows in turn.
+    parts: int = 1
+    winograd: bool = False  # Then `chunk` counts patches.
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,16 @@ class TileGrid:
         self._count, self._height, self._tall = row_tiles(product.rows, knobs.rows)
         self._blocks = ceil_div(product.columns, self._width)
         chunks = ceil_div(self._count, knobs.chunk)
-        self._shape = (product.batches, chunks, product.groups, self._blocks, knobs.chunk)
+        self._part = self._blocks // knobs.parts
+        assert self._part * knobs.parts == self._blocks
+        self._shape = (
+            product.batches,
+            knobs.parts,
+            chunks,
+            product.groups,
+            self._part,
+            knobs.chunk,
+        )
         self.tasks = int(np.prod(self._shape))
 
     def visit(
@@ -89,7 +101,8 @@ class TileGrid:
         """
         product, count, tall = self._product, self._count, self._tall
         with builder.loop(builder.begin, builder.end) as task:
-            batch, chunk, group, block, place = map(builder.let, unravel(task, self._shape))
+            batch, part, chunk, group, block, place = map(builder.let, unravel(task, self._shape))
+            block = builder.let(part * self._part + block)
             if prepare:
                 prepare(batch)
             number = builder.let(chunk * self._chunk + place)

@@ -6,8 +6,8 @@ library its size, and costs less than fetching four times the weights from memor
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-import numpy as np
 from tvm import tirx
 
 from ..builder import Builder, Expr, Index, index, like, ravel, splat, unravel, within
@@ -15,10 +15,10 @@ from ..elementwise import widen
 from ..epilogue import EpilogueWriter
 from ..kernel import CACHE_LINE, Kernel, Stage, Tensor, ceil_div, round_up
 from .accumulators import Accumulators, Weights
-from .convolution import Convolution, product_and_knobs
+from .convolution import Convolution
 from .cost import choose_knobs, product_cycles
 from .instructions import VectorUnit
-from .tiling import Product, block_widths, even_rows
+from .tiling import Knobs, Product, block_widths, even_rows
 
 _OUT, _IN = 4, 6  # The sides of a patch of the output and of the source.
 _POSITIONS = _IN * _IN
@@ -28,31 +28,51 @@ _WEIGHT_FACTORS = (1 / 4, -1 / 6, -1 / 6, 1 / 24, 1 / 24, 1)
 _MOST_PATCHES, _FEWEST_TASKS = 64, 8
 # For one vector of channels, with the traffic that each causes.
 _SOURCE_CYCLES, _WEIGHT_CYCLES, _OUTPUT_CYCLES = 200, 110, 150
-_WORTHWHILE = 0.8
 
 Transform = Callable[[Sequence[Expr]], list[Expr]]
 
 
-def is_faster(spec: Convolution, unit: VectorUnit) -> bool:
+def applies(spec: Convolution) -> bool:
     window = spec.window
     is_plain = (window.size, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))
-    if not is_plain or spec.groups != 1 or spec.dot.activation != "float32":
-        return False
-    direct = product_cycles(*product_and_knobs(spec, unit), spec.dot, unit)
-    return _Template(spec, unit).cycles() < _WORTHWHILE * direct
+    return is_plain and spec.groups == 1 and spec.dot.activation == "float32"
 
 
-def pack_taps(weights: np.ndarray, unit: VectorUnit) -> np.ndarray:
-    """From [filters, 3, 3, channels] to [vector, channel, tap, lane]."""
-    padded = np.pad(weights, [(0, -len(weights) % unit.lanes), (0, 0), (0, 0), (0, 0)])
-    return np.ascontiguousarray(
-        padded.reshape(-1, unit.lanes, 9, weights.shape[-1]).transpose(0, 3, 2, 1)
+def patch_count(spec: Convolution) -> int:
+    images, height, width, _ = spec.epilogue.output.shape
+    return images * ceil_div(height, _OUT) * ceil_div(width, _OUT)
+
+
+def even_chunk(spec: Convolution, most: int) -> int:
+    return ceil_div(patch_count(spec), ceil_div(patch_count(spec), most))
+
+
+def winograd_knobs(spec: Convolution, unit: VectorUnit) -> Knobs:
+    chunk, filters = even_chunk(spec, _MOST_PATCHES), spec.epilogue.output.shape[-1]
+    widest = max(2 * unit.lanes, filters * ceil_div(patch_count(spec), chunk) // _FEWEST_TASKS)
+    product = Product(chunk, min(filters, widest), spec.channels)
+    knobs = choose_knobs(product, unit.dots["float32"], unit, 4 * spec.channels)
+    return replace(knobs, chunk=chunk, prefetch=True, parts=1, winograd=True)
+
+
+def winograd_cycles(spec: Convolution, knobs: Knobs, unit: VectorUnit) -> float:
+    patches, filters = patch_count(spec), spec.epilogue.output.shape[-1]
+    chunks, vectors = ceil_div(patches, knobs.chunk), ceil_div(filters, unit.lanes)
+    width = knobs.vectors * unit.lanes
+    whole = Product(
+        knobs.chunk, round_up(filters, width), spec.channels, batches=chunks * _POSITIONS
+    )
+    transforms = ceil_div(spec.channels, unit.lanes) * _SOURCE_CYCLES + vectors * _OUTPUT_CYCLES
+    return (
+        product_cycles(whole, knobs, unit.dots["float32"], unit)
+        + patches * transforms
+        + chunks * spec.channels * vectors * _WEIGHT_CYCLES
     )
 
 
-def winograd(spec: Convolution, unit: VectorUnit) -> Kernel:
-    """Takes the operands of `convolution`, with the weights from `pack_taps`."""
-    template = _Template(spec, unit)
+def winograd(spec: Convolution, knobs: Knobs, unit: VectorUnit) -> Kernel:
+    """Takes the operands of `convolution`, so that several shapes share one copy of the weights."""
+    template = _Template(spec, knobs, unit)
     label = f"winograd {template.knobs.rows}x{template.width} {spec.dot.name}"
     transformed = Tensor((_POSITIONS, template.plane), "float32")
     return Kernel(
@@ -79,31 +99,16 @@ def _output_line(m: Sequence[Expr]) -> list[Expr]:
 
 
 class _Template:
-    def __init__(self, spec: Convolution, unit: VectorUnit) -> None:
+    def __init__(self, spec: Convolution, knobs: Knobs, unit: VectorUnit) -> None:
         self.spec, self.lanes, self.dot = spec, unit.lanes, unit.dots["float32"]
         images, height, width, self.filters = spec.epilogue.output.shape
         self.grid = (images, ceil_div(height, _OUT), ceil_div(width, _OUT))
-        self.patches = images * self.grid[1] * self.grid[2]
-        self.chunks = ceil_div(self.patches, _MOST_PATCHES)
-        self.chunk = ceil_div(self.patches, self.chunks)
-        widest = max(2 * unit.lanes, self.filters * self.chunks // _FEWEST_TASKS)
-        self.product = Product(self.chunk, min(self.filters, widest), spec.channels)
-        self.knobs = choose_knobs(self.product, self.dot, unit, 4 * spec.channels)
+        self.patches, self.knobs, self.chunk = patch_count(spec), knobs, knobs.chunk
+        self.chunks = ceil_div(self.patches, self.chunk)
         self.width, self.unit = self.knobs.vectors * unit.lanes, unit
         self.pitch = round_up(spec.channels, unit.lanes)
         # The extra line keeps the positions out of each other's cache sets.
         self.plane = self.chunks * self.chunk * self.pitch + CACHE_LINE // 4
-
-    def cycles(self) -> float:
-        whole = Product(
-            self.chunk, self.filters, self.spec.channels, batches=self.chunks * _POSITIONS
-        )
-        vectors = ceil_div(self.filters, self.lanes)
-        return (
-            product_cycles(whole, self.knobs, self.dot, self.unit)
-            + self.patches * (self.pitch // self.lanes * _SOURCE_CYCLES + vectors * _OUTPUT_CYCLES)
-            + self.chunks * self.spec.channels * vectors * _WEIGHT_CYCLES
-        )
 
     def _start(self) -> Builder:
         self.builder = builder = Builder()
@@ -184,9 +189,9 @@ class _Template:
         last = ceil_div(self.filters, lanes) - 1
         with builder.loop(0, channels) as channel:
             for vector in range(self.knobs.vectors):
-                first = tirx.min(block * self.knobs.vectors + vector, last) * channels
-                start = (first + channel) * 9
-                taps = [widen(self.weights.load((start + tap) * lanes, lanes)) for tap in range(9)]
+                first = tirx.min(block * self.knobs.vectors + vector, last) * (9 * channels)
+                starts = [(first + tap * channels + channel) * lanes for tap in range(9)]
+                taps = [widen(self.weights.load(start, lanes)) for start in starts]
                 line = [
                     builder.let(
                         sum(
@@ -212,9 +217,8 @@ class _Template:
                 self.transformed.after(start + (first + at) * self.pitch) for at in range(rows)
             ]
             sums = Accumulators(builder, rows, self.width, self.dot, self.lanes)
-            sums.add(
-                lines, weights, channels, self.knobs.unroll, self._prefetch(block, position, tile)
-            )
+            prefetch = self._prefetch(block, position, tile) if self.knobs.prefetch else None
+            sums.add(lines, weights, channels, self.knobs.unroll, prefetch)
             for at, row in enumerate(sums.rows()):
                 builder.store(
                     self.sums, position * self.sums_plane + (first + at) * self.width, row

@@ -102,7 +102,11 @@ def run_command(arguments: Namespace) -> None:
 def bench_command(arguments: Namespace) -> None:
     inputs = arguments.inputs and _data(arguments, arguments.inputs)
     timing = tvmprec.bench(
-        arguments.library, threads=arguments.threads, seconds=arguments.seconds, inputs=inputs
+        arguments.library,
+        threads=arguments.threads,
+        seconds=arguments.seconds,
+        inputs=inputs,
+        peaks=arguments.profile,
     )
     if arguments.profile:
         tables.print_profile(timing)

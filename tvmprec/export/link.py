@@ -5,19 +5,29 @@ import re
 import subprocess
 import sys
 import zlib
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import Error
 from ..runtime.info import LibraryInfo
-from ..schedules.cpu.codegen import write_object
-from ..target import Target
 from .memory import MemoryPlan
 from .program import Program
 from .source import INFO_FILE, PLAN_FILE, WEIGHTS_FILE, program_source, runtime_file
 
 MOST_CONSTANT_BYTES = 2_000_000_000  # Code reaches its data through 32-bit offsets.
 _OLDEST_GLIBC = "2.17"
-_RUNTIME = ("interface.h", "program.h", "pool.h", "cpu.h", "model.c", "pool.c", "cpu.c")
+_RUNTIME = ("interface.h", "program.h", "engine.h", "model.c")
+
+
+@dataclass(frozen=True)
+class Engine:
+    """The kernels, and the C that runs them behind runtime/engine.h."""
+
+    machine: str  # of the host that loads the library
+    runtime_files: tuple[str, ...]
+    written: tuple[str, ...]  # C and object files that are in the folder already
+    libraries: tuple[str, ...] = ()
+    exports: tuple[str, ...] = ()  # besides the interface
 
 
 def link_library(
@@ -25,7 +35,7 @@ def link_library(
     memory: MemoryPlan,
     info: LibraryInfo,
     plan_json: str,
-    target: Target,
+    engine: Engine,
     folder: Path,
 ) -> Path:
     """Everything is written in `folder` under fixed names, so no user's text reaches a command."""
@@ -33,45 +43,24 @@ def link_library(
         raise Error(
             "The weights exceed 2 GB, which one library cannot hold. Use a lower precision."
         )
-    try:
-        write_object(program.stages, target.unit, target.llvm, folder / "kernels.o")
-    except (RuntimeError, ValueError) as cause:
-        detail = " ".join(str(cause).split())[:300]
-        raise Error(
-            f"Code generation failed ({detail}). Try another precision or target."
-        ) from cause
     with (folder / WEIGHTS_FILE).open("wb") as file:
         for buffer in memory.constants:
-            file.seek(memory.offsets[buffer])
+            file.seek(memory.offset(buffer))
             file.write(buffer.data.data if buffer.data is not None else b"")
         file.truncate(memory.constant_bytes)
     (folder / PLAN_FILE).write_bytes(zlib.compress(plan_json.encode()))
-    sources = {name: runtime_file(name, info.prefix) for name in _RUNTIME}
+    sources = {n: runtime_file(n, info.prefix) for n in (*_RUNTIME, *engine.runtime_files)}
     sources["program.c"] = program_source(program, memory, info)
     sources[INFO_FILE] = info.to_json()
-    sources["exports.map"] = f"{{ global: {'; '.join(_interface(info.prefix))}; local: *; }};\n"
+    exports = "; ".join((*_interface(info.prefix), *engine.exports))
+    sources["exports.map"] = f"{{ global: {exports}; local: *; }};\n"
     for name, text in sources.items():
         (folder / name).write_text(text)
-    flags = [
-        "-target",
-        f"{target.machine}-linux-gnu.{_OLDEST_GLIBC}",
-        "-shared",
-        "-fPIC",
-        "-O2",
-        "-s",
-    ]
-    flags += ["-Wl,--version-script=exports.map", "-Wl,--gc-sections", "-Wl,-z,defs"]
-    _zig_cc(
-        [
-            *flags,
-            *(name for name in sources if name.endswith(".c")),
-            "kernels.o",
-            "-lm",
-            "-o",
-            "model.so",
-        ],
-        folder,
-    )
+    flags = ["-target", f"{engine.machine}-linux-gnu.{_OLDEST_GLIBC}", "-shared", "-fPIC", "-O2"]
+    flags += ["-s", "-Wl,--version-script=exports.map", "-Wl,--gc-sections", "-Wl,-z,defs"]
+    files = [*(name for name in sources if name.endswith(".c")), *engine.written]
+    libraries = [f"-l{name}" for name in ("m", *engine.libraries)]
+    _zig_cc([*flags, *files, *libraries, "-o", "model.so"], folder)
     return folder / "model.so"
 
 

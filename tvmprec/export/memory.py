@@ -1,19 +1,24 @@
 """Places every buffer: constants in one blob, and the rest in one arena."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..schedules.kernel import OVERREAD_BYTES
-from .program import Buffer, Program
+from .program import Buffer, Program, Routine
 
 ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    offsets: dict[Buffer, int]
+    offsets: dict[Buffer, int]  # of blocks and constants
     constants: list[Buffer]  # in the order of their first use, which prefetching relies on
     constant_bytes: int
     arena_bytes: int
+
+    def offset(self, buffer: Buffer) -> int:
+        block, inner = buffer.place()
+        return self.offsets[block] + inner
 
 
 def _aligned(size: int) -> int:
@@ -21,33 +26,47 @@ def _aligned(size: int) -> int:
 
 
 def plan_memory(program: Program) -> MemoryPlan:
-    lives: dict[Buffer, list[int]] = {buffer: [0, 0] for buffer in program.inputs}
-    for time, call in enumerate(program.calls):
-        for buffer in (*call.arguments, *(flag for flag, _ in call.guards)):
-            lives.setdefault(buffer, [time, time])[1] = time
-    for buffer in program.outputs:
-        # For the whole run, since a caller may pass the previous run's output as an input.
-        lives[buffer] = [0, len(program.calls)]
+    used = (b for r in program.routines for call in r.calls for b in call.arguments)
+    constants = [buffer for buffer in dict.fromkeys(used) if buffer.data is not None]
+    offsets: dict[Buffer, int] = {}
+    constant_bytes = _line_up(constants, offsets)
+    # Outputs share memory with nothing else, since a caller may pass one as the next run's input.
+    reserved = max(
+        _line_up(dict.fromkeys(output.place()[0] for output in routine.outputs), offsets)
+        for routine in program.routines
+    )
+    arena_bytes = max(_reuse(routine, reserved, offsets) for routine in program.routines)
+    return MemoryPlan(
+        offsets, constants, constant_bytes + OVERREAD_BYTES, arena_bytes + OVERREAD_BYTES
+    )
 
-    offsets, constant_bytes = {}, 0
-    constants = [buffer for buffer in lives if buffer.data is not None]
-    for buffer in constants:
-        offsets[buffer] = constant_bytes
-        constant_bytes += _aligned(buffer.nbytes)
+
+def _line_up(buffers: Iterable[Buffer], offsets: dict[Buffer, int]) -> int:
+    end = 0
+    for buffer in buffers:
+        offsets[buffer] = end
+        end += _aligned(buffer.nbytes)
+    return end
+
+
+def _reuse(routine: Routine, floor: int, offsets: dict[Buffer, int]) -> int:
+    """Places the routine's other blocks, and gives where the last one ends."""
+    lives: dict[Buffer, list[int]] = {buffer: [0, 0] for buffer in routine.inputs}
+    for time, call in enumerate(routine.calls):
+        for buffer in (*call.arguments, *(flag for flag, _ in call.guards)):
+            lives.setdefault(buffer.place()[0], [time, time])[1] = time
 
     # Largest first, each in the lowest gap. Reusing low addresses keeps them in the cache.
-    taken: list[list[tuple[int, int]]] = [[] for _ in range(len(program.calls) + 1)]
-    arena_bytes = 0
-    for buffer in sorted((b for b in lives if b.data is None), key=lambda b: -b.nbytes):
+    taken: list[list[tuple[int, int]]] = [[] for _ in range(len(routine.calls) + 1)]
+    end = floor
+    for buffer in sorted((b for b in lives if b not in offsets), key=lambda b: -b.nbytes):
         first, last = lives[buffer]
-        offset, size = 0, _aligned(buffer.nbytes)
+        offset, size = floor, _aligned(buffer.nbytes)
         for start, stop in sorted({span for spans in taken[first : last + 1] for span in spans}):
             if offset + size <= start:
                 break
             offset = max(offset, stop)
         for spans in taken[first : last + 1]:
             spans.append((offset, offset + size))
-        offsets[buffer], arena_bytes = offset, max(arena_bytes, offset + size)
-    return MemoryPlan(
-        offsets, constants, constant_bytes + OVERREAD_BYTES, arena_bytes + OVERREAD_BYTES
-    )
+        offsets[buffer], end = offset, max(end, offset + size)
+    return end

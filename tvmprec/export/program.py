@@ -9,10 +9,18 @@ from ..schedules.kernel import Stage
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A constant if it has data, else a block of the arena."""
+    """A constant if it has data, else a block of the arena, or a part of such a block."""
 
     nbytes: int
     data: np.ndarray | None = None
+    part_of: "tuple[Buffer, int] | None" = None  # with its offset there
+
+    def place(self) -> "tuple[Buffer, int]":
+        """The block that holds it, and its offset there."""
+        if self.part_of is None:
+            return self, 0
+        block, offset = self.part_of[0].place()
+        return block, offset + self.part_of[1]
 
 
 # A buffer that holds one bool, and the value that it must have.
@@ -27,6 +35,7 @@ class Call:
     label: str
     operations: int
     guards: tuple[Guard, ...] = ()  # It is skipped unless all of them hold.
+    schedule: str | None = None  # where its knobs came from
 
 
 @dataclass(frozen=True)
@@ -38,9 +47,23 @@ class Peak:
 
 
 @dataclass
-class Program:
-    inputs: list[Buffer] = field(default_factory=list)
+class Routine:
+    """What runs for one set of input shapes."""
+
+    inputs: list[Buffer]
     outputs: list[Buffer] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
+
+
+@dataclass
+class Program:
+    """Its routines share their code, their constants and one arena."""
+
+    routines: list[Routine] = field(default_factory=list)
     stages: dict[str, Stage] = field(default_factory=dict)
     peaks: dict[str, Peak] = field(default_factory=dict)  # for each layer that multiplies
+
+    def pointer_counts(self) -> dict[str, int]:
+        """How many buffers each stage takes."""
+        calls = (call for routine in self.routines for call in routine.calls)
+        return dict.fromkeys(self.stages, 0) | {call.stage: len(call.arguments) for call in calls}

@@ -16,9 +16,8 @@ from ..passes.graph import (
     tensor_of,
 )
 from ..schedules import elementwise
-from ..schedules.cpu.generic import generic
-from ..schedules.cpu.instructions import VectorUnit
 from ..schedules.kernel import stored_as
+from .backend import Backend
 from .launch import Launch, as_operand
 from .steps import operation_of
 
@@ -38,7 +37,7 @@ _FROM_LIBM = {
 }
 
 
-def lower_generic(graph: Graph, unit: VectorUnit) -> Launch:
+def lower_generic(graph: Graph, backend: Backend) -> Launch:
     # Only the vectorized operations can hold a constant, and only a single number.
     read = (
         x
@@ -67,9 +66,9 @@ def lower_generic(graph: Graph, unit: VectorUnit) -> Launch:
         builder.emit_func_output(output)
     module = builder.get()
     operands = tuple(map(as_operand, arguments))
-    key = tvm_ffi.StructuralKey(module), unit
+    key = tvm_ffi.StructuralKey(module)
     return Launch(
-        key, lambda: generic(_as_loops(module), unit), operands, (tensor_of(graph.outputs[0]),)
+        key, lambda: backend.generic(_as_loops(module)), operands, (tensor_of(graph.outputs[0]),)
     )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..passes.graph import Expr, Var, array_of, is_constant
 from ..schedules.kernel import Kernel, Tensor
+from ..schedules.space import Pick
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +20,7 @@ class Launch:
     operands: "tuple[Var | np.ndarray | Launch, ...]"
     results: tuple[Tensor, ...]
     operations: int = 0  # multiplications and additions of a product
+    pick: Pick | None = None  # if its template has knobs
 
 
 Operand: TypeAlias = Var | np.ndarray | Launch
@@ -34,7 +36,9 @@ def launch(
     operands: list[Operand],
     *results: Tensor,
     operations: int = 0,
+    pick: Pick | None = None,
 ) -> Launch:
-    return Launch(
-        (template, settings), lambda: template(*settings), tuple(operands), results, operations
-    )
+    def build() -> Kernel:
+        return template(*settings)
+
+    return Launch((template, settings), build, tuple(operands), results, operations, pick)

@@ -2,16 +2,16 @@
 
 from ..passes import kinds
 from ..passes.graph import Graph, dtype_of, shape_of, tensor_of
-from ..schedules.cpu.instructions import VectorUnit
-from ..schedules.cpu.planes import Planes, interleave_planes
 from ..schedules.epilogue import Epilogue, Result, Step
+from ..schedules.specs import Planes
+from .backend import Backend
 from .launch import Launch, launch
 from .steps import operation_of
 
 _MOST_PLANES = 4
 
 
-def lower_planes(graph: Graph, unit: VectorUnit) -> Launch | None:
+def lower_planes(graph: Graph, backend: Backend) -> Launch | None:
     """For a function that at most narrows, then transposes, then at most pads."""
     members, steps = list(graph.values), []
     if kinds.is_narrowing(graph, members[0]):
@@ -37,4 +37,4 @@ def lower_planes(graph: Graph, unit: VectorUnit) -> Launch | None:
     spec = Planes(
         tensor_of(source), Epilogue(result, steps=tuple(steps)), (widths[2], widths[4]), int(fill)
     )
-    return launch(interleave_planes, (spec, unit), [source], result)
+    return launch(backend.interleave_planes, (spec,), [source], result)

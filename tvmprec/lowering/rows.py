@@ -7,10 +7,11 @@ import numpy as np
 from ..passes import kinds
 from ..passes.attention import Attention, View
 from ..passes.graph import Graph, Var, array_of, is_constant, shape_of, tensor_of
-from ..schedules.cpu import attention
-from ..schedules.cpu.instructions import VectorUnit
-from ..schedules.cpu.rows import SPREAD, RowProgram, rowwise
+from ..schedules import specs
+from ..schedules.cpu.rows import SPREAD
 from ..schedules.epilogue import Result, Value
+from ..schedules.specs import RowProgram
+from .backend import Backend
 from .launch import Launch, as_operand, launch
 from .steps import StepReader
 
@@ -61,33 +62,31 @@ class _WeightingReader(_RowReader):
         return super().evaluate(var)
 
 
-def lower_rows(graph: Graph, first: Var, unit: VectorUnit) -> Launch:
+def lower_rows(graph: Graph, first: Var, backend: Backend) -> Launch:
     reader, outputs = _RowReader(graph), tuple(map(tensor_of, graph.outputs))
     program = reader.program(shape_of(graph.operands(first)[0]), graph.outputs)
-    return launch(rowwise, (program, outputs, unit), reader.operands, *outputs)
+    return launch(backend.rowwise, (program, outputs), reader.operands, *outputs)
 
 
-def lower_attention(graph: Graph, found: Attention, unit: VectorUnit) -> Launch:
+def lower_attention(graph: Graph, found: Attention, backend: Backend) -> Launch:
     scores, reader = found.weighting[0], _WeightingReader(graph)
     scale, shape = found.queries.scale * found.keys.scale, shape_of(scores)
     reader.values[scores] = Result(0) if scale == 1 else reader.add("multiply", [Result(0), scale])
     queries, values = graph.operands(scores)[0], graph.operands(found.product)[1]
     result, depth, width = tensor_of(graph.outputs[0]), shape_of(queries)[-1], shape_of(values)[-1]
 
-    def strided(view: View) -> attention.Strided:
-        return attention.Strided(
-            view.offset, (0,) * (len(shape) - len(view.strides)) + view.strides
-        )
+    def strided(view: View) -> specs.Strided:
+        return specs.Strided(view.offset, (0,) * (len(shape) - len(view.strides)) + view.strides)
 
     order = range(len(shape)) if found.merge is None else graph.values[found.merge].attrs.axes
     written = np.empty(result.shape, "uint8").transpose(
         np.argsort([int(a) % len(shape) for a in order])
     )
-    spec = attention.Attention(
+    spec = specs.Attention(
         strided(found.queries),
         strided(found.keys),
         strided(found.values),
-        attention.Strided(0, written.strides),
+        specs.Strided(0, written.strides),
         depth,
         width,
         reader.program(shape, found.weighting[-1:]),
@@ -95,8 +94,8 @@ def lower_attention(graph: Graph, found: Attention, unit: VectorUnit) -> Launch:
     sources = [as_operand(view.source) for view in (found.queries, found.keys, found.values)]
     operations = 2 * math.prod(shape) * (depth + width)
     return launch(
-        attention.attention,
-        (spec, unit),
+        backend.attention,
+        (spec,),
         [*sources, *reader.operands],
         result,
         operations=operations,

@@ -1,7 +1,6 @@
 """Describes a fused function to the template that runs it."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 from tvm import ir, relax
@@ -9,22 +8,11 @@ from tvm import ir, relax
 from ..passes import kinds
 from ..passes.attention import find_attention
 from ..passes.graph import Expr, Graph, Var, array_of, dtype_of, shape_of, tensor_of
-from ..schedules.cpu import copying, winograd
-from ..schedules.cpu.channelwise import Channelwise, channelwise
-from ..schedules.cpu.convolution import (
-    Convolution,
-    convolution,
-    pack_weights,
-    padding_row,
-    widens_its_rows,
-    without_saturation,
-)
-from ..schedules.cpu.instructions import VectorUnit
-from ..schedules.cpu.mapping import mapping
-from ..schedules.cpu.matmul import BatchedMatmul, batched_matmul
 from ..schedules.epilogue import Epilogue, Result, Step
 from ..schedules.kernel import Tensor
+from ..schedules.specs import BatchedMatmul, Channelwise
 from ..schedules.window import Window
+from .backend import Backend, Weighted
 from .epilogues import EpilogueReader
 from .generic import lower_generic
 from .launch import Launch, Operand, as_operand, launch
@@ -33,30 +21,30 @@ from .rows import lower_attention, lower_rows
 from .steps import NARROWINGS, operation_of
 
 
-def lower(func: relax.Function, unit: VectorUnit) -> Launch:
+def lower(func: relax.Function, backend: Backend) -> Launch:
     graph = Graph(func)
     anchor = next((var for var in graph.values if kinds.is_anchor(graph, var)), None)
     if anchor is None:
         reductions = [var for var in graph.values if kinds.is_row_reduction(graph, var)]
         if reductions:
-            return lower_rows(graph, reductions[0], unit)
-        return lower_planes(graph, unit) or lower_generic(graph, unit)
+            return lower_rows(graph, reductions[0], backend)
+        return lower_planes(graph, backend) or lower_generic(graph, backend)
     if kinds.is_branch(graph, anchor):
-        return lower_generic(graph, unit)
+        return lower_generic(graph, backend)
     if found := find_attention(graph, anchor, lambda *_: True):
-        return lower_attention(graph, found, unit)
+        return lower_attention(graph, found, backend)
     if kinds.has_weights(graph, anchor):
-        return _weighted(graph, anchor, unit)
+        return _weighted(graph, anchor, backend)
     rules = {"concat": _concat, "matmul": _batched_matmul, "take": _gather}
-    return rules.get(graph.op(anchor), _pool)(graph, anchor, unit)
+    return rules.get(graph.op(anchor), _pool)(graph, anchor, backend)
 
 
-def copy_of(source: Var, unit: VectorUnit) -> Launch:
+def copy_of(source: Var, backend: Backend) -> Launch:
     tensor = tensor_of(source)
-    return launch(copying.concatenate, (1, (tensor.nbytes,), unit), [source], tensor)
+    return launch(backend.concatenate, (1, (tensor.nbytes,)), [source], tensor)
 
 
-def _in_float32(graph: Graph, value: Expr, unit: VectorUnit) -> Operand:
+def _in_float32(graph: Graph, value: Expr, backend: Backend) -> Operand:
     """Widening once, ahead of a product, is cheaper than doing so for each of its tiles."""
     if not kinds.is_widening(graph, value):
         return as_operand(value)
@@ -64,7 +52,7 @@ def _in_float32(graph: Graph, value: Expr, unit: VectorUnit) -> Operand:
     size = tensor_of(source).size
     epilogue = Epilogue(Tensor((size,), "float32"), steps=(Step(operation, (Result(0), *numbers)),))
     return launch(
-        mapping, (Tensor((size,), dtype_of(source)), epilogue, unit), [source], tensor_of(value)
+        backend.mapping, (Tensor((size,), dtype_of(source)), epilogue), [source], tensor_of(value)
     )
 
 
@@ -81,7 +69,7 @@ def _window(call: ir.Call, size: tuple[int, ...]) -> Window:
     return Window(size, *(tuple(map(int, part)) for part in parts))
 
 
-def _weighted(graph: Graph, anchor: Var, unit: VectorUnit) -> Launch:
+def _weighted(graph: Graph, anchor: Var, backend: Backend) -> Launch:
     call, (value, wide_weights) = graph.values[anchor], graph.operands(anchor)
     source, weights = kinds.stored(graph, value), array_of(kinds.stored(graph, wide_weights))
     if graph.op(anchor) == "matmul":
@@ -103,38 +91,23 @@ def _weighted(graph: Graph, anchor: Var, unit: VectorUnit) -> Launch:
             reader.read(anchor),
             zero_point,
         )
-        return launch(
-            channelwise,
-            (depthwise, unit),
-            [source, taps, *reader.operands],
-            result,
-            operations=operations,
-        )
+        operands = [source, taps, *reader.operands]
+        return backend.channelwise(depthwise, operands, operations)
 
     if is_int8:
         if zero_point:
             sums = weights.reshape(len(weights), -1).sum(1, dtype="int32")
             reader.then("subtract", sums * np.int32(zero_point))
         reader.then("widen")
-    dot = unit.dots[dtype_of(source)]
-    spec = Convolution(
-        Tensor(shape_of(source), dot.activation), dot, window, groups, reader.read(anchor, scales)
-    )
-    spec = without_saturation(weights, spec)
-    rest = [padding_row(spec, zero_point), *reader.operands]
-    if winograd.is_faster(spec, unit):
-        operands = [source, winograd.pack_taps(weights, unit), *rest]
-        return launch(winograd.winograd, (spec, unit), operands, result, operations=operations)
-    read: Operand = source
-    if widens_its_rows(spec, unit):
-        spec = replace(spec, source=tensor_of(source))
-    elif dot.activation != dtype_of(source):
-        read = _in_float32(graph, value, unit)
-    operands = [read, pack_weights(weights, spec, unit), *rest]
-    return launch(convolution, (spec, unit), operands, result, operations=operations)
+    epilogue = reader.read(anchor, scales)
+    product = Weighted(
+        source, weights, window, groups, zero_point, epilogue, tuple(reader.operands), operations,
+        lambda: _in_float32(graph, value, backend),
+    )  # fmt: skip
+    return backend.weighted(product)
 
 
-def _pool(graph: Graph, anchor: Var, unit: VectorUnit) -> Launch:
+def _pool(graph: Graph, anchor: Var, backend: Backend) -> Launch:
     call, (value,) = graph.values[anchor], graph.operands(anchor)
     source, reader = kinds.stored(graph, value), EpilogueReader(graph)
     window = _window(call, tuple(map(int, call.attrs.pool_size)))
@@ -149,29 +122,27 @@ def _pool(graph: Graph, anchor: Var, unit: VectorUnit) -> Launch:
     spec = Channelwise(
         "max" if is_max else "sum", tensor_of(source), window, pixels, epilogue, zero_point
     )
-    return launch(channelwise, (spec, unit), [source, *reader.operands], epilogue.output)
+    return backend.channelwise(spec, [source, *reader.operands], 0)
 
 
-def _batched_matmul(graph: Graph, anchor: Var, unit: VectorUnit) -> Launch:
+def _batched_matmul(graph: Graph, anchor: Var, backend: Backend) -> Launch:
     sides, reader = graph.operands(anchor), EpilogueReader(graph)
     spec = BatchedMatmul(tensor_of(sides[0]), tensor_of(sides[1]), reader.read(anchor))
-    operands = [*(_in_float32(graph, side, unit) for side in sides), *reader.operands]
+    operands = [*(_in_float32(graph, side, backend) for side in sides), *reader.operands]
     operations = 2 * spec.epilogue.output.size * spec.left.shape[-1]
     return launch(
-        batched_matmul, (spec, unit), operands, spec.epilogue.output, operations=operations
+        backend.batched_matmul, (spec,), operands, spec.epilogue.output, operations=operations
     )
 
 
-def _concat(graph: Graph, anchor: Var, unit: VectorUnit) -> Launch:
+def _concat(graph: Graph, anchor: Var, backend: Backend) -> Launch:
     parts, result = graph.operands(anchor), tensor_of(anchor)
     rows = math.prod(result.shape[: graph.values[anchor].attrs.axis])
     row_bytes = tuple(tensor_of(part).nbytes // rows for part in parts)
-    return launch(
-        copying.concatenate, (rows, row_bytes, unit), list(map(as_operand, parts)), result
-    )
+    return launch(backend.concatenate, (rows, row_bytes), list(map(as_operand, parts)), result)
 
 
-def _gather(graph: Graph, anchor: Var, unit: VectorUnit) -> Launch:
+def _gather(graph: Graph, anchor: Var, backend: Backend) -> Launch:
     (table, indices), axis = graph.operands(anchor), graph.values[anchor].attrs.axis
     shape = shape_of(table)
     row_bytes = Tensor(shape[axis + 1 :], dtype_of(table)).nbytes
@@ -181,6 +152,5 @@ def _gather(graph: Graph, anchor: Var, unit: VectorUnit) -> Launch:
         row_bytes,
         tensor_of(indices).size,
         dtype_of(indices),
-        unit,
     )
-    return launch(copying.gather, settings, [as_operand(table), indices], tensor_of(anchor))
+    return launch(backend.gather, settings, [as_operand(table), indices], tensor_of(anchor))

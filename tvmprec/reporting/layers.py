@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from ..export.program import Program
+from ..export.program import Routine
 from ..passes.graph import Graph, dtype_of
 from ..passes.origins import Origin, Origins
 from ..precision.layers import Layers
@@ -10,10 +10,10 @@ from ..precision.plan import LayerPlan, Plan
 from ..runtime.info import Layer
 
 
-def describe_layers(layers: Layers, plan: Plan, program: Program) -> list[Layer]:
+def describe_layers(layers: Layers, plan: Plan, routine: Routine) -> list[Layer]:
     """The layers that run, in order. One that needs no kernel is absorbed by a neighbour."""
     calls = defaultdict(list)
-    for call in program.calls:
+    for call in routine.calls:
         if call.layer is not None:
             calls[call.layer].append(call)
     origins = Origins.of(layers.graph)
@@ -31,6 +31,7 @@ def describe_layers(layers: Layers, plan: Plan, program: Program) -> list[Layer]
                 fused=[node.op for node in nodes if node.name != name],
                 reason=planned.reason,
                 operations=sum(call.operations for call in own),
+                schedule=next((call.schedule for call in own if call.schedule), None),
             )
         )
     return described

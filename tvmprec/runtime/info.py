@@ -6,7 +6,7 @@ import struct
 import zlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from ..errors import Error
 from .tensors import TensorInfo
@@ -31,6 +31,16 @@ class Layer:
     fused: list[str]  # the operator types that it absorbed
     reason: str | None  # why it is not at the precision that was asked for
     operations: int  # multiplications and additions in its convolution or matrix product
+    schedule: str | None = None  # where its knobs came from, if it has any
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What a library takes, gives and runs for one set of shapes."""
+
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    layers: list[Layer]
 
 
 @dataclass(frozen=True)
@@ -39,25 +49,51 @@ class LibraryInfo:
     features: list[str]
     precision: str
     prefix: str
-    inputs: list[TensorInfo]
-    outputs: list[TensorInfo]
-    layers: list[Layer]
+    variants: list[Variant]
     weight_bytes: int
     arena_bytes: int
 
+    @property
+    def inputs(self) -> list[TensorInfo]:
+        return self.variants[0].inputs
+
+    @property
+    def outputs(self) -> list[TensorInfo]:
+        return self.variants[0].outputs
+
+    @property
+    def layers(self) -> list[Layer]:
+        """Those of the first variant, and then any that only later ones have."""
+        layers: dict[str, Layer] = {}
+        for variant in self.variants:
+            for layer in variant.layers:
+                layers.setdefault(layer.name, layer)
+        return list(layers.values())
+
     def to_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)})
+        """The first variant stands at the top level, where a library with only one has it."""
+        fields = asdict(self)
+        first, *others = fields.pop("variants")
+        return json.dumps(
+            {"format_version": FORMAT_VERSION, **fields, **first, "other_variants": others}
+        )
 
     @classmethod
     def from_json(cls, text: bytes, name: str) -> "LibraryInfo":
         fields = json.loads(text)
         if (version := fields.pop("format_version")) > FORMAT_VERSION:
             raise Error(f"{name} has library format {version}. Upgrade tvmprec to load it.")
-        for side in ("inputs", "outputs"):
-            fields[side] = [
-                TensorInfo(t["name"], t["dtype"], tuple(t["shape"])) for t in fields[side]
-            ]
-        return cls(**fields | {"layers": [Layer(**layer) for layer in fields["layers"]]})
+        first = {key: fields.pop(key) for key in ("inputs", "outputs", "layers")}
+        variants = list(map(_variant, [first, *fields.pop("other_variants")]))
+        return cls(**fields, variants=variants)
+
+
+def _variant(fields: dict[str, Any]) -> Variant:
+    inputs, outputs = (
+        [TensorInfo(t["name"], t["dtype"], tuple(t["shape"])) for t in fields[side]]
+        for side in ("inputs", "outputs")
+    )
+    return Variant(inputs, outputs, [Layer(**layer) for layer in fields["layers"]])
 
 
 def is_elf(path: str | os.PathLike[str]) -> bool:

@@ -43,11 +43,18 @@ const char *tvmprec_input(int index, tvmprec_tensor *tensor);
 const char *tvmprec_output(int index, tvmprec_tensor *tensor);
 const char *tvmprec_layer_name(int index);
 
+/* A library has a variant for each set of shapes that it was compiled for. `run` picks one by the
+   inputs' shapes, and the calls above describe the first. */
+int tvmprec_variant_count(void);
+const char *tvmprec_variant_input(int variant, int index, tvmprec_tensor *tensor);
+const char *tvmprec_variant_output(int variant, int index, tvmprec_tensor *tensor);
+
 /* What a layer took in the model's latest run. Negative past the end. */
 double tvmprec_layer_seconds(const tvmprec_model *model, int index);
 
 /* Measures the operations a second that the layer's instruction reaches on the model's threads, with
-   its operands in L1. 0 for a layer with no products, and negative past the end. */
+   its operands in L1. 0 for a layer with no products, and negative past the end. Layers with the
+   same instruction share one measurement. */
 double tvmprec_layer_peak(tvmprec_model *model, int index);
 
 #ifdef __cplusplus

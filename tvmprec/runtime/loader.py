@@ -92,6 +92,7 @@ class Model:
         # The file may have been compiled anew since it was read.
         info = LibraryInfo.from_json(self._calls["info"](), repr(os.fspath(path)))
         self.inputs, self.outputs, self.layers = info.inputs, info.outputs, info.layers
+        self.variants = info.variants
         handle, destroy = self._calls["create"](operator.index(threads)), self._calls["destroy"]
 
         def release() -> None:
@@ -115,14 +116,13 @@ class Model:
         for at, (array, tensor) in enumerate(zip(arrays, self.inputs, strict=True)):
             shape = (ctypes.c_int64 * array.ndim)(*array.shape)
             given[at] = _Tensor(array.ctypes.data, shape, array.ndim, DTYPE_CODES[tensor.dtype])
-        outputs = {tensor.name: np.empty(tensor.shape, tensor.dtype) for tensor in self.outputs}
+        outputs = {}
         with self._lock:
             if self._calls["run"](self._open_handle(), given, len(given), results, len(results)):
                 raise Error(self._last_error())
             for tensor, result in zip(self.outputs, results, strict=True):
-                ctypes.memmove(
-                    outputs[tensor.name].ctypes.data, result.data, outputs[tensor.name].nbytes
-                )
+                outputs[tensor.name] = array = np.empty(result.shape[: result.rank], tensor.dtype)
+                ctypes.memmove(array.ctypes.data, result.data, array.nbytes)
         return outputs
 
     def layer_seconds(self) -> list[float]:
@@ -131,9 +131,11 @@ class Model:
             handle = self._open_handle()
             return [self._calls["layer_seconds"](handle, at) for at in range(len(self.layers))]
 
-    def _layer_peak(self, index: int) -> float:
+    def layer_peaks(self) -> list[float]:
+        """The operations a second that each layer's instruction reaches from L1, or 0."""
         with self._lock:
-            return float(self._calls["layer_peak"](self._open_handle(), index))
+            handle = self._open_handle()
+            return [self._calls["layer_peak"](handle, at) for at in range(len(self.layers))]
 
     def close(self) -> None:
         """Frees the threads and the memory now, rather than with this object."""

@@ -6,23 +6,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
-#include "cpu.h"
-#include "interface.h"
-#include "pool.h"
-#include "program.h"
+#include "engine.h"
 
-enum { MESSAGE_BYTES = 1024, SHAPE_BYTES = 192, MOST_THREADS = 1024, PEAK_ROUNDS = 20 };
-enum { PAGE = 4096, HUGE_PAGE = 2 << 20 };
+enum { MESSAGE_BYTES = 4096, SHAPE_BYTES = 192, MOST_THREADS = 1024 };
 
 struct tvmprec_model {
-  rt_pool *pool;
-  void *mapping;
-  size_t mapped_bytes;
-  char *arena;
-  void **arguments;
-  double *layer_seconds;
+  rt_engine *engine;
+  double layer_seconds[];
 };
 
 /* A key rather than thread-local storage, which would make the library need the dynamic linker. */
@@ -40,7 +31,7 @@ __attribute__((destructor)) static void delete_message_key(void) {
   pthread_key_delete(message_key);
 }
 
-__attribute__((format(printf, 1, 2))) static int fail(const char *format, ...) {
+int rt_fail(const char *format, ...) {
   if (!has_message_key) return 1;
   char *message = pthread_getspecific(message_key);
   if (!message && (message = malloc(MESSAGE_BYTES))) pthread_setspecific(message_key, message);
@@ -56,64 +47,20 @@ const char *tvmprec_last_error(void) {
   return message ? message : "";
 }
 
-static int check_cpu(void) {
-  char missing[MESSAGE_BYTES / 2] = "";
-  for (int i = 0; i < rt_features_length; i++)
-    if (!rt_cpu_has(rt_features[i])) strcat(strcat(missing, *missing ? ", " : ""), rt_features[i]);
-  return *missing &&
-         fail("This CPU lacks %s. Compile the model for a target that it supports.", missing);
-}
-
-static size_t whole_pages(size_t bytes) { return (bytes + PAGE - 1) / PAGE * PAGE; }
-
-/* One mapping holds the arena, and then each thread's own memory. */
-static int allocate(tvmprec_model *model, int threads) {
-  size_t bytes = whole_pages(rt_arena_bytes) + threads * whole_pages(rt_own_bytes);
-  model->arguments = calloc(rt_arguments_length + 1, sizeof(void *));
-  model->layer_seconds = calloc(rt_layers_length + 1, sizeof(double));
-  model->mapped_bytes = bytes + 2 * HUGE_PAGE;
-  void *mapping =
-      mmap(NULL, model->mapped_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  model->mapping = mapping == MAP_FAILED ? NULL : mapping;
-  if (!model->arguments || !model->layer_seconds || !model->mapping)
-    return fail("Out of memory: a handle needs %zu bytes.", bytes);
-  /* Huge pages spare the TLB, and spread the arena evenly over the cache's sets. */
-  model->arena = (char *)mapping + -(uintptr_t)mapping % HUGE_PAGE;
-  madvise(model->arena, (bytes + HUGE_PAGE * 3 / 4) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
-  for (int i = 0; i < rt_arguments_length; i++)
-    model->arguments[i] =
-        (rt_arguments[i].is_weight ? (char *)rt_weights : model->arena) + rt_arguments[i].offset;
-  return 0;
-}
-
-static int set_up(tvmprec_model *model, int threads) {
-  if (threads < 0 || threads > MOST_THREADS)
-    return fail("Cannot use %d threads. Ask for 1 to %d, or 0 for all cores.", threads,
-                MOST_THREADS);
-  int cores = rt_usable_cores(); /* More threads than that would only take turns. */
-  if (!threads || threads > cores) threads = cores;
-  if (allocate(model, threads)) return 1;
-  char *own = model->arena + whole_pages(rt_arena_bytes);
-  model->pool = rt_pool_start(threads, own, whole_pages(rt_own_bytes));
-  return !model->pool && fail("Cannot start the threads. Ask for fewer.");
-}
-
 tvmprec_model *tvmprec_create(int threads) {
-  if (check_cpu()) return NULL;
-  tvmprec_model *model = calloc(1, sizeof *model);
-  if (!model ? fail("Out of memory.") : set_up(model, threads)) {
-    tvmprec_destroy(model);
+  if (threads < 0 || threads > MOST_THREADS) {
+    rt_fail("Cannot use %d threads. Ask for 1 to %d, or 0 for all cores.", threads, MOST_THREADS);
     return NULL;
   }
-  return model;
+  tvmprec_model *model = calloc(1, sizeof *model + rt_layers_length * sizeof(double));
+  if (!model) rt_fail("Out of memory.");
+  if (model && (model->engine = rt_engine_start(threads))) return model;
+  free(model);
+  return NULL;
 }
 
 void tvmprec_destroy(tvmprec_model *model) {
-  if (!model) return;
-  if (model->pool) rt_pool_stop(model->pool);
-  if (model->mapping) munmap(model->mapping, model->mapped_bytes);
-  free(model->arguments);
-  free(model->layer_seconds);
+  if (model) rt_engine_stop(model->engine);
   free(model);
 }
 
@@ -124,83 +71,96 @@ static const char *shape_text(const int64_t *shape, int rank, char text[SHAPE_BY
   return text;
 }
 
+static const rt_port *ports_of(int variant) { return rt_ports + rt_routines[variant].first_port; }
+
+static int fits(const tvmprec_tensor *given, const rt_port *port) {
+  return given->rank == port->rank &&
+         (!port->rank ||
+          (given->shape && !memcmp(given->shape, port->shape, port->rank * sizeof(int64_t))));
+}
+
 static int check_input(const tvmprec_tensor *given, const rt_port *port) {
   char got[SHAPE_BYTES], wanted[SHAPE_BYTES];
   if (given->dtype != port->dtype)
-    return fail("Input '%.400s' has ONNX data type %d. Pass type %d.", port->name, given->dtype,
-                port->dtype);
-  if (given->rank != port->rank ||
-      (port->rank &&
-       (!given->shape || memcmp(given->shape, port->shape, port->rank * sizeof(int64_t)))))
-    return fail("Input '%.400s' has the shape %s. Pass %s, or compile for that shape.", port->name,
-                shape_text(given->shape, given->rank, got),
-                shape_text(port->shape, port->rank, wanted));
-  return !given->data && fail("Input '%.400s' has no data.", port->name);
+    return rt_fail("Input '%.400s' has ONNX data type %d. Pass type %d.", port->name, given->dtype,
+                   port->dtype);
+  if (rt_routines_length == 1 && !fits(given, port))
+    return rt_fail("Input '%.400s' has the shape %s. Pass %s, or compile for that shape.",
+                   port->name, shape_text(given->shape, given->rank, got),
+                   shape_text(port->shape, port->rank, wanted));
+  return !given->data && rt_fail("Input '%.400s' has no data.", port->name);
 }
 
-static int is_skipped(const tvmprec_model *model, const rt_call *call) {
-  const rt_guard *guards = rt_guards + call->first_guard;
-  for (int i = 0; i < call->guards; i++)
-    if ((model->arena[guards[i].offset] & 1) != guards[i].value) return 1;
-  return 0;
-}
-
-static int run_calls(tvmprec_model *model) {
-  memset(model->layer_seconds, 0, rt_layers_length * sizeof(double));
-  double before = rt_seconds();
-  for (const rt_call *call = rt_calls; call < rt_calls + rt_calls_length; call++) {
-    if (is_skipped(model, call)) continue;
-    void *const *arguments = model->arguments + call->first_argument;
-    if (rt_pool_execute(model->pool, call->kernel, arguments, call->tasks))
-      return fail("Node '%.400s' met an index that is out of range. Check the inputs.",
-                  rt_layers[call->layer]);
-    double after = rt_seconds();
-    if (call->layer >= 0) model->layer_seconds[call->layer] += after - before;
-    before = after;
+/* Adds the shapes of `given`, or else of `ports`, to a message that may be cut short. */
+static void list_shapes(char *message, const tvmprec_tensor *given, const rt_port *ports) {
+  for (int i = 0; i < rt_input_count; i++) {
+    char text[SHAPE_BYTES];
+    size_t used = strlen(message);
+    snprintf(message + used, MESSAGE_BYTES - used, "%s'%.100s' %s", i ? ", " : used ? "; " : "",
+             ports[i].name,
+             given ? shape_text(given[i].shape, given[i].rank, text)
+                   : shape_text(ports[i].shape, ports[i].rank, text));
   }
-  return 0;
 }
 
-static const char *describe(const rt_port *ports, int count, int index, tvmprec_tensor *tensor) {
-  if (index < 0 || index >= count) return NULL;
-  const rt_port *port = &ports[index];
+static int find_variant(const tvmprec_tensor *inputs) {
+  for (int variant = 0; variant < rt_routines_length; variant++) {
+    int i = 0;
+    while (i < rt_input_count && fits(&inputs[i], &ports_of(variant)[i])) i++;
+    if (i == rt_input_count) return variant;
+  }
+  char got[MESSAGE_BYTES] = "", choices[MESSAGE_BYTES] = "";
+  list_shapes(got, inputs, rt_ports);
+  for (int variant = 0; variant < rt_routines_length; variant++)
+    list_shapes(choices, NULL, ports_of(variant));
+  rt_fail("The library was not compiled for %.1000s. Compile it so, or pass one of: %.3000s.", got,
+          choices);
+  return -1;
+}
+
+static const char *describe(int variant, int is_output, int index, tvmprec_tensor *tensor) {
+  if (variant < 0 || variant >= rt_routines_length) return NULL;
+  if (index < 0 || index >= (is_output ? rt_output_count : rt_input_count)) return NULL;
+  const rt_port *port = ports_of(variant) + is_output * rt_input_count + index;
   if (tensor) *tensor = (tvmprec_tensor){NULL, port->shape, port->rank, port->dtype};
   return port->name;
 }
 
 int tvmprec_run(tvmprec_model *model, const tvmprec_tensor *inputs, int input_count,
                 tvmprec_tensor *outputs, int output_count) {
-  if (input_count != rt_inputs_length || output_count != rt_outputs_length)
-    return fail("The model has %d inputs and %d outputs, but was given %d and %d.",
-                rt_inputs_length, rt_outputs_length, input_count, output_count);
+  if (input_count != rt_input_count || output_count != rt_output_count)
+    return rt_fail("The model has %d inputs and %d outputs, but was given %d and %d.",
+                   rt_input_count, rt_output_count, input_count, output_count);
   if (!model || !outputs || (input_count && !inputs))
-    return fail("The model, the inputs or the outputs are NULL.");
+    return rt_fail("The model, the inputs or the outputs are NULL.");
   for (int i = 0; i < input_count; i++)
-    if (check_input(&inputs[i], &rt_inputs[i])) return 1;
-
-  rt_pool_set_busy(model->pool, 1);
-  for (int i = 0; i < input_count; i++)
-    memcpy(model->arena + rt_inputs[i].offset, inputs[i].data, rt_inputs[i].bytes);
-  int failed = run_calls(model);
-  rt_pool_set_busy(model->pool, 0);
-  for (int i = 0; i < output_count && !failed; i++) {
-    describe(rt_outputs, rt_outputs_length, i, &outputs[i]);
-    outputs[i].data = model->arena + rt_outputs[i].offset;
+    if (check_input(&inputs[i], &rt_ports[i])) return 1;
+  int variant = find_variant(inputs);
+  if (variant < 0) return 1;
+  memset(model->layer_seconds, 0, rt_layers_length * sizeof(double));
+  if (rt_engine_run(model->engine, &rt_routines[variant], inputs, model->layer_seconds)) return 1;
+  for (int i = 0; i < output_count; i++) {
+    describe(variant, 1, i, &outputs[i]);
+    outputs[i].data = rt_engine_output(model->engine, ports_of(variant) + input_count + i);
   }
-  return failed;
+  return 0;
 }
 
 const char *tvmprec_info(void) { return rt_info; }
-int tvmprec_input_count(void) { return rt_inputs_length; }
-int tvmprec_output_count(void) { return rt_outputs_length; }
+int tvmprec_input_count(void) { return rt_input_count; }
+int tvmprec_output_count(void) { return rt_output_count; }
 int tvmprec_layer_count(void) { return rt_layers_length; }
+int tvmprec_variant_count(void) { return rt_routines_length; }
 
-const char *tvmprec_input(int index, tvmprec_tensor *tensor) {
-  return describe(rt_inputs, rt_inputs_length, index, tensor);
+const char *tvmprec_input(int index, tvmprec_tensor *tensor) { return describe(0, 0, index, tensor); }
+const char *tvmprec_output(int index, tvmprec_tensor *tensor) { return describe(0, 1, index, tensor); }
+
+const char *tvmprec_variant_input(int variant, int index, tvmprec_tensor *tensor) {
+  return describe(variant, 0, index, tensor);
 }
 
-const char *tvmprec_output(int index, tvmprec_tensor *tensor) {
-  return describe(rt_outputs, rt_outputs_length, index, tensor);
+const char *tvmprec_variant_output(int variant, int index, tvmprec_tensor *tensor) {
+  return describe(variant, 1, index, tensor);
 }
 
 const char *tvmprec_layer_name(int index) {
@@ -213,13 +173,5 @@ double tvmprec_layer_seconds(const tvmprec_model *model, int index) {
 
 double tvmprec_layer_peak(tvmprec_model *model, int index) {
   if (!model || index < 0 || index >= rt_layers_length) return -1;
-  const rt_peak *peak = &rt_peaks[index];
-  double best = 0;
-  for (int round = 0; peak->kernel && round < PEAK_ROUNDS; round++) {
-    double start = rt_seconds();
-    rt_pool_execute(model->pool, peak->kernel, NULL, peak->tasks);
-    double rate = peak->operations / (rt_seconds() - start);
-    if (rate > best) best = rate;
-  }
-  return best;
+  return rt_peaks[index].operations ? rt_engine_peak(model->engine, &rt_peaks[index]) : 0;
 }

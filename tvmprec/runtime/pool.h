@@ -1,7 +1,12 @@
 /* A thread pool that spins between the kernels of a run, and sleeps between runs. */
 #pragma once
 
-#include "program.h"
+#include <stddef.h>
+#include <stdint.h>
+
+/* Runs tasks [begin, end). `own` is the thread's memory; its first word is set to 1 if an index is
+   out of range. */
+typedef void rt_kernel(void *const *arguments, int32_t *own, int64_t begin, int64_t end);
 
 typedef struct rt_pool rt_pool;
 

@@ -4,10 +4,6 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Runs tasks [begin, end). `own` is the thread's memory; its first word is set to 1 if an index is
-   out of range. */
-typedef void rt_kernel(void *const *arguments, int32_t *own, int64_t begin, int64_t end);
-
 typedef const char *rt_name;
 
 typedef struct {
@@ -18,11 +14,15 @@ typedef struct {
 } rt_port;
 
 typedef struct {
-  rt_kernel *kernel;
-  uint32_t tasks;
+  int32_t stage; /* in the engine's table */
   int32_t first_argument, first_guard, guards;
   int32_t layer; /* negative for a copy that belongs to none */
 } rt_call;
+
+/* What runs for one set of shapes. Its ports are the inputs, then the outputs. */
+typedef struct {
+  int32_t first_port, first_call, calls;
+} rt_routine;
 
 typedef struct {
   size_t offset;
@@ -35,20 +35,20 @@ typedef struct {
   int value;
 } rt_guard;
 
-/* For each layer: a kernel that only repeats the layer's instruction, or NULL. */
+/* For each layer: a stage that only repeats the layer's instruction, unless there are no operations. */
 typedef struct {
-  rt_kernel *kernel;
-  uint32_t tasks;
+  int32_t stage;
   double operations;
 } rt_peak;
 
-extern const rt_guard rt_guards[];
-extern const rt_peak rt_peaks[];
-extern const rt_port rt_inputs[], rt_outputs[];
+extern const rt_routine rt_routines[];
+extern const rt_port rt_ports[];
 extern const rt_call rt_calls[];
 extern const rt_argument rt_arguments[];
+extern const rt_guard rt_guards[];
+extern const rt_peak rt_peaks[];
 extern const rt_name rt_features[], rt_layers[];
-extern const int rt_inputs_length, rt_outputs_length, rt_calls_length, rt_arguments_length,
-    rt_features_length, rt_layers_length;
-extern const size_t rt_arena_bytes, rt_own_bytes;
+extern const int rt_routines_length, rt_calls_length, rt_arguments_length, rt_features_length,
+    rt_layers_length, rt_input_count, rt_output_count;
+extern const size_t rt_arena_bytes, rt_weight_bytes;
 extern const char rt_weights[], rt_info[];

@@ -1,0 +1,119 @@
+"""The knobs of convolution and matrix product: the cost rule's choice, and all the others."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..kernel import PRECISION_OF, Tensor, ceil_div
+from ..space import Space
+from . import winograd
+from .convolution import Convolution, product_of, row_bytes
+from .cost import choose_knobs, product_cycles
+from .instructions import Dot, VectorUnit
+from .tiling import Knobs, Product, row_tiles
+
+_VERSION = 1
+_WORTHWHILE = 0.8  # Winograd's cycles are a rougher estimate than the direct ones.
+_MOST_ROWS, _MOST_VECTORS = 14, 8
+# Tiles whose arithmetic is this much slower than the best one's are not worth a trial.
+_SLOWEST_TILE = 1.25
+_CHUNKS, _PATCHES = (1, 2, 4, 8, 16, 32, 64, 128), (16, 24, 32, 48, 64, 96, 128)
+_PARTS, _UNROLLS = (1, 2, 4, 8), (1, 2, 4, 8)
+
+
+def product_space(spec: Convolution, unit: VectorUnit) -> Space:
+    window = f"conv {spec.window} groups {spec.groups}" if spec.window.size else "matmul"
+    instruction = spec.dot.name + (f" x{spec.dot.steps}" if spec.dot.steps > 1 else "")
+    default = _by_rule(spec, unit)
+    return Space(
+        f"{window} {spec.source} {spec.epilogue.summary()} by {instruction}",
+        PRECISION_OF[spec.dot.weight],
+        _VERSION,
+        default,
+        lambda: list(dict.fromkeys([default, *_direct(spec, unit), *_winograd(spec, unit)])),
+        lambda knobs: _features(spec, knobs, default, unit),
+    )
+
+
+def _by_rule(spec: Convolution, unit: VectorUnit) -> Knobs:
+    direct = choose_knobs(product_of(spec), spec.dot, unit, row_bytes(spec))
+    if not winograd.applies(spec):
+        return direct
+    other = winograd.winograd_knobs(spec, unit)
+    is_faster = _cycles(spec, other, unit) < _WORTHWHILE * _cycles(spec, direct, unit)
+    return other if is_faster else direct
+
+
+def _cycles(spec: Convolution, knobs: Knobs, unit: VectorUnit) -> float:
+    if knobs.winograd:
+        return winograd.winograd_cycles(spec, knobs, unit)
+    return product_cycles(product_of(spec), knobs, spec.dot, unit)
+
+
+def _fits(rows: int, vectors: int, dot: Dot, unit: VectorUnit) -> bool:
+    return rows * vectors + (vectors + 1) * dot.steps + dot.temporaries <= unit.registers
+
+
+def _tiles(product: Product, dot: Dot, unit: VectorUnit) -> list[Knobs]:
+    """With every inner loop that each can have."""
+    heights = sorted({row_tiles(product.rows, rows)[1] for rows in range(1, _MOST_ROWS + 1)})
+    widths = range(1, min(_MOST_VECTORS, ceil_div(product.columns, unit.lanes)) + 1)
+    tiles = [Knobs(r, v, 1, 1, False) for r in heights for v in widths if _fits(r, v, dot, unit)]
+    cycles = {tile: product_cycles(product, tile, dot, unit) for tile in tiles}
+    return [
+        replace(tile, unroll=unroll * dot.steps, prefetch=prefetch)
+        for tile, unroll, prefetch in itertools.product(tiles, _UNROLLS, (False, True))
+        if cycles[tile] <= _SLOWEST_TILE * min(cycles.values())
+    ]
+
+
+def _direct(spec: Convolution, unit: VectorUnit) -> Iterator[Knobs]:
+    product = product_of(spec)
+    for tile in _tiles(product, spec.dot, unit):
+        count = ceil_div(product.rows, tile.rows)
+        blocks = ceil_div(product.columns, tile.vectors * unit.lanes)
+        mosts = (*_CHUNKS, count) if blocks * product.groups > 1 else (1,)
+        for chunk in sorted({ceil_div(count, ceil_div(count, most)) for most in mosts}):
+            for parts in _PARTS:
+                # Any other setting would repeat an order.
+                if parts == 1 or (blocks % parts == 0 and parts < blocks and chunk < count):
+                    yield replace(tile, chunk=chunk, parts=parts)
+
+
+def _winograd(spec: Convolution, unit: VectorUnit) -> Iterator[Knobs]:
+    if winograd.applies(spec):
+        for chunk in sorted({winograd.even_chunk(spec, most) for most in _PATCHES}):
+            product = Product(chunk, spec.epilogue.output.shape[-1], spec.channels)
+            for tile in _tiles(product, unit.dots["float32"], unit):
+                yield replace(tile, chunk=chunk, winograd=True)
+
+
+def _features(spec: Convolution, knobs: Knobs, default: Knobs, unit: VectorUnit) -> list[float]:
+    """Mostly in bytes and ratios, so that what one layer teaches holds for the next."""
+    product, width = product_of(spec), knobs.vectors * unit.lanes
+    blocks, count = ceil_div(product.columns, width), ceil_div(product.rows, knobs.rows)
+    block_bytes = Tensor((width, product.reduction), spec.dot.weight).nbytes
+    sizes = (
+        product.rows,
+        product.columns,
+        product.reduction,
+        product.groups,
+        block_bytes,
+        block_bytes * blocks / knobs.parts,
+        row_bytes(spec) * knobs.rows * knobs.chunk,
+        ceil_div(count, knobs.chunk),
+        blocks,
+        knobs.chunk,
+        knobs.rows * knobs.vectors * knobs.unroll,
+        Tensor((width,), spec.epilogue.output.dtype).nbytes,
+    )
+    return [
+        *map(math.log2, sizes),
+        *(knobs.rows, knobs.vectors, knobs.unroll, knobs.prefetch, knobs.parts, knobs.winograd),
+        _cycles(spec, knobs, unit) / _cycles(spec, default, unit),
+        product.columns % width > 0,
+        product.scattered_rows,
+        len(spec.epilogue.steps),
+        *(getattr(knobs, name) / getattr(default, name) for name in ("rows", "vectors", "chunk")),
+    ]

@@ -1,0 +1,80 @@
+"""What a template is asked to compute, on any kind of processor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from .builder import Expr, index
+from .epilogue import Epilogue, Result, Step
+from .kernel import Tensor
+from .window import Window
+
+
+@dataclass(frozen=True)
+class Channelwise:
+    """Its operands are the source, the weights if it is depthwise, then the epilogue's.
+
+    Weights are float32 [*window, channels]. The epilogue gets float32 with the zero point taken
+    off, except that the maximum of uint8 stays uint8.
+    """
+
+    kind: Literal["depthwise", "max", "sum"]
+    source: Tensor
+    window: Window
+    output_pixels: tuple[int, ...]  # batch, then spatial axes
+    epilogue: Epilogue
+    zero_point: int = 0
+
+
+@dataclass(frozen=True)
+class BatchedMatmul:
+    """Its operands are the left side, the right side, then the epilogue's."""
+
+    left: Tensor
+    right: Tensor
+    epilogue: Epilogue
+
+
+@dataclass(frozen=True)
+class Planes:
+    source: Tensor  # [images, channels, height, width]
+    epilogue: Epilogue  # the same for every element
+    before: tuple[int, int]
+    fill: int
+
+
+@dataclass(frozen=True)
+class RowProgram:
+    """`Result(n)` is the value of step n, from 1. `Result(0)` is a row that is handed in."""
+
+    shape: tuple[int, ...]
+    operands: tuple[Tensor, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Result, ...]
+
+
+@dataclass(frozen=True)
+class Strided:
+    """A stack of matrices somewhere in a buffer. Counted in elements."""
+
+    offset: int
+    strides: tuple[int, ...]
+
+    def start(self, batch: Sequence[Expr]) -> Expr:
+        return sum((at * n for at, n in zip(batch, self.strides, strict=False)), index(self.offset))
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Its operands are the queries, keys and values, then those of `weighting`.
+
+    Each row of queries, values and result is contiguous, and so is each row or column of the keys.
+    """
+
+    queries: Strided  # [..., rows, depth]
+    keys: Strided  # [..., depth, length]
+    values: Strided  # [..., length, width]
+    result: Strided  # [..., rows, width]
+    depth: int
+    width: int
+    weighting: RowProgram  # from the scores, [..., rows, length], to the weights

@@ -1,0 +1,10 @@
+"""Each kind of processor's templates and engine, behind `lowering.backend.Backend`."""
+
+from ..lowering.backend import Backend
+from ..schedules.space import Chooser
+from ..target import Target
+from .cpu import CpuBackend
+
+
+def backend_for(target: Target, choose: Chooser) -> Backend:
+    return CpuBackend(target, choose)

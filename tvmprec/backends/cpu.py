@@ -1,0 +1,110 @@
+"""The CPU's templates, on one vector unit."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tvm import tirx
+
+from ..errors import Error
+from ..export.link import Engine
+from ..export.program import Program
+from ..export.source import c_table
+from ..lowering.backend import Weighted
+from ..lowering.launch import Launch, Operand, launch
+from ..schedules.cpu import copying
+from ..schedules.cpu.attention import attention
+from ..schedules.cpu.channelwise import channelwise
+from ..schedules.cpu.codegen import write_object
+from ..schedules.cpu.generic import generic
+from ..schedules.cpu.mapping import mapping
+from ..schedules.cpu.matmul import batched_matmul
+from ..schedules.cpu.peak import peak
+from ..schedules.cpu.planes import interleave_planes
+from ..schedules.cpu.rows import rowwise
+from ..schedules.epilogue import Epilogue
+from ..schedules.kernel import OVERREAD_BYTES, Kernel, Stage, Tensor
+from ..schedules.space import Chooser
+from ..schedules.specs import Attention, BatchedMatmul, Channelwise, Planes, RowProgram
+from ..target import Target
+from .cpu_products import launch_product
+
+_RUNTIME = ("cpu.h", "cpu_stages.h", "pool.h", "cpu.c", "cpu_engine.c", "pool.c")
+
+
+class CpuBackend:
+    def __init__(self, target: Target, choose: Chooser) -> None:
+        self._target, self._unit, self._choose = target, target.unit, choose
+
+    def weighted(self, product: Weighted) -> Launch:
+        return launch_product(product, self._unit, self._choose)
+
+    def channelwise(self, spec: Channelwise, operands: list[Operand], operations: int) -> Launch:
+        return launch(
+            channelwise, (spec, self._unit), operands, spec.epilogue.output, operations=operations
+        )
+
+    def batched_matmul(self, spec: BatchedMatmul) -> Kernel:
+        return batched_matmul(spec, self._unit)
+
+    def attention(self, spec: Attention) -> Kernel:
+        return attention(spec, self._unit)
+
+    def rowwise(self, program: RowProgram, outputs: tuple[Tensor, ...]) -> Kernel:
+        return rowwise(program, outputs, self._unit)
+
+    def interleave_planes(self, spec: Planes) -> Kernel:
+        return interleave_planes(spec, self._unit)
+
+    def mapping(self, source: Tensor, epilogue: Epilogue) -> Kernel:
+        return mapping(source, epilogue, self._unit)
+
+    def concatenate(self, rows: int, row_bytes: Sequence[int]) -> Kernel:
+        return copying.concatenate(rows, row_bytes, self._unit)
+
+    def gather(
+        self, outer: int, extent: int, row_bytes: int, count: int, index_dtype: str
+    ) -> Kernel:
+        return copying.gather(outer, extent, row_bytes, count, index_dtype, self._unit)
+
+    def generic(self, func: tirx.PrimFunc) -> Kernel:
+        return generic(func, self._unit)
+
+    def sweep(self, nbytes: int) -> Kernel:
+        return copying.sweep(nbytes)
+
+    def peak(self, weight_type: str) -> tuple[Stage, int]:
+        dot = next(dot for dot in self._unit.dots.values() if dot.weight == weight_type)
+        return peak(dot, self._unit)
+
+    def engine(self, program: Program, folder: Path) -> Engine:
+        try:
+            write_object(program.stages, self._unit, self._target.llvm, folder / "kernels.o")
+        except (RuntimeError, ValueError) as cause:
+            detail = " ".join(str(cause).split())[:300]
+            raise Error(
+                f"Code generation failed ({detail}). Try another precision or target."
+            ) from cause
+        (folder / "stages.c").write_text(_stages_source(program))
+        return Engine(self._target.machine, _RUNTIME, ("stages.c", "kernels.o"))
+
+
+def _stages_source(program: Program) -> str:
+    rows = [f"{{call_{name}, {stage.tasks}}}" for name, stage in program.stages.items()]
+    own_bytes = max((stage.own_bytes for stage in program.stages.values()), default=0)
+    return "\n".join(
+        [
+            '#include "cpu_stages.h"',
+            *(_thunk(name, count) for name, count in program.pointer_counts().items()),
+            c_table("stages", "stage", rows),
+            f"const size_t rt_own_bytes = {own_bytes + OVERREAD_BYTES}u;\n",
+        ]
+    )
+
+
+def _thunk(name: str, pointers: int) -> str:
+    passed = "".join(f"p[{at}], " for at in range(pointers))
+    return (
+        f"int32_t {name}({'void *, ' * pointers}int32_t *, int64_t, int64_t);\n"
+        f"static void call_{name}(void *const *p, int32_t *own, int64_t begin, int64_t end) {{\n"
+        f"  {name}({passed}own, begin, end);\n}}"
+    )

@@ -1,0 +1,68 @@
+"""Turns launches into a program's calls. Equal kernels and equal constants are stored once."""
+
+import hashlib
+from collections.abc import Hashable, Mapping
+
+import numpy as np
+
+from ..export.program import Buffer, Call, Guard, Peak, Program, Routine
+from ..passes.graph import Expr
+from ..schedules.kernel import Kernel
+from .backend import Backend
+from .launch import Launch, Operand
+
+
+class Assembler:
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.program = backend, Program()
+        self._constants: dict[bytes, Buffer] = {}
+        self._kernels: dict[Hashable, tuple[int, Kernel]] = {}
+        self._peaks: dict[str, Peak] = {}
+
+    def start_routine(self, inputs: list[Buffer]) -> Routine:
+        self.program.routines.append(Routine(inputs))
+        return self.program.routines[-1]
+
+    def constant(self, array: np.ndarray) -> Buffer:
+        data = np.ascontiguousarray(array).reshape(-1).view("uint8")
+        digest = hashlib.sha256(data.data).digest()
+        return self._constants.setdefault(digest, Buffer(data.size, data))
+
+    def add(
+        self,
+        launch: Launch,
+        bound: Mapping[Expr, Buffer],
+        layer: str | None = None,
+        guards: tuple[Guard, ...] = (),
+        results: list[Buffer] | None = None,
+    ) -> list[Buffer]:
+        """Appends to the latest routine. Gives `results`, or new buffers."""
+
+        def resolve(operand: Operand) -> Buffer:
+            if isinstance(operand, Launch):
+                return self.add(operand, bound, layer, guards)[0]
+            return self.constant(operand) if isinstance(operand, np.ndarray) else bound[operand]
+
+        operands = list(map(resolve, launch.operands))
+        results = results or [Buffer(tensor.nbytes) for tensor in launch.results]
+        if launch.key not in self._kernels:
+            self._kernels[launch.key] = len(self._kernels), launch.build()
+        number, kernel = self._kernels[launch.key]
+        arguments = (*operands, *results, *(Buffer(tensor.nbytes) for tensor in kernel.scratch))
+        origin = launch.pick.origin if launch.pick else None
+        for at, stage in enumerate(kernel.stages):
+            name, operations = f"kernel{number}_{at}", 0 if at else launch.operations
+            self.program.stages[name] = stage
+            self.program.routines[-1].calls.append(
+                Call(name, arguments, layer, kernel.label, operations, guards, origin)
+            )
+        if kernel.multiplies and layer is not None:
+            self.program.peaks[layer] = self._peak(kernel.multiplies)
+        return results
+
+    def _peak(self, weight_type: str) -> Peak:
+        if weight_type not in self._peaks:
+            name = f"peak{len(self._peaks)}"
+            self.program.stages[name], operations = self.backend.peak(weight_type)
+            self._peaks[weight_type] = Peak(name, operations)
+        return self._peaks[weight_type]

@@ -1,0 +1,70 @@
+"""What lowering and export need from a kind of processor."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from tvm import tirx
+
+from ..export.link import Engine
+from ..export.program import Program
+from ..passes.graph import Var
+from ..schedules.epilogue import Epilogue
+from ..schedules.kernel import Kernel, Stage, Tensor
+from ..schedules.specs import Attention, BatchedMatmul, Channelwise, Planes, RowProgram
+from ..schedules.window import Window
+from .launch import Launch, Operand
+
+
+@dataclass(frozen=True, eq=False)
+class Weighted:
+    """A channels-last convolution with constant weights. No window makes it a matrix product."""
+
+    source: Var  # in the type that it is stored in
+    weights: np.ndarray  # [filters, *window, channels of a group]
+    window: Window
+    groups: int
+    zero_point: int  # what padding reads; the epilogue takes it off the sums
+    epilogue: Epilogue
+    epilogue_operands: tuple[Operand, ...]
+    operations: int
+    widened_source: Callable[[], Operand]  # a 16-bit source in float32
+
+
+class Backend(Protocol):
+    """Methods that give a launch have weights to pack or knobs to choose."""
+
+    def weighted(self, product: Weighted) -> Launch: ...
+
+    def channelwise(
+        self, spec: Channelwise, operands: list[Operand], operations: int
+    ) -> Launch: ...
+
+    def batched_matmul(self, spec: BatchedMatmul) -> Kernel: ...
+
+    def attention(self, spec: Attention) -> Kernel: ...
+
+    def rowwise(self, program: RowProgram, outputs: tuple[Tensor, ...]) -> Kernel: ...
+
+    def interleave_planes(self, spec: Planes) -> Kernel: ...
+
+    def mapping(self, source: Tensor, epilogue: Epilogue) -> Kernel: ...
+
+    def concatenate(self, rows: int, row_bytes: Sequence[int]) -> Kernel: ...
+
+    def gather(
+        self, outer: int, extent: int, row_bytes: int, count: int, index_dtype: str
+    ) -> Kernel: ...
+
+    def generic(self, func: tirx.PrimFunc) -> Kernel: ...
+
+    def sweep(self, nbytes: int) -> Kernel:
+        """Reads through its one buffer, which pushes other data out of the caches."""
+
+    def peak(self, weight_type: str) -> tuple[Stage, int]:
+        """A stage that only multiplies and adds, and how many operations it does."""
+
+    def engine(self, program: Program, folder: Path) -> Engine:
+        """Compiles the program's stages into `folder`."""

@@ -1,0 +1,25 @@
+/* What runs a program's calls: the CPU's threads, or a GPU. */
+#pragma once
+
+#include "interface.h"
+#include "program.h"
+
+typedef struct rt_engine rt_engine;
+
+/* Records the cause for the last error, and returns 1. Whatever fails below has called it. */
+__attribute__((format(printf, 1, 2))) int rt_fail(const char *format, ...);
+
+/* NULL on failure. */
+rt_engine *rt_engine_start(int threads);
+
+/* The inputs fit the routine. Adds to `layer_seconds`, and returns non-zero on failure. */
+int rt_engine_run(rt_engine *engine, const rt_routine *routine, const tvmprec_tensor *inputs,
+                  double *layer_seconds);
+
+/* Where the latest run left an output, in host memory. */
+void *rt_engine_output(rt_engine *engine, const rt_port *port);
+
+/* In operations a second. */
+double rt_engine_peak(rt_engine *engine, const rt_peak *peak);
+
+void rt_engine_stop(rt_engine *engine);
