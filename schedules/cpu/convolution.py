@@ -12,14 +12,7 @@ from ..epilogue import Epilogue, EpilogueWriter
 from ..kernel import Kernel, Stage, Tensor, ceil_div, stored_as
 from ..window import Window
 from .accumulators import Accumulators, Weights
-from .instructions import (
-    INT16_LIMIT,
-    MOST_INT16_STEPS,
-    Dot,
-    VectorUnit,
-    int16_reach,
-    with_int16_steps,
-)
+from .instructions import Dot, VectorUnit
 from .tiling import Knobs, Product, Tile, TileGrid
 
 
@@ -72,15 +65,9 @@ def pack_weights(weights: np.ndarray, spec: Convolution, unit: VectorUnit) -> np
 
 
 def without_saturation(weights: np.ndarray, spec: Convolution) -> Convolution:
-    """With as many steps in int16 as these weights allow."""
-    if not spec.dot.int16_steps:
-        return spec
-    runs = weights.reshape(-1, spec.run_length)
-    words = np.pad(runs, [(0, 0), (0, -spec.run_length % 4)]).reshape(len(runs), -1, 4)
-    for steps in (MOST_INT16_STEPS, 1):
-        if int16_reach(words, steps).max() <= INT16_LIMIT:
-            return replace(spec, dot=with_int16_steps(spec.dot, steps))
-    raise ValueError("its int8 weights could saturate this target's instruction")
+    """With the fastest form of its instruction that these weights cannot overflow."""
+    dot = spec.dot.for_weights(weights.reshape(-1, spec.run_length))
+    return replace(spec, dot=dot, source=Tensor(spec.source.shape, dot.activation))
 
 
 def padding_row(spec: Convolution, zero_point: int) -> np.ndarray:

@@ -9,7 +9,7 @@ from ..kernel import PRECISION_OF, Tensor, ceil_div
 from ..space import Space
 from . import winograd
 from .convolution import Convolution, product_of, row_bytes
-from .cost import choose_knobs, product_cycles
+from .cost import choose_knobs, fits, product_cycles
 from .instructions import Dot, VectorUnit
 from .tiling import Knobs, Product, row_tiles
 
@@ -51,20 +51,16 @@ def _cycles(spec: Convolution, knobs: Knobs, unit: VectorUnit) -> float:
     return product_cycles(product_of(spec), knobs, spec.dot, unit)
 
 
-def _fits(rows: int, vectors: int, dot: Dot, unit: VectorUnit) -> bool:
-    return rows * vectors + (vectors + 1) * dot.steps + dot.temporaries <= unit.registers
-
-
 def _tiles(product: Product, dot: Dot, unit: VectorUnit) -> list[Knobs]:
     """With every inner loop that each can have."""
     heights = sorted({row_tiles(product.rows, rows)[1] for rows in range(1, _MOST_ROWS + 1)})
     widths = range(1, min(_MOST_VECTORS, ceil_div(product.columns, unit.lanes)) + 1)
-    tiles = [Knobs(r, v, 1, 1, False) for r in heights for v in widths if _fits(r, v, dot, unit)]
+    tiles = [Knobs(r, v, 1, 1, False) for r in heights for v in widths if fits(r, v, dot, unit)]
     cycles = {tile: product_cycles(product, tile, dot, unit) for tile in tiles}
     return [
         replace(tile, unroll=unroll * dot.steps, prefetch=prefetch)
         for tile, unroll, prefetch in itertools.product(tiles, _UNROLLS, (False, True))
-        if cycles[tile] <= _SLOWEST_TILE * min(cycles.values())
+        if cycles[tile] <= _SLOWEST_TILE * min(cycles.values()) and unroll <= dot.most_unroll
     ]
 
 
