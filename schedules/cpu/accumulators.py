@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from tvm import tirx
 
-from ..builder import Builder, Expr, Index, Memory, first_lanes, splat
+from ..builder import Builder, Expr, Index, Memory, first_lanes, lane_range, like, splat
+from ..elementwise import widen
 from ..kernel import ceil_div
 from .instructions import Dot
 
@@ -20,14 +22,36 @@ class Weights:
     vector_stride: int
 
 
+def with_corrections(packed: np.ndarray, dot: Dot) -> np.ndarray:
+    """Weights as [..., run, step, lane, depth], then what flipping takes from each column's sum."""
+    if not dot.flips:
+        return packed
+    corrections = 128 * packed.sum((-4, -3, -1), dtype="int32")
+    return np.concatenate([packed.ravel(), corrections.ravel().view("int8")])
+
+
 class Accumulators:
     """A tile's sums, held in registers."""
 
-    def __init__(self, builder: Builder, rows: int, columns: int, dot: Dot, lanes: int) -> None:
+    def __init__(
+        self,
+        builder: Builder,
+        rows: int,
+        columns: int,
+        dot: Dot,
+        lanes: int,
+        corrections: Memory | None = None,
+    ) -> None:
+        """An instruction that flips needs the place of its first column's correction."""
         self._builder, self._columns, self._dot, self._lanes = builder, columns, dot, lanes
         zero = splat(tirx.const(0, dot.accumulator), lanes)
         vectors = range(ceil_div(columns, lanes))
-        self._sums = [[builder.register(zero) for _ in vectors] for _ in range(rows)]
+        starts = [zero for _ in vectors]
+        if dot.flips:
+            assert corrections is not None
+            words = (corrections.load(4 * lanes * v, 4 * lanes) for v in vectors)
+            starts = [builder.let(tirx.reinterpret(f"int32x{lanes}", word)) for word in words]
+        self._sums = [list(map(builder.register, starts)) for _ in range(rows)]
 
     def add(
         self,
@@ -59,27 +83,86 @@ class Accumulators:
             self._step(rows, weights, rest[first : first + together], length)
 
     def rows(self) -> list[Expr]:
-        return [first_lanes([total.load(0) for total in row], self._columns) for row in self._sums]
+        rows = [first_lanes([total.load(0) for total in row], self._columns) for row in self._sums]
+        return [x * like(x, self._dot.divisor) for x in rows] if self._dot.divisor > 1 else rows
 
     def _step(
         self, rows: Sequence[Memory], weights: Weights, steps: Sequence[Index], length: int
     ) -> None:
-        builder, dot, size = self._builder, self._dot, self._lanes * self._dot.depth
+        if self._dot.fp16_steps:
+            self._run_in_fp16(rows, weights, steps)
+        elif self._dot.steps_per_load > 1:
+            self._by_element(rows, weights, steps)
+        else:
+            self._by_broadcast(rows, weights, steps, length)
+
+    def _by_broadcast(
+        self, rows: Sequence[Memory], weights: Weights, steps: Sequence[Index], length: int
+    ) -> None:
+        columns = self._weights(weights, steps)
+        for memory, sums in zip(rows, self._sums, strict=True):
+            self._multiply(sums, [self._word(memory, step, length) for step in steps], columns)
+
+    def _by_element(self, rows: Sequence[Memory], weights: Weights, steps: Sequence[Index]) -> None:
+        loaded = [self._words(memory, steps[0]) for memory in rows]
+        together = self._dot.int16_steps or 1
+        for first in range(0, len(steps), together):
+            places = range(len(steps))[first : first + together]
+            columns = self._weights(weights, [steps[at] for at in places])
+            for words, sums in zip(loaded, self._sums, strict=True):
+                self._multiply(sums, [lane_range(words, at, at + 1) for at in places], columns)
+
+    def _run_in_fp16(
+        self, rows: Sequence[Memory], weights: Weights, steps: Sequence[Index]
+    ) -> None:
+        """Two vectors of columns share a register until the run ends."""
+        builder, dot, lanes = self._builder, self._dot, self._lanes
+        pairs = [range(len(self._sums[0]))[v : v + 2] for v in range(0, len(self._sums[0]), 2)]
+        parts: dict[tuple[int, range], Expr] = {}
+        for at, step in enumerate(steps):
+            if not (place := at % dot.steps_per_load):
+                loaded = [self._words(memory, step) for memory in rows]
+            columns = self._weights(weights, [step])
+            for pair in pairs:
+                w = builder.let(first_lanes([columns[v][0] for v in pair], len(pair) * lanes))
+                for row, words in enumerate(loaded):
+                    x = splat(lane_range(words, place, place + 1), len(pair) * lanes)
+                    parts[row, pair] = builder.let(
+                        dot.apply(parts[row, pair], x, w) if at else x * w
+                    )
+        for (row, pair), part in parts.items():
+            for half, v in enumerate(pair):
+                total, wide = (
+                    self._sums[row][v],
+                    widen(lane_range(part, half * lanes, (half + 1) * lanes)),
+                )
+                builder.assign(total, total.load(0) + wide)
+
+    def _weights(self, weights: Weights, steps: Sequence[Index]) -> list[list[Expr]]:
+        """For each vector of columns, those of each step."""
+        size = self._lanes * self._dot.depth
         starts = [weights.start + step * weights.step_stride for step in steps]
-        columns = [
+        return [
             [
-                builder.let(weights.memory.load(at + v * weights.vector_stride, size))
+                self._builder.let(weights.memory.load(at + v * weights.vector_stride, size))
                 for at in starts
             ]
             for v in range(len(self._sums[0]))
         ]
-        for memory, sums in zip(rows, self._sums, strict=True):
-            xs = [
-                builder.let(splat(self._word(memory, step, length), self._lanes)) for step in steps
-            ]
-            for total, ws in zip(sums, columns, strict=True):
-                operands = (xs, ws) if dot.int16_steps else (xs[0], ws[0])
-                builder.assign(total, dot.apply(total.load(0), *operands))
+
+    def _multiply(self, sums: list[Memory], words: list[Expr], columns: list[list[Expr]]) -> None:
+        xs = [self._builder.let(splat(word, self._lanes)) for word in words]
+        for total, ws in zip(sums, columns, strict=True):
+            operands = (xs, ws) if self._dot.int16_steps else (xs[0], ws[0])
+            self._builder.assign(total, self._dot.apply(total.load(0), *operands))
+
+    def _words(self, memory: Memory, first: Index) -> Expr:
+        """A lane for each step. Those past the end of the run are never used."""
+        dot = self._dot
+        x = memory.load(first * dot.depth, dot.steps_per_load * dot.depth)
+        if dot.flips:
+            x = tirx.reinterpret(f"int{8 * dot.depth}x{dot.steps_per_load}", x ^ like(x, 128))
+        return self._builder.let(x * like(x, 1 / dot.divisor) if dot.divisor > 1 else x)
 
     def _word(self, memory: Memory, step: Index, length: int) -> Expr:
         dot = self._dot

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..kernel import CACHE_LINE, ceil_div, stored_as
+from ..kernel import CACHE_LINE, ceil_div, round_up, stored_as
 from .instructions import Dot, VectorUnit
 from .tiling import Knobs, Product, row_tiles
 
@@ -15,7 +15,13 @@ _ACTIVATION_LOAD, _WEIGHT_LOAD = 0.05, 0.15
 
 def fits(rows: int, vectors: int, dot: Dot, unit: VectorUnit) -> bool:
     """Whether a tile's sums and operands stay in registers."""
-    return rows * vectors + (vectors + 1) * dot.steps + dot.temporaries <= unit.registers
+    if dot.fp16_steps:
+        operands = rows + (rows + 1) * ceil_div(vectors, 2)
+    elif dot.steps_per_load > 1:
+        operands = rows + vectors * (dot.int16_steps or 1) + dot.int16_steps
+    else:
+        operands = (vectors + 1) * dot.steps
+    return rows * vectors + operands + dot.temporaries <= unit.registers
 
 
 def choose_knobs(product: Product, dot: Dot, unit: VectorUnit, row_bytes: int) -> Knobs:
@@ -63,6 +69,12 @@ def _cycles(all_rows: int, all_vectors: int, rows: int, vectors: int, dot: Dot) 
 
 
 def _step_cycles(rows: int, vectors: int, dot: Dot) -> float:
+    if dot.fp16_steps:
+        vectors = round_up(vectors, 2)
     arithmetic = max(rows * vectors * dot.interval, dot.latency + 1)
-    loads = (rows + vectors) / _LOADS_PER_CYCLE
-    return max(arithmetic, loads) + rows * _ACTIVATION_LOAD + vectors * _WEIGHT_LOAD
+    activations = rows / dot.steps_per_load
+    loads = (activations + vectors) / _LOADS_PER_CYCLE
+    preparing = rows * dot.row_cycles + vectors * dot.vector_cycles
+    return (
+        max(arithmetic, loads) + preparing + activations * _ACTIVATION_LOAD + vectors * _WEIGHT_LOAD
+    )

@@ -31,8 +31,19 @@ class Dot:
     # Cycles until the accumulator can be added to again, and between two starts.
     latency: float = 4
     interval: float = 0.5
+    # Cycles that a step spends on getting each row's activations and each vector's weights ready.
+    row_cycles: float = 0
+    vector_cycles: float = 0
     # It adds the products of so many steps in int16, and then takes lists of operands.
     int16_steps: int = 0
+    # A row's activations for so many steps are loaded at once, and stay in one register.
+    steps_per_load: int = 1
+    # It multiplies signed bytes, so it takes 128 off each activation by flipping the highest bit.
+    flips: bool = False
+    # It sums so many steps in fp16, on twice the lanes, before it adds them to the accumulator.
+    # Activations are first divided by a power of two, so that those sums cannot overflow.
+    fp16_steps: int = 0
+    divisor: int = 1
     # Unrolled any further, LLVM regroups its additions and runs out of registers.
     most_unroll: int = 64
     # Whether it is free of overflow for these weights, given as [runs, length]. None: for any.
@@ -42,7 +53,8 @@ class Dot:
 
     @property
     def steps(self) -> int:
-        return self.int16_steps or 1
+        """That are done together. A loop is unrolled by a multiple of it."""
+        return max(self.int16_steps, self.fp16_steps, self.steps_per_load)
 
     def for_weights(self, runs: np.ndarray) -> "Dot":
         """The fastest form that cannot overflow. Each row of `runs` meets adjacent activations."""

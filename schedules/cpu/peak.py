@@ -22,7 +22,7 @@ def peak(dot: Dot, unit: VectorUnit) -> tuple[Stage, int]:
         with builder.loop(0, count) as at:  # LLVM cannot know that this is 0.
             builder.store(memory, at, (builder.begin >> index(40)).astype(stored_as(dtype)))
     rows = [source.after(row * length) for row in range(knobs.rows)]
-    sums = Accumulators(builder, knobs.rows, width, dot, unit.lanes)
+    sums = Accumulators(builder, knobs.rows, width, dot, unit.lanes, weights)
     packed = Weights(weights, index(0), width * dot.depth, unit.lanes * dot.depth)
     with builder.loop(builder.begin * _REPEATS, builder.end * _REPEATS) as repeat:
         builder.store(

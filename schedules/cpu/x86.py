@@ -103,8 +103,12 @@ def _in_int16(steps: int) -> Dot:
     )
 
 
+def _without_vnni(temporaries: int) -> Dot:
+    densest = replace(_in_int16(MOST_INT16_STEPS), temporaries=temporaries)
+    return replace(_in_int16(1), forms=(densest, _in_int16(1), _VPMADDWD))
+
+
 _VPMADDWD = Dot("vpmaddwd", "uint8", "int8", "int32", 2, _vpmaddwd, 2, 1, 0.6, most_unroll=1)
-_VPMADDUBSW = replace(_in_int16(1), forms=(_in_int16(MOST_INT16_STEPS), _in_int16(1), _VPMADDWD))
 _VPDPBUSD = Dot("vpdpbusd", "uint8", "int8", "int32", 4, _vpdpbusd, latency=5)
 _VDPBF16PS = Dot("vdpbf16ps", "bfloat16", "bfloat16", "float32", 2, _vdpbf16ps, latency=6)
 _FMA = float_dots("vfmadd231ps")
@@ -115,8 +119,9 @@ SSE2 = VectorUnit(
     256 * KB,
     float_dots("mulps", temporaries=1) | {"uint8": replace(_VPMADDWD, name="pmaddwd")},
 )
-AVX2 = VectorUnit(8, 16, 512 * KB, _FMA | {"uint8": _VPMADDUBSW})
-AVX512 = VectorUnit(16, 32, 1024 * KB, _FMA | {"uint8": _VPMADDUBSW})
+# One temporary short: it parks one sum of eight on the stack, where it would lose a row of four.
+AVX2 = VectorUnit(8, 16, 512 * KB, _FMA | {"uint8": _without_vnni(temporaries=2)})
+AVX512 = VectorUnit(16, 32, 1024 * KB, _FMA | {"uint8": _without_vnni(temporaries=3)})
 AVX512_VNNI = VectorUnit(16, 32, 1024 * KB, _FMA | {"uint8": _VPDPBUSD})
 AVX512_BF16 = VectorUnit(
     16,

@@ -46,8 +46,17 @@ int rt_cpu_has(const char *feature) {
   return 0;
 }
 #else
+#include <sys/auxv.h>
+
+/* Bits of AT_HWCAP, which the headers of an old glibc do not name. */
+static const struct {
+  const char *name;
+  unsigned bit;
+} features[] = {{"fphp", 9}, {"asimdhp", 10}, {"asimddp", 20}};
+
 int rt_cpu_has(const char *feature) {
-  (void)feature; /* Other targets use only their baseline. */
+  for (size_t i = 0; i < sizeof features / sizeof *features; i++)
+    if (!strcmp(features[i].name, feature)) return getauxval(AT_HWCAP) >> features[i].bit & 1;
   return 0;
 }
 #endif
