@@ -28,6 +28,9 @@ class _Line:
     def clips(self) -> bool:
         return bool(np.isfinite(self.low).any() or np.isfinite(self.high).any())
 
+    def clipped(self, low: Numbers, high: Numbers) -> "_Line":
+        return replace(self, low=np.clip(self.low, low, high), high=np.clip(self.high, low, high))
+
     def mapped(self, factor: Numbers, shift: Numbers) -> "_Line":
         """For a positive factor."""
         terms = tuple((value, own * factor) for value, own in self.terms)
@@ -50,6 +53,8 @@ class EpilogueReader(StepReader):
     def evaluate(self, var: Var) -> Value:
         if var == self._anchor:
             return self._written(self._sums)
+        if self.graph.op(var) == "snap":
+            return self._written(self._snapped(var))
         if self.graph.op(var) != "quantize":
             return super().evaluate(var)
         _, (source,), (inverse_scale, zero_point) = operation_of(self.graph, var)
@@ -74,8 +79,10 @@ class EpilogueReader(StepReader):
             return _Line(
                 ((self.add("widen", [self.value(operands[0])]), scale),), -zero_point * scale
             )
+        if operation == "snap":
+            return self._snapped(var)
         if operation == "relu":
-            return self._clipped(operands[0], 0.0, np.inf)
+            return self._line(operands[0]).clipped(0.0, np.inf)
         if len(operands) != 2 or operands[0] == operands[1]:
             return None
         if not is_constant(operands[1]):
@@ -85,18 +92,18 @@ class EpilogueReader(StepReader):
         if not np.isfinite(number).all() or number.size != (number.shape or (1,))[-1]:
             return None
         if operation in ("maximum", "minimum"):
-            return self._clipped(
-                operands[0], *((number, np.inf) if operation == "maximum" else (-np.inf, number))
-            )
+            bounds = (number, np.inf) if operation == "maximum" else (-np.inf, number)
+            return self._line(operands[0]).clipped(*bounds)
         if operation == "add":
             return self._line(operands[0]).mapped(1.0, number)
         if operation == "multiply" and (number > 0).all():
             return self._line(operands[0]).mapped(number, 0.0)
         return None
 
-    def _clipped(self, operand: Expr, low: Numbers, high: Numbers) -> _Line:
-        line = self._line(operand)
-        return replace(line, low=np.clip(line.low, low, high), high=np.clip(line.high, low, high))
+    def _snapped(self, var: Var) -> _Line:
+        _, (source,), (inverse_scale, low, high, scale) = operation_of(self.graph, var)
+        steps = self._line(source).mapped(inverse_scale, 0.0).clipped(low, high)
+        return _Line(((self.add("round", [self._written(steps)]), scale),))
 
     def _sum(self, first: Expr, second: Expr) -> _Line:
         lines = [self._line(first), self._line(second)]

@@ -19,6 +19,9 @@ def operation_of(graph: Graph, var: Var) -> tuple[str, list[Expr], list[float]]:
     if op in ("quantize", "dequantize"):
         scale, zero_point = (array_of(operand).item() for operand in operands[1:])
         return op, operands[:1], [1 / scale if op == "quantize" else scale, float(zero_point)]
+    if op == "snap":
+        scale, zero_point = (array_of(operand).item() for operand in operands[1:])
+        return op, operands[:1], [1 / scale, -zero_point, 255 - zero_point, scale]
     return NARROWINGS.get(dtype_of(var), "widen") if op == "astype" else op, operands, []
 
 

@@ -10,6 +10,7 @@ from . import kinds
 from .graph import LAYERS_ATTRIBUTE, SPLITS_ATTRIBUTE, Graph, Var, function_pass
 from .grouping import find_groups
 from .origins import Origins
+from .recognize_quantization import ABSORBED_ATTRIBUTE
 
 
 def AssignLayers(
@@ -54,6 +55,8 @@ def _assign(
         sources = [source for source in graph.operands(view) if source in layers]
         layers[view] = layers[sources[0] if sources else view]
     names = {var.name: layers[var] for var in graph.values}
+    absorbed = json.loads(graph.func.attrs.get(ABSORBED_ATTRIBUTE, "{}"))
+    names = {name: names[host] for name, host in absorbed.items() if host in names} | names
     return graph.func.with_attr(
         {LAYERS_ATTRIBUTE: json.dumps(names), SPLITS_ATTRIBUTE: json.dumps(sorted(starts))}
     )

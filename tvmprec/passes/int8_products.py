@@ -1,34 +1,30 @@
 """A convolution or matrix product on int8 weights, written in plain Relax."""
 
+from collections.abc import Callable
+
 import numpy as np
 from tvm import ir
 from tvm.relax import op
 
 from ..precision.ranges import SMALLEST_SCALE, STEPS
-from ..precision.weights import groups_of, quantize_weights, weight_rows
+from ..precision.weights import QuantizedWeights, groups_of, quantize_weights, weight_rows
 from .graph import Expr, constant, shape_of
 
 
 class Int8Product:
     def __init__(
-        self, call: ir.Call, gains: np.ndarray | None, per_channel: bool, limit_pairs: bool
+        self, call: ir.Call, gains: np.ndarray | None, per_channel: bool, avoid_saturation: bool
     ) -> None:
         """`gains` were applied to the operand's channels, and are taken out of the weights."""
-        self._call, self._is_matmul = call, call.op.name == "relax.matmul"
+        self._call = call
         self._groups, self._rows = groups_of(call), weight_rows(call)
         self._gains = 1 if gains is None else self._per_weight(gains)
-        is_depthwise = self._groups == len(self._rows) > 1 and self._rows.shape[2] == 1
         self._quantized = quantize_weights(
-            self._rows / self._gains, per_channel, limit_pairs and not is_depthwise
+            self._rows / self._gains, per_channel, avoid_saturation and not _is_depthwise(call)
         )
 
     def of(self, operand: Expr) -> Expr:
-        steps, scales = self._quantized.steps, self._quantized.scales
-        shape = shape_of(self._call.args[1])
-        steps = steps[:, 0].T if self._is_matmul else steps.swapaxes(1, 2).reshape(shape)
-        zeros = constant(np.zeros(len(scales), "int8"))
-        weights = op.dequantize(constant(steps), constant(scales), zeros, axis=int(self._is_matmul))
-        return ir.Call(self._call.op, [operand, weights], self._call.attrs)
+        return _product(self._call, operand, self._quantized)
 
     def of_rows(self, stored: Expr, step: Expr, low: Expr) -> Expr:
         """For an operand from `quantize_rows`."""
@@ -39,19 +35,52 @@ class Int8Product:
     def correction(self, means: np.ndarray) -> np.ndarray:
         """What rounding the weights takes from each output channel, on average."""
         lost = (self._rows - self._quantized.values * self._gains) * self._per_weight(means)
-        return self._as_bias(lost.sum((1, 2), "float64"))
+        return _as_bias(self._call, lost.sum((1, 2), "float64"))
 
     def response(self, shifts: np.ndarray) -> np.ndarray:
         """What the exact weights make of an operand that is constant in each channel."""
-        return self._as_bias((self._rows * self._per_weight(shifts)).sum((1, 2), "float64"))
-
-    def _as_bias(self, values: np.ndarray) -> np.ndarray:
-        spatial = 0 if self._is_matmul else len(shape_of(self._call.args[1])) - 2
-        return values.reshape(-1, *[1] * spatial).astype("float32")
+        return _as_bias(self._call, (self._rows * self._per_weight(shifts)).sum((1, 2), "float64"))
 
     def _per_weight(self, channels: np.ndarray) -> np.ndarray:
         by_group = channels.astype("float32").reshape(self._groups, 1, -1)
         return by_group.repeat(len(self._rows) // self._groups, 0) if self._groups > 1 else by_group
+
+
+def exact_product(call: ir.Call, operand: Callable[[], Expr], weights: QuantizedWeights) -> Expr:
+    """On a quantized model's own weights. `operand` widens the source, anew for each reader.
+
+    Steps past int8 are moved into it, and a product with ones makes up for that.
+    """
+    if _is_depthwise(call):  # Its kernel multiplies in float32.
+        return _product(call, operand(), weights)
+    low, high = weights.steps.min((1, 2)), weights.steps.max((1, 2))
+    offsets = np.maximum(high - 127, 0) + np.minimum(low + 128, 0)
+    steps = (weights.steps - offsets[:, None, None]).astype("int8")
+    product = _product(call, operand(), QuantizedWeights(steps, weights.scales))
+    if not offsets.any():
+        return product
+    ones = np.ones_like(steps if groups_of(call) > 1 else steps[:1])
+    sums = _product(call, operand(), QuantizedWeights(ones, np.ones(len(ones), "float32")))
+    # The later of two products takes their sum into its epilogue.
+    return op.add(op.multiply(sums, constant(_as_bias(call, offsets * weights.scales))), product)
+
+
+def _product(call: ir.Call, operand: Expr, weights: QuantizedWeights) -> Expr:
+    is_matmul, shape = call.op.name == "relax.matmul", shape_of(call.args[1])
+    steps, scales = weights.steps, weights.scales
+    steps = steps[:, 0].T if is_matmul else steps.swapaxes(1, 2).reshape(-1, *shape[1:])
+    zeros = constant(np.zeros(len(scales), "int8"))
+    wide = op.dequantize(constant(steps), constant(scales), zeros, axis=int(is_matmul))
+    return ir.Call(call.op, [operand, wide], call.attrs)
+
+
+def _is_depthwise(call: ir.Call) -> bool:
+    filters, channels, *_ = shape_of(call.args[1])
+    return groups_of(call) == filters > 1 and channels == 1
+
+
+def _as_bias(call: ir.Call, values: np.ndarray) -> np.ndarray:
+    return values.reshape(-1, *[1] * (len(shape_of(call.args[1])) - 2)).astype("float32")
 
 
 def _unit_scale() -> tuple[Expr, Expr]:

@@ -15,7 +15,6 @@ from tvm.relax import op
 from ..errors import Error, nearest
 from ..precision.layers import Layer, Layers, Role
 from ..precision.plan import STORAGE, LayerPlan, Plan
-from ..precision.ranges import scale_and_zero_point
 from ..precision.shared_ranges import SharedRanges
 from .graph import (
     Expr,
@@ -30,7 +29,7 @@ from .graph import (
     shape_of,
     substitute,
 )
-from .int8_products import Int8Product, quantize_rows
+from .int8_products import Int8Product, exact_product, quantize_rows
 
 
 def LowerPrecision(
@@ -40,7 +39,7 @@ def LowerPrecision(
     cast_weights: bool = False,
     outputs: Sequence[str] = (),
 ) -> tvm.transform.Pass:
-    """`limit_pairs` keeps int8 weights safe for `vpmaddubsw`.
+    """`limit_pairs` scales int8 weights so that `vpmaddubsw` can add their products in int16.
 
     With `cast_weights`, 16-bit layers keep their float32 weights and cast them in the graph.
     `outputs` names inner tensors to return instead, without changing how anything is stored.
@@ -75,16 +74,26 @@ def _has_onnx_layout(conv: ir.Call) -> bool:
 
 
 class _Lowerer(Rewriter):
-    def __init__(self, graph: Graph, plan: Plan, limit_pairs: bool, cast_weights: bool) -> None:
+    def __init__(
+        self, graph: Graph, plan: Plan, avoid_saturation: bool, cast_weights: bool
+    ) -> None:
         super().__init__(graph)
         check_layers(graph, plan.layers)
         self._plan, self._layers = plan, Layers(graph)
         self._in_float = {name for name in self._layers if self._entry(name).precision == "fp32"}
-        self._limit_pairs, self._cast_weights = limit_pairs, cast_weights
+        self._avoid_saturation, self._cast_weights = avoid_saturation, cast_weights
         self._narrowed: dict[tuple[Expr, str], Expr] = {}
         self._by_row: dict[Expr, list[Expr]] = {}
         self._corrections: dict[Var, np.ndarray] = {}  # for the bias that follows a product
         self._ranges = SharedRanges(self._layers, plan)
+        # Storing these in uint8 loses nothing, so every reader takes them that way.
+        self._on_grid = {
+            tensor
+            for tensor, readers in self._layers.readers.items()
+            if tensor in self._layers.grids
+            and shape_of(tensor)
+            and any(self._entry(name).precision == "int8" for name in readers)
+        }
 
     def _entry(self, layer: str | None) -> LayerPlan:
         return self._plan.layers.get(layer or "", LayerPlan("fp32"))
@@ -92,8 +101,12 @@ class _Lowerer(Rewriter):
     def rewrite(self, var: Var) -> Expr:
         layer = self._layers[self.graph.layer(var) or ""]
         precision = self._entry(layer.name).precision
-        if precision == "fp32" or self.graph.op(var) == "reshape":
+        if self.graph.op(var) == "snap" and var in self._on_grid:
+            return self._stored_on_grid(var, layer, precision)
+        if self.graph.op(var) == "reshape":
             return super().rewrite(var)
+        if precision == "fp32":
+            return substitute(self.graph.values[var], lambda x: self._read(layer, x, precision))
         if layer.role in (Role.SELECTION, Role.TABLE):
             return self._selection(var, precision)
         call = self.graph.values[var]
@@ -107,6 +120,16 @@ class _Lowerer(Rewriter):
             )
         return substitute(call, lambda x: self._read(layer, x, precision))
 
+    def _stored_on_grid(self, var: Var, layer: Layer, precision: str) -> Expr:
+        source = self.graph.operands(var)[0]
+        stored = op.quantize(
+            self._read(layer, source, precision), *self._scale(var), out_dtype="uint8"
+        )
+        # Converting an input counts towards the layer that reads it.
+        serves = source if source in self.graph.params else var
+        self._narrowed[var, "int8"] = self.helper(stored, serves.name)
+        return self._widen(var, "int8")
+
     def _selection(self, var: Var, precision: str) -> Expr:
         def stored(x: Expr) -> Expr:
             return self._narrow(x, precision) if dtype_of(x) == "float32" else self.new(x)
@@ -118,7 +141,9 @@ class _Lowerer(Rewriter):
 
     def _read(self, layer: Layer, operand: Expr, precision: str) -> Expr:
         tensor = self.graph.viewed(operand)
-        if tensor not in layer.operands and tensor not in layer.side_operands:
+        if tensor in self._on_grid:
+            return self._widen(operand, "int8")
+        if precision == "fp32" or tensor not in (*layer.operands, *layer.side_operands):
             return self.new(operand)
         if layer.product is not None and not self._is_only_stored_small(tensor, precision):
             return self.new(operand)
@@ -146,8 +171,10 @@ class _Lowerer(Rewriter):
                 "after LowerPrecision, or TVM's ConvertLayout before Simplify."
             )
         source, per_channel = call.args[0], self._plan.weights == "per-channel"
+        if own := self._layers.own_weights(layer):
+            return exact_product(call, lambda: self._widen(source, "int8"), own)
         gains, means = self._channels(source, "gains"), self._channels(source, "means")
-        product = Int8Product(call, gains, per_channel, self._limit_pairs)
+        product = Int8Product(call, gains, per_channel, self._avoid_saturation)
         by_row = self._entry(layer.name).scales_rows
         centres = means if by_row and means is not None and self._is_two_sided(source) else None
         if by_row:
@@ -235,5 +262,5 @@ class _Lowerer(Rewriter):
         return op.astype(self._narrow(old, precision), "float32")
 
     def _scale(self, old: Expr) -> tuple[Expr, Expr]:
-        scale, zero_point = scale_and_zero_point(*self._ranges.of(self.graph.viewed(old)))
+        scale, zero_point = self._ranges.of(self.graph.viewed(old))
         return constant(scale, "float32"), constant(zero_point, "uint8")

@@ -8,12 +8,14 @@ from enum import Enum, auto
 
 from ..passes import kinds
 from ..passes.graph import Expr, Graph, Var, dtype_of, is_constant, shape_of
+from ..passes.grids import find_grids
 from ..passes.origins import Origins
+from .weights import QuantizedWeights, recover_steps, weight_rows
 
 # They do not magnify the rounding of their operands.
 _GENTLE = kinds.POOLS | kinds.SELECTIONS | {
     *("abs", "add", "gelu", "greater", "less", "maximum", "minimum", "multiply", "negative"),
-    *("pad", "relu", "sigmoid", "subtract", "tanh", "where"),
+    *("pad", "relu", "sigmoid", "snap", "subtract", "tanh", "where"),
 }  # fmt: skip
 _KEEP_ANGLES = (kinds.SELECTIONS - kinds.MAX_POOLS) | {"add", "cos", "divide", "multiply", "sin"}
 
@@ -43,7 +45,7 @@ class Layers(dict[str, Layer]):
     """By name, in the order that they finish."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+        self.graph, self.grids = graph, find_grids(graph)
         members = defaultdict(list)
         for var in reversed(graph.values):
             members[graph.layer(var) or ""].append(var)
@@ -60,6 +62,12 @@ class Layers(dict[str, Layer]):
 
     def producer(self, tensor: Expr) -> str | None:
         return self.graph.layer(tensor) if tensor in self.graph.values else None
+
+    def own_weights(self, layer: Layer) -> QuantizedWeights | None:
+        """A product's weights in integers, if the model has quantized both of its operands."""
+        if layer.product is None or layer.operands[0] not in self.grids:
+            return None
+        return recover_steps(weight_rows(self.graph.values[layer.product]))
 
     def observed(self) -> list[Expr]:
         """What calibration looks at: all that a plan could store small, and as products see it."""
@@ -85,6 +93,7 @@ class Layers(dict[str, Layer]):
         graph, neighbours = self.graph, [self.producer(tensor), *self.readers.get(tensor, [])]
         return (
             self.channel_axis(tensor) is not None
+            and tensor not in self.grids
             and all(graph.op(var) != "reshape" for var in (tensor, *graph.users[tensor]))
             and all(n in in_float or self[n].role is not Role.SELECTION for n in neighbours if n)
         )

@@ -12,10 +12,11 @@ from ..passes.origins import Origins
 from .layers import Layer, Layers, Role
 from .options import Quantization
 from .plan import LayerPlan, Plan
+from .prequantized import Prequantized
 from .recovery import plan_tensors
 from .statistics import TensorStatistics
 
-# 255 x 127 x this many products still fit in an int32.
+# 255 x 128 x this many products still fit in an int32.
 _LONGEST_INT8_SUM = 65536
 _LARGEST_FP16 = float(np.finfo("float16").max)
 _LARGEST_WEIGHT = 1e38
@@ -32,6 +33,7 @@ class Planner:
         self._layers, self._pinned = layers, layers.pins(pinned)
         self._statistics, self._options = statistics or {}, options or Quantization()
         self._tensors = plan_tensors(layers, self._statistics, self._options)
+        self._given = Prequantized(layers)
 
     def plan(self, precision: str, chosen: Mapping[str, LayerPlan] | None = None) -> Plan:
         """`chosen` holds what a search has settled. Other layers aim for `precision`."""
@@ -45,7 +47,22 @@ class Planner:
     def decide(self, name: str, precision: str) -> LayerPlan:
         """For one layer on its own. An override wins."""
         layer, wanted = self._layers[name], self._pinned.get(name, precision)
-        by_row = self._options.row_scales and self._layers.has_token_rows(layer)
+        if self.is_given(name):
+            if reason := self._obstacle(layer, "int8"):
+                return LayerPlan("fp32", reason)
+            return LayerPlan("int8", None if wanted == "int8" else "the model is quantized there")
+        entry = self._decide(layer, wanted, precision)
+        if entry.precision == "fp32" and not entry.reason and not self._given.is_int8(name):
+            return replace(entry, reason=self._given.why_not_int8(layer))
+        return entry
+
+    def is_given(self, name: str) -> bool:
+        """Whether the model itself has the layer in int8, and no override says otherwise."""
+        return name not in self._pinned and self._given.is_int8(name)
+
+    def _decide(self, layer: Layer, wanted: str, precision: str) -> LayerPlan:
+        name, has_scales = layer.name, self._given.has_scales(layer)
+        by_row = self._options.row_scales and self._layers.has_token_rows(layer) and not has_scales
         if layer.role is Role.TABLE and wanted == "int8":
             for smaller in ("fp16", "bf16"):
                 if not self._obstacle(layer, smaller):
@@ -57,9 +74,14 @@ class Planner:
             )
         if not reason and name not in self._pinned and wanted != "fp32":
             reason = self._caution(layer)
-        if name in self._pinned and wanted != precision and not reason:
+            if wanted == "int8" and self._given.applies and not (self._statistics or has_scales):
+                reason = reason or "the model gives its input no scale, and there is no calibration"
+        if name in self._pinned and not reason and (wanted != precision or self._is_raised(name)):
             return LayerPlan(wanted, "an override asks for it", by_row)
         return LayerPlan("fp32" if reason else wanted, reason, by_row)
+
+    def _is_raised(self, name: str) -> bool:
+        return self._pinned[name] != "int8" and self._given.is_int8(name)
 
     def _obstacle(self, layer: Layer, wanted: str) -> str | None:
         """Why the layer would be wrong in this precision."""
@@ -67,6 +89,8 @@ class Planner:
             return None
         if not layer.operands and layer.role is not Role.TABLE:
             return "it reads no float32 activation"
+        if wanted == "int8" and self._given.mixes_scales(layer):
+            return "the model gives its tensors different scales"
         for tensor in layer.operands:
             if seen := self._statistics.get(tensor.name):
                 largest = max(-seen.low, seen.high)
@@ -109,6 +133,7 @@ class Planner:
                 layer.name in self._pinned
                 or layer.role in (Role.WEIGHTED, Role.TABLE)
                 or precision == "fp32"
+                or self.is_given(layer.name)
             ):
                 continue
             readers = [name for result in layer.results for name in layers.readers.get(result, [])]
@@ -136,7 +161,7 @@ def replay(layers: Layers, saved: Plan, pinned: Mapping[str, str]) -> Plan:
             )
     wanted = {name: entry.precision for name, entry in saved.layers.items()}
     pinned = layers.pins(pinned)
-    planner, decided = Planner(layers, wanted | pinned), {}
+    planner, decided = Planner(layers, dict.fromkeys(layers, "fp32") | wanted | pinned), {}
     for name in layers:
         decided[name] = checked = planner.decide(
             name, saved.precision if name in wanted else "fp32"
@@ -146,7 +171,7 @@ def replay(layers: Layers, saved: Plan, pinned: Mapping[str, str]) -> Plan:
             reason = entry.reason
             if saved.precision != "auto":
                 is_as_asked = entry.precision == saved.precision
-                reason = None if is_as_asked else reason or "the plan says so"
+                reason = checked.reason if is_as_asked else reason or "the plan says so"
             decided[name] = replace(
                 entry, reason=reason, row_scales=entry.row_scales and checked.row_scales
             )

@@ -24,7 +24,7 @@ def plan_tensors(
     tensors = {}
     for tensor in layers.observed():
         seen = statistics.get(tensor.name)
-        if seen is None or seen.low > seen.high:
+        if seen is None or seen.low > seen.high or tensor in layers.grids:
             continue
         covered, gains, means = choose_range(seen, options), None, None
         if seen.channels is not None and seen.is_finite:

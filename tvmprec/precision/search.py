@@ -111,7 +111,8 @@ def search(
         )
     planner = Planner(model.layers, model.pinned, statistics.tensors, options)
     pins = model.layers.pins(model.pinned)
-    free = [n for n, layer in model.layers.items() if layer.role is Role.WEIGHTED and n not in pins]
+    weighted = [name for name, layer in model.layers.items() if layer.role is Role.WEIGHTED]
+    free = [name for name in weighted if name not in pins and not planner.is_given(name)]
     entries = {
         (name, p): planner.decide(name, p)
         for name in free

@@ -1,14 +1,15 @@
-"""The range that each tensor is stored with. A selection in int8 ties several to one scale."""
+"""The scale that each tensor is stored with. A selection in int8 ties several to one scale."""
 
 from ..errors import Error
 from ..passes.graph import Expr, array_of, is_constant
 from .layers import Layers, Role
-from .plan import Plan, Range
+from .plan import Plan
+from .ranges import scale_and_zero_point
 
 
 class SharedRanges:
     def __init__(self, layers: Layers, plan: Plan) -> None:
-        self._tensors = plan.tensors
+        self._tensors, self._grids = plan.tensors, layers.grids
         self._tied: dict[Expr, set[Expr]] = {}
         self._selected: set[Expr] = set()  # Their operands' ranges cover them.
         for name, entry in plan.layers.items():
@@ -19,7 +20,11 @@ class SharedRanges:
                 self._tied.update(dict.fromkeys(merged, merged))
                 self._selected.update(layer.members)
 
-    def of(self, tensor: Expr) -> Range:
+    def of(self, tensor: Expr) -> tuple[float, int]:
+        """The scale and the zero point. A quantized model's own come before the plan's ranges."""
+        for tied in self._tied.get(tensor, [tensor]):
+            if grid := self._grids.get(tied):
+                return grid.scale, grid.zero_point
         ends: list[float] = []
         for tied in self._tied.get(tensor, [tensor]):
             if is_constant(tied):
@@ -31,4 +36,4 @@ class SharedRanges:
                     f"There is no int8 range for {tied.name!r}. Compile from calibration data, "
                     "with overrides for the layers that you want changed."
                 )
-        return min(ends), max(ends)
+        return scale_and_zero_point(min(ends), max(ends))

@@ -10,6 +10,8 @@ from ..schedules.cpu.instructions import INT16_LIMIT, MOST_INT16_STEPS, int16_re
 
 _LARGEST = 127
 _SMALLEST_SCALE = 1e-37
+_MOST_STEPS = 255
+_FLOAT32_NOISE = 1e-6  # A few roundings.
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,42 @@ def weight_rows(product: ir.Call) -> np.ndarray:
     return weights.reshape(*weights.shape[:2], -1).swapaxes(1, 2)
 
 
-def quantize_weights(rows: np.ndarray, per_channel: bool, limit_pairs: bool) -> QuantizedWeights:
-    """`limit_pairs` keeps an instruction that adds products in int16 from saturating.
+def recover_steps(rows: np.ndarray) -> QuantizedWeights | None:
+    """The integers behind weights that were quantized before, if each channel fits in 8 bits.
+
+    They are found from the values alone, so it does not matter what was folded into them. The
+    steps are int16, since a zero point other than the middle one puts them past int8.
+    """
+    flat = rows.reshape(len(rows), -1)
+    if not np.isfinite(flat).all():
+        return None
+    largest = np.maximum(np.abs(flat).max(1), np.float32(_SMALLEST_SCALE))
+    ratios, counts = flat / largest[:, None], np.ones(len(flat), "float32")
+    factors, unsettled = np.arange(2, _MOST_STEPS + 1, dtype="float32"), np.arange(len(flat))
+    # `counts` steps reach the largest weight. One that falls between steps says how to refine them.
+    while len(unsettled):
+        steps = ratios[unsettled] * counts[unsettled, None]
+        between = ~_is_whole(steps)
+        odd = between.any(1)
+        fits = _is_whole(steps[odd, between[odd].argmax(1), None] * factors)
+        unsettled = unsettled[odd]
+        counts[unsettled] *= factors[fits.argmax(1)]
+        if not fits.any(1).all() or counts.max() > _MOST_STEPS:
+            return None
+    whole = np.rint(ratios * counts[:, None]).astype("int16")
+    if np.ptp(whole, 1).max() > _MOST_STEPS:
+        return None
+    return QuantizedWeights(whole.reshape(rows.shape), largest / counts)
+
+
+def _is_whole(values: np.ndarray) -> np.ndarray:
+    return np.abs(values - np.rint(values)) <= np.abs(values) * _FLOAT32_NOISE
+
+
+def quantize_weights(
+    rows: np.ndarray, per_channel: bool, avoid_saturation: bool
+) -> QuantizedWeights:
+    """`avoid_saturation` keeps an instruction that adds products in int16 from saturating.
 
     That costs a fraction of a bit; halving all the weights would cost a whole one.
     """
@@ -45,7 +81,7 @@ def quantize_weights(rows: np.ndarray, per_channel: bool, limit_pairs: bool) -> 
     def excess(values: np.ndarray) -> np.ndarray:
         """For each output channel, as a ratio to what is allowed."""
         largest = np.abs(values).max(1) / _LARGEST
-        if not limit_pairs or values.shape[1] == 1:
+        if not avoid_saturation or values.shape[1] == 1:
             return largest
         if channels % 4 == 0:
             return np.maximum(

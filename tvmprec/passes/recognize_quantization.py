@@ -1,0 +1,158 @@
+"""Brings an already quantized model to one form, whichever its file has: float32 with `snap`.
+
+`quantize` and `dequantize` come from the frontend with one constant scale, on 8-bit types. None
+is left afterwards. Every rounding that the file asks for is kept.
+"""
+
+import json
+from collections.abc import Callable
+
+import numpy as np
+import tvm
+from tvm import relax
+from tvm.relax import op
+
+from . import kinds
+from .graph import (
+    Expr,
+    Graph,
+    Rewriter,
+    Var,
+    array_of,
+    constant,
+    dtype_of,
+    function_pass,
+    is_constant,
+    substitute,
+)
+from .grids import Grid, find_grids
+from .integer_products import IntegerProducts
+from .origins import Origins
+
+# From a variable that was dropped to the one that does its work, so that its node is reported.
+ABSORBED_ATTRIBUTE = "tvmprec.absorbed"
+
+BYTES = ("int8", "uint8")
+# Rounding gives the same result before these as after, and before them it joins an epilogue.
+_COMMUTING = kinds.MAX_POOLS | {"concat", "permute_dims", "reshape"}
+_ON_STEPS = kinds.SELECTIONS | {"maximum", "minimum", "pad", "tile"}
+
+
+def RecognizeQuantization() -> tvm.transform.Pass:
+    return function_pass("RecognizeQuantization", _recognize)
+
+
+def _recognize(graph: Graph) -> relax.Function:
+    if not any(dtype_of(x) in BYTES for var in graph.values for x in (var, *graph.operands(var))):
+        return graph.func
+    origins = Origins.of(graph)
+    absorbed: dict[str, str] = {}
+    stages: list[Callable[[Graph], Rewriter]] = [IntegerProducts, _ToFloat, _Hoister]
+    for stage in stages:
+        rewriter = stage(graph)
+        graph = Graph(rewriter.run())
+        moved = {old.name: getattr(new, "name", "") for old, new in rewriter.replaced.items()}
+        absorbed = {name: moved.get(host, host) for name, host in absorbed.items()}
+        absorbed |= {
+            name: host
+            for name, host in moved.items()
+            if name != host and origins.of_variable(name).op in ("Cast", "DequantizeLinear")
+        }
+    return graph.func.with_attr(ABSORBED_ATTRIBUTE, json.dumps(absorbed))
+
+
+class _ToFloat(Rewriter):
+    """Gives each 8-bit tensor a float32 twin. What nothing reads is dropped."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self._twins: dict[Expr, tuple[Expr, Grid]] = {}
+        self._snapped: dict[tuple[Expr, Grid], Expr] = {}
+
+    def rewrite(self, var: Var) -> Expr:
+        graph = self.graph
+        if graph.op(var) == "dequantize":
+            return self._dequantized(graph.operands(var)[0], Grid.of(graph, var))
+        if graph.op(var) == "quantize":
+            return self._quantized(var)
+        if graph.op(var) in _ON_STEPS and dtype_of(var) in BYTES:
+            self._select(var)
+        return super().rewrite(var)
+
+    def _quantized(self, var: Var) -> Expr:
+        """The integers themselves are computed to the letter, for whatever reads them."""
+        source, scale, zero_point = self.graph.operands(var)
+        x, grid, limits = self.new(source), Grid.of(self.graph, var), np.iinfo(dtype_of(var))
+        if (x, grid) not in self._snapped:
+            self._snapped[x, grid] = self.helper(grid.snap(x), var.name)
+        self._twins[var] = self._snapped[x, grid], grid
+        steps = op.add(op.round(op.divide(x, scale)), _number(array_of(zero_point)))
+        bounded = op.minimum(op.maximum(steps, _number(limits.min)), _number(limits.max))
+        return op.astype(bounded, dtype_of(var))
+
+    def _dequantized(self, stored: Expr, grid: Grid) -> Expr:
+        if is_constant(stored):
+            return constant(grid.values(array_of(stored)))
+        if stored in self._twins:
+            twin, own = self._twins[stored]
+            if own == grid:
+                return twin
+            steps = op.round(op.divide(twin, _number(own.scale)))
+            shift = own.zero_point - grid.zero_point
+        else:
+            steps = op.astype(self.new(stored), "float32")
+            shift = (128 if dtype_of(stored) == "int8" else 0) - grid.zero_point
+        return grid.snap(op.multiply(op.add(steps, _number(shift)), _number(grid.scale)))
+
+    def _select(self, var: Var) -> None:
+        graph, call = self.graph, self.graph.values[var]
+        data = graph.operands(var)[:1] if graph.op(var) == "take" else graph.operands(var)
+        twins = [self._twins.get(x) for x in data if not is_constant(x)]
+        grids = {twin and twin[1] for twin in twins}
+        if len(grids) != 1 or (grid := grids.pop()) is None:
+            return
+        if graph.op(var) == "pad":
+            fill = grid.values(np.array(call.attrs.pad_value, dtype_of(var))).item()
+            widths = list(map(int, call.attrs.pad_width))
+            twin = op.nn.pad(self._twins[data[0]][0], widths, call.attrs.pad_mode, fill)
+        else:
+            twin = substitute(
+                call, lambda x: self._dequantized(x, grid) if x in data else self.new(x)
+            )
+        self._twins[var] = self.helper(twin, var.name), grid
+
+
+class _Hoister(Rewriter):
+    """Drops a rounding that changes nothing, and moves others up to the kernel that computes."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self._grids = find_grids(graph)
+        self._early: dict[Expr, Grid] = {}  # The operands of these are rounded in their stead.
+        for var in reversed(graph.values):
+            if grid := self._grids[var] if graph.op(var) == "snap" else self._early.get(var):
+                for x in graph.operands(var):
+                    moves = graph.op(x) in _COMMUTING and graph.sole_user(x) is not None
+                    if moves and self._grids.get(x) != grid:
+                        self._early[x] = grid
+
+    def rewrite(self, var: Var) -> Expr:
+        graph = self.graph
+        if graph.op(var) == "snap" and self._lies_on(graph.operands(var)[0], self._grids[var]):
+            return self.new(graph.operands(var)[0])
+        if var in self._early:
+            return substitute(graph.values[var], lambda x: self._snapped(x, var))
+        return super().rewrite(var)
+
+    def _lies_on(self, old: Expr, grid: Grid) -> bool:
+        return old in self._early or self._grids.get(old) == grid
+
+    def _snapped(self, old: Expr, user: Var) -> Expr:
+        if self._lies_on(old, self._early[user]):
+            return self.new(old)
+        serves = old if old in self.graph.values else user
+        return self.helper(self._early[user].snap(self.new(old)), serves.name)
+
+
+def _number(value: object) -> Expr:
+    return constant(value, "float32")
