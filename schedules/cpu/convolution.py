@@ -11,7 +11,7 @@ from ..elementwise import widen
 from ..epilogue import Epilogue, EpilogueWriter
 from ..kernel import Kernel, Stage, Tensor, ceil_div, stored_as
 from ..window import Window
-from .accumulators import Accumulators, Weights
+from .accumulators import Accumulators, Weights, with_corrections
 from .instructions import Dot, VectorUnit
 from .tiling import Knobs, Product, Tile, TileGrid
 
@@ -61,12 +61,14 @@ def pack_weights(weights: np.ndarray, spec: Convolution, unit: VectorUnit) -> np
     blocks = runs.reshape(
         spec.groups, -1, unit.lanes, runs.shape[2], ceil_div(length, depth), depth
     )
-    return np.ascontiguousarray(blocks.transpose(0, 1, 3, 4, 2, 5))
+    return with_corrections(np.ascontiguousarray(blocks.transpose(0, 1, 3, 4, 2, 5)), spec.dot)
 
 
 def without_saturation(weights: np.ndarray, spec: Convolution) -> Convolution:
     """With the fastest form of its instruction that these weights cannot overflow."""
     dot = spec.dot.for_weights(weights.reshape(-1, spec.run_length))
+    if dot.fp16_steps and (spec.window.size, spec.window.strides) == ((3, 3), (1, 1)):
+        return spec  # Winograd, which needs fp32, saves more.
     return replace(spec, dot=dot, source=Tensor(spec.source.shape, dot.activation))
 
 
@@ -130,10 +132,11 @@ class _Template:
 
     def _compute(self, tile: Tile) -> None:
         builder, lanes = self.builder, self.unit.lanes
-        sums = Accumulators(builder, tile.rows, tile.columns, self.dot, lanes)
-        vector = tile.group * ceil_div(self.product.columns, lanes) + tirx.truncdiv(
-            tile.column, lanes
-        )
+        vectors = ceil_div(self.product.columns, lanes)
+        vector = tile.group * vectors + tirx.truncdiv(tile.column, lanes)
+        end = self.product.groups * vectors * self.vector_size
+        corrections = self.weights.after(end + vector * (4 * lanes))
+        sums = Accumulators(builder, tile.rows, tile.columns, self.dot, lanes, corrections)
         block = builder.let(vector * self.vector_size)
         origins = [self._origin(tile.row + offset, tile.group) for offset in range(tile.rows)]
         with builder.loop(0, self.runs) as run:
