@@ -65,6 +65,11 @@ def _dequantize(_: Let, x: Expr, scale: Expr, zero_point: Expr) -> Expr:
     return (steps - zero_point if _constant(zero_point) != 0 else steps) * scale
 
 
+def _snap(_: Let, x: Expr, inverse_scale: Expr, low: Expr, high: Expr, scale: Expr) -> Expr:
+    """Quantizes and dequantizes. The bounds are in steps from zero."""
+    return tirx.nearbyint(tirx.Min(high, tirx.Max(low, x * inverse_scale))) * scale
+
+
 # The first argument binds a value that is used twice.
 _DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "abs": lambda _, x: tirx.abs(x),
@@ -90,6 +95,7 @@ _DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "relu": lambda _, x: tirx.Max(like(x, 0), x),
     "round": lambda _, x: tirx.nearbyint(x),
     "sigmoid": transcendental.sigmoid,
+    "snap": _snap,
     "softplus": transcendental.softplus,
     "sqrt": lambda _, x: tirx.sqrt(x),
     "subtract": lambda _, x, y: tirx.Sub(x, y),

@@ -21,6 +21,7 @@ from .precision.calibration import check_needs_no_data, collect_statistics, with
 from .precision.options import Quantization
 from .precision.plan import Plan, check_precision
 from .precision.planner import Planner, replay
+from .precision.prequantized import is_quantized
 from .precision.search import Bound, Metric, search
 from .precision.statistics import Statistics, holds_statistics
 from .progress import show_progress
@@ -155,7 +156,7 @@ def _decide(
     wanted = {precision, *model.pinned.values()}
     if evidence.stream is not None and wanted & {"int8", "fp16"}:
         evidence.statistics = collect_statistics(model, evidence.stream)
-    if evidence.statistics is None:
+    if evidence.statistics is None and not is_quantized(model.layers):
         check_needs_no_data(wanted)
     tensors = evidence.statistics.tensors if evidence.statistics else {}
     return Planner(model.layers, model.pinned, tensors, options).plan(precision), None

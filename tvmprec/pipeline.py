@@ -26,6 +26,7 @@ from .passes.merge_projections import MergeProjections
 from .passes.origins import Origins
 from .passes.pad_thin_inputs import PadThinInputs
 from .passes.recognize_gelu import RecognizeGelu
+from .passes.recognize_quantization import RecognizeQuantization
 from .precision.layers import Layers
 from .precision.overrides import resolve_overrides
 from .precision.plan import Plan
@@ -64,6 +65,7 @@ def simplify(
 def simplified_layers(
     module: tvm.IRModule, precision: str, pinned: Mapping[str, str], plan: Plan | None
 ) -> tvm.IRModule:
+    module = RecognizeQuantization()(module)
     module = DropUnreadRows()(module)
     splits: list[str] = []
     if plan is not None:
@@ -107,17 +109,21 @@ class Simplified:
         *,
         prefix: str = "tvmprec",
         exposed: Sequence[str] = (),
-        limit_pairs: bool = False,
+        avoid_saturation: bool = False,
     ) -> tuple[Path, LibraryInfo]:
-        """`exposed` tensors replace the outputs. `limit_pairs` mimics another target's weights."""
+        """`exposed` tensors replace the outputs. `avoid_saturation` mimics another target."""
         library = Library(target)
-        library.add(self, plan, exposed, limit_pairs)
+        library.add(self, plan, exposed, avoid_saturation)
         return library.link(plan, folder, self.progress, prefix)
 
-    def fused(self, plan: Plan, limit_pairs: bool, exposed: Sequence[str] = ()) -> tvm.IRModule:
+    def fused(
+        self, plan: Plan, avoid_saturation: bool, exposed: Sequence[str] = ()
+    ) -> tvm.IRModule:
         """With the plan applied, and a function for each kernel."""
         with self.progress.step("Rewriting the graph"):
-            module = LowerPrecision(plan, limit_pairs=limit_pairs, outputs=exposed)(self.module)
+            module = LowerPrecision(plan, avoid_saturation=avoid_saturation, outputs=exposed)(
+                self.module
+            )
             module = ChannelsLast()(module)
             module = PadThinInputs()(module)
             return FuseLayers()(module)
@@ -133,7 +139,7 @@ class Simplified:
                 host_target(),
                 Path(scratch),
                 exposed=exposed,
-                limit_pairs=bool(like and like.limits_pairs),
+                avoid_saturation=bool(like and like.limits_pairs),
             )
             with load(path) as model:
                 yield model
@@ -147,9 +153,13 @@ class Library:
         self._variants: list[Variant] = []
 
     def add(
-        self, model: Simplified, plan: Plan, exposed: Sequence[str] = (), limit_pairs: bool = False
+        self,
+        model: Simplified,
+        plan: Plan,
+        exposed: Sequence[str] = (),
+        avoid_saturation: bool = False,
     ) -> None:
-        module = model.fused(plan, limit_pairs or self._target.limits_pairs, exposed)
+        module = model.fused(plan, avoid_saturation or self._target.limits_pairs, exposed)
         routine = add_routine(self._assembler, module, model.progress)
         outputs = list(map(_port, exposed or model.outputs, Graph(module["main"]).outputs))
         layers = describe_layers(model.layers, plan, routine)

@@ -9,7 +9,7 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 from tvm import relax
 
-from ..passes.graph import Emitter, Expr, array_of, is_constant
+from ..passes.graph import Emitter, array_of, is_constant
 from .flatten import is_branch
 from .model import ONNX_DOMAINS
 from .node import CONVERTERS, Value, convert
@@ -20,6 +20,7 @@ _MISEVALUATED = {
     *("AveragePool", "LpPool", "MaxPool", "ConvTranspose", "Resize", "Upsample"),
     *("BatchNormalization", "GroupNormalization", "LpNormalization", "LRN"),
     *("Hardmax", "LogSoftmax", "Softmax"),
+    *("DequantizeLinear", "QuantizeLinear"),
 }
 
 
@@ -46,7 +47,9 @@ def fold(node: onnx.NodeProto, opset: int, operands: list[Value | None]) -> dict
     return dict(zip(names, map(np.asarray, arrays), strict=True))
 
 
-def _computed(emitter: Emitter, value: Expr) -> np.ndarray:
+def _computed(emitter: Emitter, value: Value) -> np.ndarray:
+    if isinstance(value, np.ndarray):
+        return value
     if is_constant(value):
         return array_of(value)
     module = tvm.IRModule({"main": emitter.function([], value, {"global_symbol": "main"})})

@@ -15,11 +15,11 @@ from ..passes.graph import Emitter, Expr, array_of, constant, is_constant, tenso
 from ..passes.origins import ORIGINS_ATTRIBUTE, Origin, Origins
 from ..runtime.tensors import DTYPE_CODES, DTYPES, TensorInfo
 from ..schedules.kernel import Tensor
-from . import ops_elementwise, ops_linear, ops_reduce, ops_resize, ops_shape  # noqa: F401
+from . import ops_elementwise, ops_linear, ops_qlinear, ops_reduce, ops_resize, ops_shape  # noqa: F401
 from .flatten import FlatGraph, FlatNode, is_branch
 from .folding import can_fold, fold
 from .model import MOST_ELEMENTS, ONNX_DOMAINS, opset_of
-from .node import CONVERTERS, Unsupported, Value, convert, name_of
+from .node import CONVERTERS, Unsupported, Value, convert, name_of, operator_of
 
 _READ_ONLY_SHAPES = ("Shape", "Size")
 # For these ONNX's shape inference rounds differently from its specification, in some opsets.
@@ -50,13 +50,10 @@ def unsupported_operators(
     """Each operator that can be neither converted nor folded, with its nodes."""
     known, found = {*weights, ""}, defaultdict(list)
     for node in (flat.proto for flat in nodes):
-        is_onnx = node.domain in ONNX_DOMAINS
         if can_fold(node) and (node.op_type in _READ_ONLY_SHAPES or known >= set(node.input)):
             known.update(node.output)
-        elif not is_onnx or node.op_type not in CONVERTERS:
-            found[node.op_type if is_onnx else f"{node.domain}.{node.op_type}"].append(
-                name_of(node)
-            )
+        elif operator_of(node) not in CONVERTERS:
+            found[operator_of(node)].append(name_of(node))
     return dict(found)
 
 
@@ -156,7 +153,8 @@ class _Importer:
     def _add(self, proto: onnx.NodeProto, operands: list[Value | None]) -> None:
         if proto.op_type in _READ_ONLY_SHAPES:
             operands = [np.broadcast_to(np.float32(0), _type_of(operands[0]).shape)]
-        expected = {} if is_branch(proto) else self._infer(proto, operands)
+        has_schema = proto.domain in ONNX_DOMAINS and not is_branch(proto)
+        expected = self._infer(proto, operands) if has_schema else {}
         is_folded = can_fold(proto) and not any(isinstance(x, ir.Expr) for x in operands)
         results = (
             fold(proto, self.opset, operands)

@@ -9,6 +9,7 @@ from tvm import relax
 
 from ..errors import quoted
 from ..passes.graph import Emitter, Expr, constant, dtype_of, shape_of
+from .model import ONNX_DOMAINS
 
 Value: TypeAlias = Expr | np.ndarray
 Converter = Callable[["Node"], Value | Sequence[Value]]
@@ -33,7 +34,7 @@ def convert(
 ) -> dict[str, Value]:
     """The outputs that the node's converter gives, by name."""
     node = Node(proto, opset, inputs, emitter)
-    results = CONVERTERS[proto.op_type](node)
+    results = CONVERTERS[operator_of(proto)](node)
     if node.unread:
         raise Unsupported(f"the attribute {quoted(sorted(node.unread))}")
     listed = results if isinstance(results, list | tuple) else [results]
@@ -47,6 +48,11 @@ def convert(
 def take(x: Expr, indices: Expr, axis: int) -> Expr:
     """Constant indices are checked here and others at run time, but TVM warns of its fast mode."""
     return relax.op.take(x, indices, axis, "clip")
+
+
+def operator_of(node: onnx.NodeProto) -> str:
+    """With its domain, unless that is ONNX's own."""
+    return node.op_type if node.domain in ONNX_DOMAINS else f"{node.domain}.{node.op_type}"
 
 
 def name_of(node: onnx.NodeProto) -> str:

@@ -36,6 +36,7 @@ VECTORIZED = {
         "relu",
         "round",
         "sigmoid",
+        "snap",
         "softplus",
         "sqrt",
         "subtract",

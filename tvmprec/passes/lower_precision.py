@@ -35,11 +35,11 @@ from .int8_products import Int8Product, exact_product, quantize_rows
 def LowerPrecision(
     plan: Plan,
     *,
-    limit_pairs: bool = False,
+    avoid_saturation: bool = False,
     cast_weights: bool = False,
     outputs: Sequence[str] = (),
 ) -> tvm.transform.Pass:
-    """`limit_pairs` scales int8 weights so that `vpmaddubsw` can add their products in int16.
+    """`avoid_saturation` scales int8 weights so that `vpmaddubsw` can add their products in int16.
 
     With `cast_weights`, 16-bit layers keep their float32 weights and cast them in the graph.
     `outputs` names inner tensors to return instead, without changing how anything is stored.
@@ -50,7 +50,7 @@ def LowerPrecision(
         if unknown := [name for name in outputs if name not in by_name]:
             raise Error(f"No tensor is {unknown[0]!r}. Try {nearest(unknown[0], by_name)}.")
         result = ir.Tuple([by_name[name] for name in outputs]) if outputs else None
-        return _Lowerer(graph, plan, limit_pairs, cast_weights).run(result)
+        return _Lowerer(graph, plan, avoid_saturation, cast_weights).run(result)
 
     return function_pass("LowerPrecision", lower)
 
