@@ -48,8 +48,11 @@ def measure(
 ) -> tuple[Comparison, dict[str, TensorStatistics]]:
     """Also gives the statistics of the fp32 tensors on these samples."""
     target, layers = find_target(info.target), model.layers
-    results = {name: [var.name for var in layer.results] for name, layer in layers.items()}
-    observed = {tensor.name: TensorStatistics() for tensor in layers.observed()}
+    shared = set.intersection(*(set(each.layers.graph.by_name()) for each in model.variants))
+    results = {
+        n: [x.name for x in layer.results if x.name in shared] for n, layer in layers.items()
+    }
+    observed = {x.name: TensorStatistics() for x in layers.observed() if x.name in shared}
     inner = list(dict.fromkeys([*itertools.chain(*results.values()), *observed]))
     outputs, tensors, kept, count = PooledError(), PooledError(), [], 0
     with (
@@ -71,7 +74,7 @@ def measure(
         LayerError(
             x.name,
             x.precision,
-            max((errors[n] for n in results[x.name]), default=0.0),
+            max((errors[n] for n in results.get(x.name, ())), default=0.0),
             shares.get(x.name, 0.0),
         )
         for x in info.layers
@@ -108,8 +111,9 @@ def compare(
     if report is not None:
         check_report_path(report, (model, library, inputs))
     info, plan = read_info(library), Plan.from_json(read_plan_json(library))
-    stream = started(without_nan(samples(inputs, info.inputs)))
-    shapes, outputs = {x.name: x.shape for x in info.inputs}, [x.name for x in info.outputs]
+    stream = started(without_nan(samples(inputs, *(each.inputs for each in info.variants))))
+    shapes = [{x.name: x.shape for x in each.inputs} for each in info.variants]
+    outputs = [x.name for x in info.outputs]
     with show_progress() as progress:
         try:
             simplified = simplify(model, progress, shapes=shapes, outputs=outputs, plan=plan)

@@ -1,35 +1,30 @@
-"""`compile` and `calibrate`: check the request, settle the plan, and write the results."""
+"""`compile` and `calibrate`: check the destinations, and write the results."""
 
-import itertools
-import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from .comparison import measure
-from .data import Data, Sample, samples, started
+from .data import Data, started
 from .errors import Error
 from .export.source import header
 from .files import PathLike, check_writable, replacing
 from .frontend.model import ModelSource, Shapes
-from .pipeline import Simplified, simplify
-from .precision.calibration import check_needs_no_data, collect_statistics, without_nan
+from .pipeline import simplify
+from .precision.calibration import collect_statistics, without_nan
 from .precision.options import Quantization
-from .precision.plan import Plan, check_precision
-from .precision.planner import Planner, replay
-from .precision.prequantized import is_quantized
-from .precision.search import Bound, Metric, search
-from .precision.statistics import Statistics, holds_statistics
+from .precision.plan import Plan
+from .precision.search import Metric
+from .precision.statistics import Statistics
 from .progress import show_progress
 from .reporting.document import check_report_path, write_report
+from .request import Request
 from .runtime.info import Layer
-from .target import Target, find_target
-
-_SAMPLES_FOR_REPORT = 16
+from .shapes import Examples
+from .target import find_target
 
 
 @dataclass(frozen=True)
@@ -41,6 +36,7 @@ class Report:
     layers: list[Layer]
     plan: Plan = field(repr=False)
     summary: str | None = None  # what `auto` found
+    shapes: Sequence[Shapes] = ()  # each set that the library takes
 
 
 def compile(
@@ -49,7 +45,7 @@ def compile(
     *,
     precision: str = "fp32",
     calibration: Data | Statistics | None = None,
-    shapes: Shapes | None = None,
+    shapes: Shapes | Sequence[Shapes] | None = None,
     target: str = "native",
     overrides: Mapping[str, str] | None = None,
     max_error: float | None = None,
@@ -62,24 +58,15 @@ def compile(
     prefix: str = "tvmprec",
 ) -> Report:
     """Compile an ONNX model to the library `output`, and write its header beside it."""
-    check_precision(precision, "The precision", ("auto",))
-    bound = Bound(max_error, metric, max_drop) if precision == "auto" else None
-    if bound is None and (max_error, metric, max_drop) != (None, None, None):
-        raise Error("max_error, metric and max_drop need precision='auto'. Use it, or drop them.")
+    request = Request(
+        model, precision, calibration, shapes, overrides, max_error, metric, max_drop, plan,
+        quantization, outputs,
+    )  # fmt: skip
     machine, library = find_target(target), Path(output)
     _check_destinations(library, report, prefix, (model, calibration, plan))
-    saved = _saved_plan(plan, precision, quantization)
     with show_progress() as progress, tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch:
-        simplified = simplify(
-            model, progress, shapes=shapes, outputs=_output_names(outputs),
-            precision=precision, overrides=overrides, plan=saved,
-        )  # fmt: skip
-        evidence = _Evidence(simplified, calibration, _SAMPLES_FOR_REPORT if report else 0)
-        if saved is not None:
-            chosen, summary = replay(simplified.layers, saved, simplified.pinned), None
-        else:
-            chosen, summary = _decide(simplified, evidence, precision, bound, quantization, machine)
-        chosen = replace(chosen, model=simplified.digest)
+        settled = request.settle(machine, progress, Path(scratch), keep_samples=report is not None)
+        simplified, chosen, evidence = settled.model, settled.plan, settled.evidence
         built, info = simplified.build(chosen, machine, Path(scratch), prefix=prefix)
         if report is not None:
             measured = (
@@ -95,97 +82,37 @@ def compile(
             shutil.copy(built, library_draft)
             header_draft.write_text(header(info))
         size = built.stat().st_size
-    return Report(library, _header_of(library), machine.name, size, info.layers, chosen, summary)
+    shapes = [{x.name: x.shape for x in variant.inputs} for variant in info.variants]
+    return Report(
+        library,
+        _header_of(library),
+        machine.name,
+        size,
+        info.layers,
+        chosen,
+        settled.summary,
+        shapes,
+    )
 
 
 def calibrate(
     model: ModelSource,
     data: Data,
     *,
-    shapes: Shapes | None = None,
+    shapes: Shapes | Sequence[Shapes] | None = None,
     overrides: Mapping[str, str] | None = None,
 ) -> Statistics:
     """Statistics to save, merge, or pass to `compile` as its calibration.
 
     An override that splits a layer needs more of them, so give the same ones here.
     """
-    with show_progress() as progress:
-        simplified = simplify(model, progress, shapes=shapes, precision="int8", overrides=overrides)
-        return collect_statistics(
-            simplified, started(without_nan(samples(data, simplified.inputs)))
+    with show_progress() as progress, tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch:
+        examples = Examples(data, Path(scratch))
+        simplified = simplify(
+            model, progress, shapes=shapes, examples=examples, precision="int8", overrides=overrides
         )
-
-
-class _Evidence:
-    """The `calibration` argument: samples that stream past once, or their statistics."""
-
-    def __init__(self, model: Simplified, source: Data | Statistics | None, keep: int) -> None:
-        self.statistics: Statistics | None = None
-        self.stream: Iterator[Sample] | None = None
-        self.first: list[Sample] = []
-        if isinstance(source, str | os.PathLike) and holds_statistics(source):
-            source = Statistics.load(source)
-        if isinstance(source, Statistics):
-            if source.model != model.digest:
-                raise Error("The calibration statistics are of another model. Calibrate this one.")
-            self.statistics = source
-        elif source is not None:
-            stream = started(without_nan(samples(source, model.inputs)))
-            self.first = [
-                {k: v.copy() for k, v in x.items()} for x in itertools.islice(stream, keep)
-            ]
-            self.stream = itertools.chain(self.first, stream)
-
-
-def _decide(
-    model: Simplified,
-    evidence: _Evidence,
-    precision: str,
-    bound: Bound | None,
-    options: Quantization | None,
-    target: Target,
-) -> tuple[Plan, str | None]:
-    if bound is not None:
-        if evidence.stream is None:
-            raise Error(
-                "precision='auto' needs samples to try. Pass calibration=... or --calibration DATA."
-            )
-        outcome = search(model, evidence.stream, bound, options, target)
-        evidence.statistics = outcome.statistics
-        return outcome.plan, outcome.summary
-    wanted = {precision, *model.pinned.values()}
-    if evidence.stream is not None and wanted & {"int8", "fp16"}:
-        evidence.statistics = collect_statistics(model, evidence.stream)
-    if evidence.statistics is None and not is_quantized(model.layers):
-        check_needs_no_data(wanted)
-    tensors = evidence.statistics.tensors if evidence.statistics else {}
-    return Planner(model.layers, model.pinned, tensors, options).plan(precision), None
-
-
-def _saved_plan(
-    plan: Plan | PathLike | None, precision: str, options: Quantization | None
-) -> Plan | None:
-    if not isinstance(options, Quantization | None):
-        raise Error("`quantization` must be a tvmprec.Quantization.")
-    if plan is None:
-        return None
-    if not isinstance(plan, Plan | str | os.PathLike):
-        raise Error(f"`plan` must be a tvmprec.Plan or the path of one, not {type(plan).__name__}.")
-    saved = Plan.from_json(plan.to_json()) if isinstance(plan, Plan) else Plan.load(plan)
-    if precision not in ("fp32", saved.precision) or precision == "auto" or options is not None:
-        raise Error(
-            "A plan has settled the precision and the ranges. Give the plan, or those options."
-        )
-    return saved
-
-
-def _output_names(outputs: Sequence[str] | None) -> list[str] | None:
-    if outputs is None:
-        return None
-    names: list[Any] = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
-    if not names or not all(isinstance(x, str) for x in names) or len(set(names)) < len(names):
-        raise Error(f"`outputs` is {outputs!r}. Give a list of distinct tensor names.")
-    return names
+        stream = started(without_nan(simplified.samples(examples.data)))
+        return collect_statistics(simplified, stream)
 
 
 def _header_of(library: Path) -> Path:

@@ -8,7 +8,8 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
@@ -27,17 +28,39 @@ LABEL = "label"
 _ARRAY_SUFFIXES = (".npy", ".npz")
 
 
-def samples(data: Data, inputs: Sequence[TensorInfo]) -> Iterator[Sample]:
-    """Each sample has exactly the inputs' names, types and shapes."""
+def samples(
+    data: Data, inputs: Sequence[TensorInfo], *others: Sequence[TensorInfo]
+) -> Iterator[Sample]:
+    """Each sample has exactly the inputs' names and types, and the shapes of one of the sets."""
     is_empty = True
     for subject, arrays in _sources(data, inputs):
-        for sample in _cut(subject, arrays, inputs):
+        for sample in _cut(subject, arrays, _best_fit(subject, arrays, [inputs, *others])):
             is_empty = False
             yield sample
     if is_empty:
         path = data.folder if isinstance(data, Images) else data
         where = f" in {os.fspath(path)!r}" if isinstance(path, str | os.PathLike) else ""
         raise Error(f"There are no samples{where}. Give at least one.")
+
+
+def array_shapes(data: Data, names: Sequence[str]) -> Iterator[dict[str, tuple[int, ...]]]:
+    """Of each file or dictionary, without reading the files' contents. Images give nothing."""
+    if isinstance(data, str | os.PathLike):
+        try:
+            files = _array_files(Path(data)) if os.fspath(data) else []
+        except OSError as error:
+            raise _unreadable(repr(os.fspath(data)), error) from None
+        for path in files:
+            with ExitStack() as stack:
+                yield {
+                    k: array.shape for k, array in _open_arrays(path, list(names), stack).items()
+                }
+        return
+    for subject, item in _dictionaries(data):
+        try:
+            yield {name: np.shape(item[name]) for name in names if name in item}
+        except ValueError as error:
+            raise Error(f"{subject} does not hold arrays: {error}") from None
 
 
 def started(stream: Iterator[Sample]) -> Iterator[Sample]:
@@ -96,16 +119,10 @@ def _sources(data: Data, inputs: Sequence[TensorInfo]) -> Iterator[tuple[str, _A
             yield from _sources(Images(data), inputs)
         for path in files:
             with ExitStack() as stack:
-                yield repr(str(path)), _open_arrays(path, inputs, stack)
+                yield repr(str(path)), _open_arrays(path, [x.name for x in inputs], stack)
         return
     by_name = {tensor.name: tensor for tensor in inputs}
-    is_one = isinstance(data, Mapping | np.ndarray) or not isinstance(data, Iterable)
-    for number, item in enumerate([data] if is_one else data):
-        if not isinstance(item, Mapping):
-            raise Error(
-                f"Sample {number} must be {{input name: array}}, not {type(item).__name__}."
-            )
-        subject = f"Sample {number}"
+    for subject, item in _dictionaries(data):
         yield (
             subject,
             {
@@ -113,6 +130,16 @@ def _sources(data: Data, inputs: Sequence[TensorInfo]) -> Iterator[tuple[str, _A
                 for k in item
             },
         )
+
+
+def _dictionaries(data: object) -> Iterator[tuple[str, Mapping[str, ArrayLike]]]:
+    is_one = isinstance(data, Mapping | np.ndarray)
+    for number, item in enumerate(data if isinstance(data, Iterable) and not is_one else [data]):
+        if not isinstance(item, Mapping):
+            raise Error(
+                f"Sample {number} must be {{input name: array}}, not {type(item).__name__}."
+            )
+        yield f"Sample {number}", item
 
 
 def _typed(subject: str, value: ArrayLike, tensor: TensorInfo) -> np.ndarray:
@@ -129,8 +156,7 @@ def _array_files(path: Path) -> list[Path]:
     return [file for file in files if file.suffix.lower() in _ARRAY_SUFFIXES]
 
 
-def _open_arrays(path: Path, inputs: Sequence[TensorInfo], stack: ExitStack) -> _Arrays:
-    names = [tensor.name for tensor in inputs]
+def _open_arrays(path: Path, names: list[str], stack: ExitStack) -> _Arrays:
     try:
         file = stack.enter_context(path.open("rb"))
         if file.peek(2).startswith(b"PK"):
@@ -164,9 +190,34 @@ def _unreadable(subject: str, error: Exception) -> Error:
     )
 
 
+def _best_fit(
+    subject: str, arrays: _Arrays, variants: list[Sequence[TensorInfo]]
+) -> Sequence[TensorInfo]:
+    """The set of shapes that takes the arrays in the fewest samples."""
+    names = [tensor.name for tensor in variants[0]]
+    check_names([name for name in arrays if name != LABEL or name in names], variants[0], subject)
+    if len(variants) == 1:
+        return variants[0]
+    counts = {}
+    for at, inputs in enumerate(variants):
+        with suppress(Error):
+            found = {_rows_and_count(subject, arrays[x.name].shape, x)[1] for x in inputs}
+            if len(found) == 1:
+                counts[at] = found.pop()
+    if not counts:
+        given = shapes_text(replace(x, shape=arrays[x.name].shape) for x in variants[0])
+        raise Error(
+            f"{subject} has {given}. Give it one of the model's sets of shapes: "
+            f"{'; '.join(map(shapes_text, variants))}."
+        )
+    return variants[min(counts, key=counts.__getitem__)]
+
+
+def shapes_text(inputs: Iterable[TensorInfo]) -> str:
+    return ", ".join(f"{tensor.name!r} {shape_text(tensor.shape)}" for tensor in inputs)
+
+
 def _cut(subject: str, arrays: _Arrays, inputs: Sequence[TensorInfo]) -> Iterator[Sample]:
-    names = {tensor.name for tensor in inputs}
-    check_names([name for name in arrays if name != LABEL or name in names], inputs, subject)
     cuts = {
         tensor.name: _rows_and_count(subject, arrays[tensor.name].shape, tensor)
         for tensor in inputs

@@ -1,18 +1,19 @@
 """The path of a model. This is the only file that knows the order of the passes."""
 
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import tvm
 
 from .backends import backend_for
+from .data import Data, Sample, samples
 from .export.link import link_library
 from .export.memory import plan_memory
 from .frontend.importer import import_model
-from .frontend.model import ModelSource, Shapes, digest_of, read_model, resolve_inputs
+from .frontend.model import ModelSource, Shapes, digest_of, read_model
 from .lowering.assembler import Assembler
 from .lowering.sequence import add_routine
 from .passes.assign_layers import AssignLayers
@@ -27,15 +28,17 @@ from .passes.origins import Origins
 from .passes.pad_thin_inputs import PadThinInputs
 from .passes.recognize_gelu import RecognizeGelu
 from .passes.recognize_quantization import RecognizeQuantization
+from .passes.share_constants import ShareConstants
 from .precision.layers import Layers
 from .precision.overrides import resolve_overrides
-from .precision.plan import Plan
+from .precision.plan import LayerPlan, Plan
 from .progress import Progress
 from .reporting.layers import describe_layers
 from .runtime.info import LibraryInfo, Variant
 from .runtime.loader import Model, load
 from .runtime.tensors import TensorInfo
 from .schedules.space import Chooser, by_rule
+from .shapes import Examples, resolve_variants
 from .target import Target, host_target
 
 
@@ -43,7 +46,8 @@ def simplify(
     source: ModelSource,
     progress: Progress,
     *,
-    shapes: Shapes | None = None,
+    shapes: Shapes | Sequence[Shapes] | None = None,
+    examples: Examples | None = None,
     outputs: Sequence[str] | None = None,
     precision: str = "fp32",
     overrides: Mapping[str, str] | None = None,
@@ -55,11 +59,19 @@ def simplify(
         digest, outputs = digest_of(model), outputs or [value.name for value in model.graph.output]
         if plan is not None:
             plan.check_model(digest)
-        module = import_model(model, resolve_inputs(model, shapes), outputs)
-        del model
-        pinned = resolve_overrides(overrides, Origins.of(Graph(module["main"])))
-        module = simplified_layers(module, precision, pinned, plan)
-    return Simplified(module, list(outputs), digest, pinned, progress)
+        variants = resolve_variants(model, shapes, examples)
+        constants: dict[Hashable, Expr] = {}
+        simplified: list[Simplified] = []
+        for inputs in variants:
+            module = import_model(model, inputs, outputs)
+            if inputs is variants[-1]:
+                del model  # The passes need its memory.
+            pinned = resolve_overrides(overrides, Origins.of(Graph(module["main"])))
+            module = simplified_layers(module, precision, pinned, plan)
+            module = ShareConstants(constants)(module) if len(variants) > 1 else module
+            simplified.append(Simplified(module, list(outputs), digest, pinned, progress))
+    simplified[0].others = simplified[1:]
+    return simplified[0]
 
 
 def simplified_layers(
@@ -92,6 +104,7 @@ class Simplified:
     digest: str
     pinned: dict[str, str]
     progress: Progress
+    others: list["Simplified"] = field(default_factory=list)  # the same, for further shapes
     layers: Layers = field(init=False)
 
     def __post_init__(self) -> None:
@@ -100,6 +113,26 @@ class Simplified:
     @property
     def inputs(self) -> list[TensorInfo]:
         return [_port(param.name, param) for param in self.layers.graph.params]
+
+    @property
+    def variants(self) -> list["Simplified"]:
+        return [self, *self.others]
+
+    def samples(self, data: Data) -> Iterator[Sample]:
+        return samples(data, *(variant.inputs for variant in self.variants))
+
+    def transformed(self, step: tvm.transform.Pass) -> "Simplified":
+        others = [other.transformed(step) for other in self.others]
+        return replace(self, module=step(self.module), others=others)
+
+    def planned(self, plan: Plan) -> Iterator[tuple["Simplified", Plan]]:
+        """Each variant with its plan. Another shape can have simplified to other layers."""
+        yield self, plan
+        for other in self.others:
+            own = {name: entry for name, entry in plan.layers.items() if name in other.layers}
+            for name in other.layers.keys() - own.keys():
+                own[name] = LayerPlan("fp32", "the first shape, which was planned, lacks it")
+            yield other, replace(plan, layers=own)
 
     def build(
         self,
@@ -110,10 +143,12 @@ class Simplified:
         prefix: str = "tvmprec",
         exposed: Sequence[str] = (),
         avoid_saturation: bool = False,
+        choose: Chooser = by_rule,
     ) -> tuple[Path, LibraryInfo]:
         """`exposed` tensors replace the outputs. `avoid_saturation` mimics another target."""
-        library = Library(target)
-        library.add(self, plan, exposed, avoid_saturation)
+        library = Library(target, choose)
+        for variant, own in self.planned(plan):
+            library.add(variant, own, exposed, avoid_saturation)
         return library.link(plan, folder, self.progress, prefix)
 
     def fused(

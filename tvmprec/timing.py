@@ -42,7 +42,9 @@ def bench(
         raise Error(f"Cannot run for {seconds} seconds. Give a positive time.")
     with load(library, threads) as model:
         made_up = {tensor.name: _made_up(tensor) for tensor in model.inputs}
-        sample = made_up if inputs is None else next(samples(inputs, model.inputs))
+        choices = {tuple(x.shape for x in each.inputs): each for each in model.variants}
+        sets = (variant.inputs for variant in model.variants)
+        sample = made_up if inputs is None else next(samples(inputs, *sets))
         model.run(sample)  # Pages the weights in.
         totals, parts, end = [], [], time.perf_counter() + seconds
         for run in range(_MOST_RUNS):
@@ -52,7 +54,9 @@ def bench(
             model.run(sample)
             totals.append(time.perf_counter() - start)
             parts.append(model.layer_seconds())
-        layers = list(zip(model.layers, np.median(parts, 0).tolist(), strict=True))
+        medians = dict(zip((x.name for x in model.layers), np.median(parts, 0), strict=True))
+        ran = choices[tuple(sample[x.name].shape for x in model.inputs)]
+        layers = [(layer, float(medians[layer.name])) for layer in ran.layers]
         rates = zip(model.layers, model.layer_peaks(), strict=True) if peaks else ()
         reached = {layer.name: rate for layer, rate in rates if rate}
     return Timing(len(totals), float(np.median(totals)), min(totals), layers, reached)

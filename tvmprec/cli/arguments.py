@@ -110,7 +110,12 @@ def _version() -> str:
 
 def _shape_option(command: argparse.ArgumentParser) -> None:
     command.add_argument(
-        "--shape", type=_shape, action="append", default=[], metavar="NAME=1x3x224x224"
+        "--shape",
+        type=_shape,
+        action="append",
+        default=[],
+        metavar="NAME=1x3x224x224",
+        help="repeat a name for several shapes in one library",
     )
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 from argparse import Namespace
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +32,16 @@ def _data(arguments: Namespace, path: str) -> Data:
     return Images(path, **options) if options else path
 
 
-def _shapes(arguments: Namespace) -> dict[str, tuple[int, ...]]:
-    shapes = dict(arguments.shape)
-    if len(shapes) < len(set(arguments.shape)):
-        raise Error("--shape gives one input two shapes. Compile a library for each.")
-    return shapes
+def _shapes(arguments: Namespace) -> list[dict[str, tuple[int, ...]]]:
+    """An input's nth shape belongs to the nth set. One that is named once is in them all."""
+    listed = defaultdict(list)
+    for name, shape in arguments.shape:
+        listed[name].append(shape)
+    count = max(map(len, listed.values()), default=0)
+    if any(len(shapes) not in (1, count) for shapes in listed.values()):
+        counts = ", ".join(f"{len(shapes)} for {name!r}" for name, shapes in listed.items())
+        raise Error(f"--shape gives {counts}. Give each input one shape, or equally many.")
+    return [{k: shapes[at % len(shapes)] for k, shapes in listed.items()} for at in range(count)]
 
 
 def compile_command(arguments: Namespace) -> None:
@@ -66,6 +72,9 @@ def compile_command(arguments: Namespace) -> None:
     if arguments.save_plan is not None:
         report.plan.save(arguments.save_plan)
     tables.print_summary(report.layers)
+    if len(report.shapes) > 1 or (arguments.calibration and not arguments.shape):
+        for shapes in report.shapes:
+            print("Takes", ", ".join(f"{k!r} {tables.shape_text(v)}" for k, v in shapes.items()))
     if report.summary:
         print(report.summary)
     print(
@@ -117,7 +126,7 @@ def bench_command(arguments: Namespace) -> None:
 
 
 def inspect_command(arguments: Namespace) -> None:
-    described = tvmprec.inspect(arguments.file, shapes=_shapes(arguments))
+    described = tvmprec.inspect(arguments.file, shapes=next(iter(_shapes(arguments)), None))
     if arguments.json:
         print(json.dumps(described, indent=1))
     elif "layers" in described:

@@ -101,7 +101,8 @@ def print_library(info: dict[str, Any]) -> None:
         f"with {size_text(info['weight_bytes'])} "
         f"of weights and {size_text(info['arena_bytes'])} of memory for each handle\n"
     )
-    _print_tensors(info, ["inputs", "outputs"])
+    for variant in (info, *info["other_variants"]):
+        _print_tensors(variant, ["inputs", "outputs"])
     print_table(
         ["Layer", "Operators", "Precision", "Kernel", "Why"],
         [

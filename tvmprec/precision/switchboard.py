@@ -78,7 +78,7 @@ def switchboard(
     model: Simplified, plan: Plan, variants: Mapping[Variant, LayerPlan], like: Target
 ) -> Iterator[Switchboard]:
     """`plan` supplies the ranges."""
-    switched = replace(model, module=SwitchLayers(variants)(model.module))
+    switched = model.transformed(SwitchLayers(variants))
     copies = {
         variant_name(t, p): entry
         for p in ("bf16", "fp16", "int8")

@@ -69,7 +69,7 @@ def write_report(
             | {"seconds": seconds.get(layer.name)}
             | {key: getattr(errors.get(layer.name), key, None) for key in ("error", "share")}
             | {"operand": _operand(layer.name, plan, layers, ranges, statistics)}
-            for layer in info.layers
+            for layer in info.variants[0].layers
         ],
     }
     is_page = Path(path).suffix.lower() in _PAGES

@@ -1,0 +1,29 @@
+"""Lets the modules of several shapes hold one copy of their weights."""
+
+import hashlib
+from collections.abc import Hashable
+
+import tvm
+
+from .graph import Expr, Rewriter, array_of, function_pass, is_constant
+
+
+def ShareConstants(known: dict[Hashable, Expr]) -> tvm.transform.Pass:
+    """`known` grows with each module that the pass is applied to."""
+
+    class Sharer(Rewriter):
+        def new(self, old: Expr) -> Expr:
+            if not is_constant(old):
+                return super().new(old)
+            array = array_of(old)
+            digest = hashlib.sha256(array.reshape(-1).view("uint8").data).digest()
+            # Passes tell constants apart by identity, so equal ones of one module stay distinct.
+            if old not in self.replaced:
+                count = counts[digest] = counts.get(digest, 0) + 1
+                self.replaced[old] = known.setdefault(
+                    (digest, array.shape, array.dtype, count), old
+                )
+            return self.replaced[old]
+
+    counts: dict[bytes, int] = {}
+    return function_pass("ShareConstants", lambda graph: Sharer(graph).run())
