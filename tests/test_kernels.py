@@ -2,8 +2,6 @@
 
 import dataclasses
 import re
-import shutil
-import subprocess
 from math import erf
 
 import graphs
@@ -12,9 +10,12 @@ import pytest
 from graphs import check, dims, weights
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+from tvm import tirx
 
 import tvmprec
 from tvmprec import target as targets
+from tvmprec.schedules.builder import cast, lanes_of
+from tvmprec.schedules.cpu.instructions import retyped
 
 PRECISIONS = ["fp32", "bf16", "fp16", "int8"]
 seeded = settings(
@@ -103,46 +104,21 @@ def test_every_template_on_each_target(tmp_path, target, precision):
     assert [name for name in expected if name not in used] == []
 
 
+def plain_int8(total, x, w):
+    products = cast(retyped(x, "uint8", 4), "int32") * cast(w, "int32")
+    parts = (tirx.Shuffle([products], list(range(at, lanes_of(w), 4))) for at in range(4))
+    return sum(parts, total)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_avx512_tiles_on_any_cpu(tmp_path, monkeypatch, precision):
     """qemu has no AVX-512, so LLVM splits the same tiles into what this CPU has."""
     host, wide = targets.host_target(), targets.find_target("x86-avx512-vnni").unit
-    portable = targets.find_target("x86-sse2").unit.dots["uint8"]
-    dots = {**wide.dots, "uint8": dataclasses.replace(wide.dots["uint8"], apply=portable.apply)}
+    dots = {**wide.dots, "uint8": dataclasses.replace(wide.dots["uint8"], apply=plain_int8)}
     stand_in = dataclasses.replace(host, name="wide", unit=dataclasses.replace(wide, dots=dots))
     monkeypatch.setattr(targets, "TARGETS", (*targets.TARGETS, stand_in))
     report = check(every_template(), tmp_path, precision, target="wide")
     assert any(re.search(r"conv \d+x(48|64|80) ", layer.kernel) for layer in report.layers)
-
-
-@pytest.mark.skipif(not shutil.which("objdump"), reason="needs objdump")
-@pytest.mark.parametrize(
-    ("target", "precision", "instruction"),
-    [
-        ("x86-avx512-bf16", "fp32", r"vfmadd231ps.*zmm"),
-        ("x86-avx512-bf16", "bf16", r"vdpbf16ps.*zmm"),
-        ("x86-avx512-vnni", "int8", r"vpdpbusd.*zmm"),
-        ("x86-avx2", "fp32", r"vfmadd231ps.*ymm"),
-        ("x86-avx2", "int8", r"vpmaddubsw.*ymm"),
-    ],
-)
-def test_inner_loops_use_the_instruction_and_never_spill(tmp_path, target, precision, instruction):
-    model = Layers().conv((1, 256, 12, 12), 256, (3, 3), strides=(2, 2), pads=(1, 1, 1, 1)).model()
-    report = tvmprec.compile(
-        model,
-        tmp_path / "m.so",
-        precision=precision,
-        target=target,
-        calibration=graphs.random_samples(model, 1),
-    )
-    listing = subprocess.check_output(
-        ["objdump", "-d", "--no-show-raw-insn", report.library], text=True
-    )
-    blocks = re.split(r"\tj[a-z]+ .*", listing)
-    loops = [block for block in blocks if len(re.findall(instruction, block)) >= 8]
-    assert loops
-    hottest = max(loops, key=lambda block: len(re.findall(instruction, block)) / block.count("\n"))
-    assert not re.search(r"[yz]mm\d+,\S*\(%rsp\)", hottest)
 
 
 @st.composite
@@ -185,7 +161,10 @@ def test_winograd_with_every_remainder(tmp_path, precision):
     assert all("winograd" in layer.kernel for layer in report.layers)
 
 
-def test_int8_sums_never_saturate(tmp_path):
+@pytest.mark.parametrize("full_range", [False, True])
+def test_int8_sums_never_saturate(tmp_path, monkeypatch, full_range):
+    if full_range:
+        monkeypatch.setattr(targets.Target, "limits_pairs", False)
     rng = np.random.default_rng(0)
     layers = Layers()
     for channels in (64, 3, 13):

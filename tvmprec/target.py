@@ -22,7 +22,9 @@ class Target:
 
     @property
     def limits_pairs(self) -> bool:
-        return self.unit.dots["uint8"].int16_steps > 0
+        """Whether int8 is fastest with weights scaled to keep sums in int16 from saturating."""
+        dot = self.unit.dots["uint8"]
+        return dot.int16_steps > 0 and not dot.flips
 
     @property
     def llvm(self) -> dict[str, object]:
@@ -61,6 +63,14 @@ TARGETS = (
     Target("x86-avx512", "x86_64", x86.AVX512, "x86-64-v4", features=_V4),
     Target("x86-avx2", "x86_64", x86.AVX2, "x86-64-v3", features=_V3),
     Target("x86-sse2", "x86_64", x86.SSE2, "x86-64"),
+    Target(
+        "arm-dotprod",
+        "aarch64",
+        arm.DOTPROD,
+        "generic",
+        ("neon", "dotprod", "fullfp16"),
+        ("asimddp", "asimdhp", "fphp"),
+    ),
     Target("arm-neon", "aarch64", arm.NEON, "generic", ("neon",)),
 )
 

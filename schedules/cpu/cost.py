@@ -47,7 +47,7 @@ def choose_knobs(product: Product, dot: Dot, unit: VectorUnit, row_bytes: int) -
     else:
         chunk = ceil_div(count, ceil_div(count, max(budget // (row_bytes * rows), 4)))
     unroll = max(dot.steps, CACHE_LINE // (unit.lanes * dot.depth * weight_size))
-    unroll = min(unroll, dot.most_unroll)
+    unroll = min(unroll, dot.most_unroll * dot.steps)
     return Knobs(rows, vectors, chunk, unroll, prefetch=chunk >= max(2, vectors))
 
 

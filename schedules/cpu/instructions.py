@@ -1,7 +1,7 @@
 """What a vector unit offers the templates. The table's rows are in `x86.py` and `arm.py`."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ class Dot:
     # Activations are first divided by a power of two, so that those sums cannot overflow.
     fp16_steps: int = 0
     divisor: int = 1
-    # Unrolled any further, LLVM regroups its additions and runs out of registers.
+    # In multiples of `steps`. Any further, and LLVM reorders the loop until it spills.
     most_unroll: int = 64
     # Whether it is free of overflow for these weights, given as [runs, length]. None: for any.
     suits: Callable[[np.ndarray], bool] | None = field(default=None, compare=False, repr=False)
@@ -96,10 +96,6 @@ def float_dots(name: str, **traits: Any) -> dict[str, Dot]:
         weight: Dot(name + note, "float32", weight, "float32", 1, _fma, **traits)
         for weight, note in notes.items()
     }
-
-
-def with_int16_steps(dot: Dot, steps: int) -> Dot:
-    return replace(dot, int16_steps=steps, interval=(steps + 1) / (2 * steps))
 
 
 def int16_reach(weights: np.ndarray, steps: int) -> np.ndarray:
