@@ -78,6 +78,8 @@ def _spread(node: Node, value: Value, shape: tuple[int, ...], axis: int, block: 
 def _settings(
     node: Node, x: Value, scale: Value, zero_point: Value, axis: int, block: int
 ) -> tuple[Value, Value]:
+    if node.op == "QLinearMatMul" and isinstance(scale, np.ndarray):
+        scale = scale.astype("float32")  # It may be 16 bits, though no tensor is.
     if _dtype(scale) != "float32":
         raise Unsupported(f"a scale of the type {_dtype(scale)}")
     scale, zero_point = (_spread(node, v, _shape(x), axis, block) for v in (scale, zero_point))
