@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, TypeVar
 
 from .interrupts import keeping_interrupts
@@ -47,7 +48,8 @@ def show_progress() -> Iterator[Progress]:
 
 @contextmanager
 def _progress() -> Iterator[Progress]:
-    if sys.stderr is None or not sys.stderr.isatty():
+    # A device that only runs libraries may lack rich.
+    if sys.stderr is None or not sys.stderr.isatty() or not find_spec("rich"):
         yield Progress()
         return
     from rich import console, progress

@@ -28,6 +28,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Error as error:
         print(f"tvmprec: {error}", file=sys.stderr)
         return 1
+    except ModuleNotFoundError as error:
+        print(
+            f"tvmprec: This needs the module {error.name!r}, which is not installed. "
+            "Install tvmprec with its dependencies, or do this on a machine that has them.",
+            file=sys.stderr,
+        )
+        return 1
     except KeyboardInterrupt:
         print("tvmprec: interrupted", file=sys.stderr)
         return 128 + signal.SIGINT
