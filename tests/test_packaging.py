@@ -1,11 +1,13 @@
 """What a user gets from pip, away from the checkout."""
 
 import os
+import pty
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
@@ -92,3 +94,51 @@ def test_loading_imports_neither_tvm_nor_onnx(site, workplace):
     result, modules = python("-c", script, cwd=workplace, path=site)
     assert result == "[[31.0, 42.0]]"
     assert not {"tvm", "tvm_ffi", "onnx"} & set(modules.split())
+
+
+@pytest.fixture(scope="module")
+def device(site, workplace, tmp_path_factory):
+    """Runs Python with nothing but NumPy beside what `pip install --no-deps` gave."""
+    packages = tmp_path_factory.mktemp("device")
+    for part in Path(np.__file__).parents[1].glob("numpy*"):
+        (packages / part.name).symlink_to(part)
+    environment = os.environ | {"PYTHONPATH": f"{site}{os.pathsep}{packages}"}
+
+    def run(*arguments, stderr=subprocess.PIPE):
+        command = [sys.executable, "-S", *arguments]
+        return subprocess.run(
+            command,
+            cwd=workplace,
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+            text=True,
+        )
+
+    return run
+
+
+def test_a_device_with_only_numpy_loads_benches_and_inspects(device):
+    assert device("-c", f"import tvmprec; {RUN}").stdout == "[[31.0, 42.0]]\n"
+    assert (
+        "Median" in device("-m", "tvmprec", "bench", "model.so", "--seconds=0", "--profile").stdout
+    )
+    assert "MatMul" in device("-m", "tvmprec", "inspect", "model.so").stdout
+
+
+def test_a_device_with_only_numpy_runs_on_a_terminal(device, workplace):
+    np.savez(workplace / "x.npz", x=np.float32([[1, 10]]))
+    screen, terminal = pty.openpty()
+    with os.fdopen(screen), os.fdopen(terminal):
+        result = device(
+            "-m", "tvmprec", "run", "model.so", "--inputs=x.npz", "-o", "y.npz", stderr=terminal
+        )
+    assert result.returncode == 0
+    assert np.load(workplace / "y.npz")["y"].tolist() == [[31, 42]]
+
+
+def test_a_device_with_only_numpy_says_what_compiling_lacks(device):
+    result = device("-m", "tvmprec", "compile", "model.onnx", "-o", "other.so")
+    assert result.returncode == 1
+    (message,) = result.stderr.splitlines()
+    assert "Install tvmprec with its dependencies" in message
