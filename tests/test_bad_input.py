@@ -79,12 +79,12 @@ def test_external_weights_are_read_and_missed(refuses, tmp_path):
 def test_all_unsupported_operators_are_listed_at_once(refuses):
     text = """g (float[N,2] x, bool p) => (float d, int64[2,?] z) {
         a = my.Thing(x)
-        z = NonZero(a)
+        z = Unique(a)
         d = If(p) <
             then_branch = t () => (float u) { u = Det(x) },
             else_branch = e () => (float v) { v = RandomNormal<shape=[1]>() }>
     }"""
-    listed = r"my\.Thing \(node 'a'\).*NonZero \(node 'z'\).*Det.*RandomNormal.*Export"
+    listed = r"my\.Thing \(node 'a'\).*Unique \(node 'z'\).*Det.*RandomNormal.*Export"
     refuses(listed, model(text), shapes={"x": (2, 2)})
 
 
@@ -120,7 +120,7 @@ def test_wrong_shapes(refuses, shapes, message):
         ("(float[2] x) => (int64[2] y) { y = Relu(x) }", "'y'.*declared"),
         ("(float[2] x) => (float[2] y) { y = Add(x) }", r"'y' \(Add\)"),
         ("(float[2] x, int64[2] n) => (float[2] y) { y = Add(x, n) }", r"'y' \(Add\)"),
-        ("(float16[2] x) => (float16[2] y) { y = Relu(x) }", "'x'.*float16.*float32"),
+        ("(string[2] x) => (string[2] y) { y = Identity(x) }", "'x'.*string.*float32"),
         ("(seq(float[2]) x) => (float[2] y) { y = Relu(x) }", "'x'.*sequence"),
     ],
 )

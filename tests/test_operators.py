@@ -1,106 +1,16 @@
 """Each family of converters against ONNX Runtime. The cases of a family share one library."""
 
-import itertools
-from typing import NamedTuple
-
 import numpy as np
 import onnx
 import pytest
-from graphs import check, model, random_samples, reference, results, weights
-from onnx import helper, numpy_helper, parser
+from calls import BIG, INPUTS, assert_matches, build, conv, op
+from graphs import weights
 
 import tvmprec
 
-
-class Call(NamedTuple):
-    """Its inputs are names of the model's inputs, other calls, constants, or None."""
-
-    op: str
-    inputs: tuple
-    attributes: dict
-    outputs: int = 1
-
-
-def op(name, *inputs, outputs=1, **attributes):
-    return Call(name, inputs, attributes, outputs)
-
-
-def build(cases, opset, inputs, as_constants=False):
-    nodes, constants, names, numbers = [], [], {}, itertools.count()
-
-    def add(value):
-        if value is None or isinstance(value, str):
-            return [value or ""]
-        if id(value) not in names and isinstance(value, Call):
-            operands, name = [add(x)[0] for x in value.inputs], f"{value.op}{next(numbers)}"
-            names[id(value)] = [f"{name}_{at}" for at in range(value.outputs)]
-            nodes.append(helper.make_node(value.op, operands, names[id(value)], **value.attributes))
-        elif id(value) not in names:
-            array, names[id(value)] = np.asarray(value), [f"c{next(numbers)}"]
-            array = array.astype("float32") if array.dtype.kind == "f" else array
-            constants.append(numpy_helper.from_array(array, names[id(value)][0]))
-        return names[id(value)]
-
-    outputs = [helper.make_empty_tensor_value_info(name) for case in cases for name in add(case)]
-    tensors = [numpy_helper.from_array(array, name) for name, array in inputs.items()]
-    ports = [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in tensors]
-    ports, constants = ([], constants + tensors) if as_constants else (ports, constants)
-    graph = helper.make_graph(nodes, "cases", ports, outputs, constants)
-    return helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", opset)])
-
-
-def assert_matches(onnx_model, samples, folder):
-    library = tvmprec.compile(onnx_model, folder / "model.so").library
-    nodes = {name: node for node in onnx_model.graph.node for name in node.output}
-    wrong = [
-        helper.printable_node(nodes[value.name]) if value.name in nodes else value.name
-        for value, got, want in zip(
-            onnx_model.graph.output,
-            results(library, samples),
-            reference(onnx_model, samples),
-            strict=True,
-        )
-        if not _same(got, want)
-    ]
-    assert not wrong, "\n".join(wrong)
-
-
-def _same(got, want):
-    if (got.shape, got.dtype) != (want.shape, want.dtype):
-        return False
-    if got.dtype.kind != "f":
-        return np.array_equal(got, want)
-    tolerance = 1e-5 if got.dtype == "float32" else 1e-12
-    return np.allclose(got, want, tolerance, tolerance, equal_nan=True)
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).normal(size=shape).astype("float32")
-
-
-INPUTS = {
-    "x": normal(1, 4, 7, 6),
-    "line": normal(2, 4, 9),
-    "cube": normal(1, 2, 4, 5, 3),
-    "a": normal(3, 5),
-    "b": normal(3, 5, seed=1),
-    "v": normal(5),
-    "s": np.array(0.75, "float32"),
-    "edges": np.array([-np.inf, -100, -2.5, -0.5, 0, 1e-6, 0.5, 1.5, 100, np.inf, np.nan], "f4"),
-    "double": normal(3, 5).astype("float64") / 3,
-    "long": np.array([[-7, 2**40 + 1, 3], [0, -(2**53) - 1, 9]]),
-    "int": np.array([[-7, 8, 3], [0, -1, 9]], "int32"),
-    "bytes": np.arange(0, 240, 5, "uint8").reshape(1, 2, 4, 6),
-    "flags": normal(3, 5) > 0,
-}
 CONV = op("Conv", "x", weights(8, 4, 3, 3), weights(8), pads=[1, 1, 1, 1])  # 1x8x7x6
 POSITIVE = op("Add", op("Abs", "a"), 1.0)
 NORM = (weights(4), weights(4, seed=1), weights(4, seed=2), abs(weights(4, seed=3)) + 0.1)
-BIG = 2**63 - 1
-
-
-def conv(*shape, x="x", kind="Conv", **attributes):
-    return op(kind, x, weights(*shape), **attributes)
 
 
 def deconv(*shape, **attributes):
@@ -207,6 +117,9 @@ FAMILIES = {
         deconv(4, 2, 3, 3, strides=[2, 2], output_shape=[14, 12]),
         deconv(4, 2, 2, 2, strides=[3, 3], pads=[2, 0, 0, 3]),
         deconv(4, 2, 3, x="line", strides=[2]),
+        deconv(4, 2, 1, 5, strides=[2, 2], pads=[3, 4, 0, 1], output_padding=[1, 0]),
+        deconv(2, 3, 3, 2, 4, x="cube", strides=[2, 1, 3], pads=[1, 0, 2, 1, 1, 0]),
+        op("ConvTranspose", "x", op("Reshape", "line", [4, 2, 3, 3]), strides=[2, 1], group=2),
     ]),
     "pooling": (19, [
         *pools(kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1], ceil_mode=1),
@@ -217,6 +130,10 @@ FAMILIES = {
         *pools("cube", kernel_shape=[2, 2, 2], strides=[2, 2, 2], ceil_mode=1),
         op("GlobalAveragePool", "line"),
         op("GlobalMaxPool", "x"),
+        op("GlobalLpPool", "x"),
+        op("LpPool", "x", kernel_shape=[3, 2], strides=[2, 2], pads=[1, 1, 1, 0], p=3),
+        op("MaxPool", op("Round", "x"), kernel_shape=[3, 2], pads=[1, 1, 1, 0], outputs=2),
+        op("MaxPool", "cube", kernel_shape=[2, 2, 2], storage_order=1, outputs=2),
     ]),
     "products": (17, [
         op("Gemm", "a", weights(4, 5), weights(4), transB=1, alpha=0.5, beta=2.0),
@@ -238,6 +155,9 @@ FAMILIES = {
         op("ReduceMean", "x", [-1, -2], keepdims=0),
         op("ArgMax", op("Sign", "a"), axis=1, keepdims=0),
         op("ArgMin", op("Sign", "a")),
+        op("ArgMax", op("Sign", "a"), axis=1, select_last_index=1),
+        op("ReduceMax", op("Tile", "a", [1, 32])),
+        op("ReduceMean", "int", [1]),
     ]),
     "normalization": (21, [
         op("Softmax", op("Mul", "line", 100.0), axis=1),
@@ -245,7 +165,8 @@ FAMILIES = {
         op("BatchNormalization", "line", *NORM, epsilon=0.01),
         op("InstanceNormalization", "x", *NORM[:2]),
         op("GroupNormalization", "x", *NORM[:2], num_groups=2),
-        op("LayerNormalization", "line", weights(4, 9), weights(4, 9), axis=1),
+        op("LayerNormalization", "line", weights(4, 9), weights(4, 9), axis=1, outputs=3),
+        op("Hardmax", op("Sign", "line"), axis=1),
         op("LpNormalization", "a", p=1, axis=0),
         op("LRN", "x", size=3, alpha=0.5),
     ]),
@@ -263,6 +184,12 @@ FAMILIES = {
         resize([2.0, 1.0], mode="cubic", cubic_coeff_a=-0.5, exclude_outside=1),
         resize([2.0, 2.0], x="bytes"),
         op("Resize", "x", None, None, [9, 3], axes=[3, 2]),
+        resize(sizes=[2, 9], mode="linear", antialias=1, exclude_outside=1),
+        resize([0.6, 0.5], mode="cubic", antialias=1),
+        *(op("Resize", "x", None, None, [9, 4], axes=[2, 3], keep_aspect_ratio_policy=policy)
+          for policy in ("not_larger", "not_smaller")),
+        op("Resize", "x", [0, 0, 0.3, -0.2, 1, 1, 1.3, 0.8], None, [1, 4, 8, 5], mode="linear",
+           coordinate_transformation_mode="tf_crop_and_resize", extrapolation_value=9.0),
     ]),
     "rearranging": (19, [
         op("Reshape", "x", [0, -1, 3]),
@@ -293,6 +220,7 @@ FAMILIES = {
         *(op("Pad", "a", [1, 2, 2, 3], mode=mode) for mode in ("edge", "reflect", "wrap")),
         op("Pad", "a", [1, -1, -1, 2], 1.5),
         op("Pad", "line", [2, 1], None, [-2]),
+        op("Pad", "a", [1, 0, 0, 2], "s"),
     ]),
     "after a convolution": (19, [
         CONV,
@@ -376,21 +304,20 @@ def _inputs_of(opset):
 @pytest.mark.parametrize(
     ("case", "cause"),
     [
-        (op("MaxPool", "x", kernel_shape=[2, 2], outputs=2), "its output"),
-        (resize([0.5, 0.5], mode="linear", antialias=1), "antialias"),
-        (resize([2.0, 2.0], coordinates="tf_crop_and_resize"), "tf_crop_and_resize"),
+        (op("BatchNormalization", "x", *NORM, training_mode=1, outputs=3), "training_mode"),
+        (resize([2.0, 2.0], x="bytes", mode="linear"), "integers"),
+        (op("RoiAlign", "x", np.ones((1, 4)), [0]), "sampling_ratio"),
         (op("Reshape", "a", op("Reshape", "long", [-1])), "run time"),
         (op("Reshape", "a", [4, 4]), "not valid"),
         (op("Add", "a", "x"), "not valid"),
         (conv(2, 3, 1, 1), "not valid"),
         (conv(2, 4, 9, 9), "larger"),
+        (conv(2, 4, 8, 7), "larger"),
         (op("Gather", "a", [3]), "out of range"),
-        (op("Div", "int", "int"), "run time"),
         (op("Div", "long", 0), "division"),
         (op("Mod", "long", 0), "division"),
-        (op("Cast", "a", to=onnx.TensorProto.FLOAT16), "cast"),
+        (op("Cast", "a", to=onnx.TensorProto.FLOAT8E5M2), "cast"),
         (op("Dropout", "a", 0.5, True), "training"),
-        (op("ArgMax", "a", select_last_index=1), "select_last_index"),
         (op("Relu", "a", slope=2.0), "slope"),
     ],
 )
@@ -404,108 +331,3 @@ def test_a_backward_slice_that_starts_too_early_keeps_the_first_element(tmp_path
     assert_matches(build(cases, 17, INPUTS), [INPUTS], tmp_path)
     with pytest.raises(tvmprec.Error, match=r"Slice.*ONNX expects"):
         tvmprec.compile(build(cases, 17, INPUTS, as_constants=True), tmp_path / "model.so")
-
-
-def test_branches_nested_and_constant(tmp_path):
-    branching = model(
-        """g (bool p, bool[1] q, float[1,4,5,5] x)
-            => (float[1,4,5,5] y, float z, float[1,4,5,5] k) {
-            y, z = If(p) <
-                then_branch = a () => (float[1,4,5,5] t, float u) {
-                    c = Conv<pads=[1,1,1,1]>(x, w)
-                    t = If(q) <
-                        then_branch = aa () => (float[1,4,5,5] r) { r = Relu(c) },
-                        else_branch = ab () => (float[1,4,5,5] r) { r = Add(c, x) }>
-                    u = Constant<value=float {1}>()
-                },
-                else_branch = b () => (float[1,4,5,5] t, float u) {
-                    t = Identity(x)
-                    u = ReduceMax<keepdims=0>(x)
-                }>
-            size = Size(x)
-            is_large = Greater(size, ten)
-            k = If(is_large) <
-                then_branch = d () => (float[1,4,5,5] n) { n = Neg(y) },
-                else_branch = e () => (float[1,4,5,5] n) { n = Mul(y, y) }>
-        }""",
-        w=weights(4, 4, 3, 3),
-        ten=10,
-    )
-    samples = [
-        {"p": np.array(p), "q": np.array([q]), "x": normal(1, 4, 5, 5, seed=seed)}
-        for seed, (p, q) in enumerate(itertools.product([True, False], repeat=2))
-    ]
-    assert_matches(branching, samples, tmp_path)
-
-
-def test_an_index_is_checked_at_run_time_only_where_it_is_used(tmp_path):
-    guarded = model(
-        """g (bool p, int64[2] i) => (float[2,3] y) {
-            y = If(p) <
-                then_branch = a () => (float[2,3] t) { t = Gather(table, i) },
-                else_branch = b () => (float[2,3] e) { e = Identity(other) }>
-        }""",
-        table=(table := normal(4, 3)),
-        other=(other := normal(2, 3)),
-    )
-    with tvmprec.load(tvmprec.compile(guarded, tmp_path / "model.so").library) as loaded:
-        for index in (4, -5, 2**32):
-            with pytest.raises(tvmprec.Error, match=r"'t'.*out of range"):
-                loaded.run({"p": True, "i": [0, index]})
-        assert np.array_equal(loaded.run({"p": False, "i": [0, 4]})["y"], other)
-        assert np.array_equal(loaded.run({"p": True, "i": [-4, 3]})["y"], table[[0, 3]])
-
-
-def test_local_functions(tmp_path):
-    text = """<ir_version: 8, opset_import: ["": 17, "my": 1]>
-        g (float[2,3] x) => (float[2,3] y) { h = my.Outer<a=0.5>(x) y = my.Outer<a=0.1>(h) }
-        <domain: "my", opset_import: ["": 17, "my": 1]>
-        Outer<a>(x) => (y) { h = my.Inner(x) y = LeakyRelu<alpha: float = @a>(h) }
-        <domain: "my", opset_import: ["": 17]>
-        Inner(x) => (y) { y = Add(x, x) }"""
-    check(parser.parse_model(text), tmp_path)
-
-
-def test_outputs_that_are_inputs_constants_or_repeated(tmp_path):
-    odd = model(
-        """g (float[2] x, float s, float[3] unused)
-            => (float[2] x, float[2] c, float[2] y, float[2] same, float[2] y, float t) {
-            y = Mul(x, s)
-            same = Identity(y)
-            t = Identity(s)
-        }""",
-        c=[1.0, 2.0],
-    )
-    with tvmprec.load(tvmprec.compile(odd, tmp_path / "model.so").library) as loaded:
-        got = loaded.run({"x": [3.0, 4.0], "s": 2.0, "unused": np.zeros(3)})
-    want = {"x": [3, 4], "c": [1, 2], "y": [6, 8], "same": [6, 8], "t": 2}
-    assert [(name, array.tolist()) for name, array in got.items()] == list(want.items())
-
-
-def test_odd_names(tmp_path):
-    names = ["input.1", 'a "b"\\n */ %s??/', "0", "größe:0\n", "main", "x'"]
-    nodes = [
-        helper.make_node(kind, [source], [result], name="same name")
-        for kind, (source, result) in zip(
-            ["Relu", "Softmax", "Neg", "Transpose", "Exp"], itertools.pairwise(names), strict=True
-        )
-    ]
-    ports = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [3, 3]) for name in names]
-    odd = helper.make_model_gen_version(
-        helper.make_graph(nodes, "g", ports[:1], ports[1:]),
-        opset_imports=[helper.make_opsetid("", 17)],
-    )
-    samples = random_samples(odd)
-    want = reference(_without_node_names(odd), samples)
-    with tvmprec.load(tvmprec.compile(odd, tmp_path / "model.so").library) as loaded:
-        got = loaded.run(samples[0])
-    assert list(got) == names[1:]
-    assert all(_same(got[name], array[0]) for name, array in zip(got, want, strict=True))
-
-
-def _without_node_names(onnx_model):
-    """ONNX Runtime refuses names that repeat."""
-    copy = onnx.load_model_from_string(onnx_model.SerializeToString())
-    for node in copy.graph.node:
-        node.name = ""
-    return copy

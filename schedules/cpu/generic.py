@@ -1,6 +1,7 @@
 """A vectorized, parallel schedule for any function of dense loop nests."""
 
 import math
+from collections.abc import Callable, Sequence
 
 import tvm
 import tvm_ffi
@@ -12,6 +13,21 @@ from .instructions import VectorUnit
 
 _TASK_ELEMENTS = 4096
 _SPATIAL = 0  # tirx.IterVar.DataPar
+
+
+def _register_extreme(pick: Callable[[ir.Expr, ir.Expr], ir.Expr], start: float) -> None:
+    """`rfactor` splits only reductions that it knows, and TVM's own start from a finite number."""
+
+    def identity(values: Sequence[ir.Expr]) -> list[ir.Expr]:
+        dtype = str(values[0].ty.dtype)
+        return [tirx.const(start if "float" in dtype else 0, dtype)]
+
+    register = tvm.get_global_func("s_tir.schedule.RegisterReducer")
+    register(1, lambda a, b: [pick(a[0], b[0])], identity)
+
+
+_register_extreme(tirx.Max, -math.inf)
+_register_extreme(tirx.Min, math.inf)
 
 
 def generic(func: tirx.PrimFunc, unit: VectorUnit) -> Kernel:

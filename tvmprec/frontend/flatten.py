@@ -1,16 +1,15 @@
 """One ordered list of nodes, from a graph with local functions and branches."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 import onnx
 import onnx.inliner
+from google.protobuf.message import EncodeError
 
 from ..errors import Error
-from .model import ONNX_DOMAINS
-from .node import name_of
-
-MOST_NESTING = 16
+from .nesting import subgraphs_of
+from .node import name_of, operator_of
 
 
 @dataclass(frozen=True)
@@ -20,25 +19,56 @@ class FlatNode:
     proto: onnx.NodeProto
     # The branches that it lies in: each condition's name, and the value that leads here.
     conditions: tuple[tuple[str, bool], ...] = ()
+    # What a loop's body reads from outside: the name in there, and the name here.
+    captures: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def reads(self) -> list[str]:
+        return [*self.proto.input, *self.captures.values()]
 
 
 def is_branch(node: onnx.NodeProto) -> bool:
-    return node.op_type == "If" and node.domain in ONNX_DOMAINS
+    return operator_of(node) == "If"
+
+
+def _weights_of(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:
+    sparse = {tensor.values.name: tensor for tensor in graph.sparse_initializer}
+    return {**sparse, **{tensor.name: tensor for tensor in graph.initializer}}
+
+
+def _captured(node: onnx.NodeProto) -> set[str]:
+    names: set[str] = set()
+    for graph in subgraphs_of(node):
+        own = {"", *_weights_of(graph), *(value.name for value in graph.input)}
+        read = {value.name for value in graph.output}
+        for inner in graph.node:
+            own.update(inner.output)
+            read.update(inner.input, _captured(inner))
+        names |= read - own
+    return names
+
+
+def _inlined(model: onnx.ModelProto) -> onnx.GraphProto:
+    if not model.functions:
+        return model.graph
+    try:
+        return onnx.inliner.inline_local_functions(model, convert_version=True).graph
+    except (RuntimeError, ValueError, EncodeError, onnx.checker.ValidationError) as cause:
+        raise Error(
+            f"Cannot inline the model's functions: {cause}. Export it without them."
+        ) from None
 
 
 class FlatGraph:
-    def __init__(self, model: onnx.ModelProto) -> None:
-        if model.functions:
-            try:
-                model = onnx.inliner.inline_local_functions(model, convert_version=True)
-            except (RuntimeError, ValueError, onnx.checker.ValidationError) as cause:
-                raise Error(
-                    f"Cannot inline the model's functions: {cause}. Export it without them."
-                ) from None
-        graph = model.graph
-        self.weights = {tensor.name: tensor for tensor in graph.initializer}
+    """The bodies of loops stay as they are. `outer` names what such a body captures."""
+
+    def __init__(
+        self, source: onnx.ModelProto | onnx.GraphProto, outer: Iterable[str] = ()
+    ) -> None:
+        graph = _inlined(source) if isinstance(source, onnx.ModelProto) else source
+        self.weights = _weights_of(graph)
         self.nodes: list[FlatNode] = []
-        self.names = {*self.weights, *(value.name for value in graph.input)}
+        self.names = {*outer, *self.weights, *(value.name for value in graph.input)}
         for node in graph.node:
             if twice := self.names.intersection(filter(None, node.output)):
                 raise Error(
@@ -49,7 +79,9 @@ class FlatGraph:
 
     def needed(self, outputs: Sequence[str]) -> list[FlatNode]:
         """The nodes that the outputs depend on, each after its producers."""
-        nodes = [node.proto for node in self.nodes]
+        nodes, reads = [node.proto for node in self.nodes], [node.reads for node in self.nodes]
+        for node, read in zip(self.nodes, reads, strict=True):
+            read[:0] = [condition for condition, _ in node.conditions]
         producers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
         done: dict[int, bool] = {}
         stack, order = [producers[name] for name in reversed(outputs) if name in producers], []
@@ -60,13 +92,13 @@ class FlatGraph:
                 done[stack.pop()] = True
                 continue
             done[at] = False
-            for source in [producers[n] for n in reversed(nodes[at].input) if n in producers]:
+            for source in [producers[n] for n in reversed(reads[at]) if n in producers]:
                 if done.get(source) is False:
                     raise Error(
                         f"Node {name_of(nodes[at])!r} is on a cycle. Export the model again."
                     )
                 stack.append(source)
-        in_order = all(producers.get(name, -1) < at for at in order for name in nodes[at].input)
+        in_order = all(producers.get(name, -1) < at for at in order for name in reads[at])
         return [self.nodes[at] for at in (sorted(order) if in_order else order)]
 
     def _add(
@@ -84,15 +116,12 @@ class FlatGraph:
                 node.output[:] = [renamed.get(name, name) for name in original.output]
             if is_branch(node):
                 self._open(node, renamed, conditions)
-            self.nodes.append(FlatNode(node, conditions))
+            captures = {name: renamed.get(name, name) for name in sorted(_captured(node))}
+            self.nodes.append(FlatNode(node, conditions, captures))
 
     def _open(
         self, node: onnx.NodeProto, outer: dict[str, str], conditions: tuple[tuple[str, bool], ...]
     ) -> None:
-        if len(conditions) == MOST_NESTING:
-            raise Error(
-                f"Node {name_of(node)!r} lies in over {MOST_NESTING} nested Ifs. Flatten them."
-            )
         branches = {attribute.name: attribute.g for attribute in node.attribute}
         for name, taken in (("then_branch", True), ("else_branch", False)):
             branch = branches.get(name)
@@ -100,11 +129,10 @@ class FlatGraph:
                 raise Error(
                     f"Node {name_of(node)!r} (If) has no valid {name}. Export the model again."
                 )
-            own = [t.name for t in branch.initializer] + [
-                n for x in branch.node for n in x.output if n
-            ]
+            weights = _weights_of(branch)
+            own = [*weights, *(name for inner in branch.node for name in inner.output if name)]
             renamed = outer | {name: self._unused(name) for name in own}
-            self.weights.update((renamed[tensor.name], tensor) for tensor in branch.initializer)
+            self.weights.update((renamed[name], tensor) for name, tensor in weights.items())
             self._add(branch.node, renamed, (*conditions, (node.input[0], taken)))
             node.input.extend(renamed.get(value.name, value.name) for value in branch.output)
         del node.attribute[:]

@@ -9,18 +9,26 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 from tvm import relax
 
-from ..passes.graph import Emitter, array_of, is_constant
+from ..passes.graph import Emitter, Expr
 from .flatten import is_branch
-from .model import ONNX_DOMAINS
-from .node import CONVERTERS, Value, convert
+from .node import CONVERTERS, ONNX_DOMAINS, Node
+from .values import MOST_ELEMENTS, Held
+from .weights import read_weight
 
 _RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
 # ONNX's reference evaluator gets forms of these wrong, so their converters compute them.
 _MISEVALUATED = {
     *("AveragePool", "LpPool", "MaxPool", "ConvTranspose", "Resize", "Upsample"),
     *("BatchNormalization", "GroupNormalization", "LpNormalization", "LRN"),
-    *("Hardmax", "LogSoftmax", "Softmax"),
-    *("DequantizeLinear", "QuantizeLinear"),
+    *(
+        "Hardmax",
+        "LogSoftmax",
+        "Softmax",
+        "GlobalLpPool",
+        "GridSample",
+        "RoiAlign",
+    ),
+    *("Col2Im", "DFT", "STFT", "LSTM", "GRU", "RNN", "DequantizeLinear", "QuantizeLinear"),
 }
 
 
@@ -31,12 +39,13 @@ def can_fold(node: onnx.NodeProto) -> bool:
     return is_standard and is_trusted and not has_subgraph and not node.op_type.startswith(_RANDOM)
 
 
-def fold(node: onnx.NodeProto, opset: int, operands: list[Value | None]) -> dict[str, np.ndarray]:
+def fold(node: onnx.NodeProto, opset: int, operands: list[Held | None]) -> dict[str, np.ndarray]:
+    if node.op_type == "Constant" and node.attribute[0].name in ("value", "sparse_value"):
+        tensor = helper.get_attribute_value(node.attribute[0])
+        return {node.output[0]: read_weight(tensor, MOST_ELEMENTS)}
     if node.op_type in _MISEVALUATED:
-        emitter = Emitter()
-        results = convert(node, opset, operands, emitter)
-        return {name: _computed(emitter, value) for name, value in results.items()}
-    feeds = {name: value for name, value in zip(node.input, operands, strict=True) if name}
+        return _by_converter(node, opset, operands)
+    feeds = {name: x.value for name, x in zip(node.input, operands, strict=True) if x}
     names = list(filter(None, node.output))
     inputs, outputs = (
         list(map(helper.make_empty_tensor_value_info, side)) for side in (feeds, names)
@@ -47,11 +56,18 @@ def fold(node: onnx.NodeProto, opset: int, operands: list[Value | None]) -> dict
     return dict(zip(names, map(np.asarray, arrays), strict=True))
 
 
-def _computed(emitter: Emitter, value: Value) -> np.ndarray:
-    if isinstance(value, np.ndarray):
-        return value
-    if is_constant(value):
-        return array_of(value)
+def _by_converter(
+    proto: onnx.NodeProto, opset: int, operands: list[Held | None]
+) -> dict[str, np.ndarray]:
+    emitter = Emitter()
+    results = Node(proto, opset, operands, emitter).convert()
+    return {
+        name: held.value if held.is_known else _computed(emitter, held.value)
+        for name, held in results.items()
+    }
+
+
+def _computed(emitter: Emitter, value: Expr) -> np.ndarray:
     module = tvm.IRModule({"main": emitter.function([], value, {"global_symbol": "main"})})
     executable = tvm.compile(module, "llvm")
     return relax.VirtualMachine(executable, tvm.cpu())["main"]().numpy()

@@ -1,25 +1,28 @@
 """Reads an ONNX model and settles its input shapes."""
 
 import hashlib
+import math
 import operator
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
 from ..errors import Error, quoted, shape_text
 from ..runtime.tensors import DTYPES, TensorInfo
+from .nesting import MOST_NESTING, check_nesting
+from .node import ONNX_DOMAINS
+from .values import MOST_ELEMENTS
+from .weights import check_located, locate_external_data, stored_bytes
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto
 Shapes = Mapping[str, Sequence[int]]
 
 OLDEST_OPSET = 7
-MOST_ELEMENTS = 2**31 - 1
-ONNX_DOMAINS = ("", "ai.onnx")
+_TYPE_NAMES = {code: name.lower() for name, code in onnx.TensorProto.DataType.items()}
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ def read_model(source: ModelSource) -> onnx.ModelProto:
     """A ModelProto is returned as it is, so nothing may modify the result."""
     if isinstance(source, onnx.ModelProto):
         model, label = source, "The model"
+        check_nesting(model)
+        check_located(model)
     elif isinstance(source, str | os.PathLike):
         model, label = _read_file(Path(source)), repr(os.fspath(source))
     else:
@@ -62,15 +67,11 @@ def _read_file(path: Path) -> onnx.ModelProto:
         ) from None
     except DecodeError:
         raise Error(
-            f"{str(path)!r} is not an ONNX model, or is truncated. Copy or export it again."
+            f"{str(path)!r} is not an ONNX model, is truncated, or has far over {MOST_NESTING} "
+            "nested subgraphs. Copy or export it again."
         ) from None
-    try:
-        onnx.load_external_data_for_model(model, str(path.parent))
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
-        raise Error(
-            f"Cannot read the external weights of {str(path)!r}; "
-            f"keep them whole, in its folder. {error}"
-        ) from None
+    check_nesting(model)
+    locate_external_data(model, path)
     return model
 
 
@@ -82,7 +83,7 @@ def digest_of(model: onnx.ModelProto) -> str:
         for attribute in node.attribute:
             digest.update(attribute.SerializeToString())
     for tensor in sorted(model.graph.initializer, key=lambda tensor: tensor.name):
-        digest.update(tensor.raw_data or tensor.SerializeToString())
+        digest.update(stored_bytes(tensor))
     return digest.hexdigest()[:16]
 
 
@@ -94,7 +95,7 @@ def declared(value: onnx.ValueInfoProto) -> Declared:
     if (kind := value.type.WhichOneof("value")) not in (None, "tensor_type"):
         return Declared(value.name, kind.removesuffix("_type"), None)
     tensor = value.type.tensor_type
-    dtype = DTYPES.get(tensor.elem_type) or onnx.TensorProto.DataType.Name(tensor.elem_type).lower()
+    dtype = DTYPES.get(tensor.elem_type) or _TYPE_NAMES.get(tensor.elem_type, "undefined")
     if not tensor.HasField("shape"):
         return Declared(value.name, dtype, None)
     shape = [
@@ -106,11 +107,16 @@ def declared(value: onnx.ValueInfoProto) -> Declared:
 def declared_inputs(model: onnx.ModelProto) -> list[Declared]:
     """Old exporters list every weight as an input too."""
     weights = {tensor.name for tensor in model.graph.initializer}
+    weights |= {sparse.values.name for sparse in model.graph.sparse_initializer}
     return [declared(value) for value in model.graph.input if value.name not in weights]
 
 
 def resolve_inputs(model: onnx.ModelProto, shapes: Shapes | None) -> list[TensorInfo]:
-    inputs = declared_inputs(model)
+    # NumPy has no bfloat16, so such inputs and outputs are passed as float32.
+    inputs = [
+        replace(value, dtype="float32") if value.dtype == "bfloat16" else value
+        for value in declared_inputs(model)
+    ]
     if isinstance(shapes, list | tuple) and len(shapes) == 1:
         shapes = shapes[0]
     if not isinstance(shapes, Mapping | None):
@@ -150,10 +156,10 @@ def _checked(value: Declared, given: Sequence[int]) -> tuple[int, ...]:
         shape = tuple(map(operator.index, given))
     except TypeError:
         raise Error(f"The shape of {value.name!r} must be whole numbers, not {given!r}.") from None
-    if min(shape, default=1) < 1 or np.prod(shape, dtype=object) > MOST_ELEMENTS:
+    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > MOST_ELEMENTS:
         raise Error(
             f"Input {value.name!r} has the shape {shape_text(shape)}. "
-            f"Give it from 1 to {MOST_ELEMENTS} elements."
+            f"Give it from 0 to {MOST_ELEMENTS} elements."
         )
     fixed = shape if value.shape is None else value.shape
     if len(fixed) != len(shape) or any(

@@ -1,19 +1,22 @@
 """One ONNX node, as a converter sees it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
 from tvm import relax
 
 from ..errors import quoted
-from ..passes.graph import Emitter, Expr, constant, dtype_of, shape_of
-from .model import ONNX_DOMAINS
+from ..passes.custom import Element, compute
+from ..passes.graph import Emitter, Expr, array_of, constant, dtype_of, is_constant, shape_of
+from .values import Held, Value, widened
 
-Value: TypeAlias = Expr | np.ndarray
-Converter = Callable[["Node"], Value | Sequence[Value]]
+# A result is a Held only to give it a run-time length. None stands for an output that is not read.
+Converter = Callable[["Node"], Value | Held | Sequence[Value | Held | None]]
+_Registered = TypeVar("_Registered", bound=Converter)
 
+ONNX_DOMAINS = ("", "ai.onnx")
 CONVERTERS: dict[str, Converter] = {}
 
 
@@ -21,28 +24,12 @@ class Unsupported(Exception):
     """A form of an operator that has no correct converter. The importer names the node."""
 
 
-def converts(*op_types: str) -> Callable[[Converter], Converter]:
-    def register(converter: Converter) -> Converter:
+def converts(*op_types: str) -> Callable[[_Registered], _Registered]:
+    def register(converter: _Registered) -> _Registered:
         CONVERTERS.update(dict.fromkeys(op_types, converter))
         return converter
 
     return register
-
-
-def convert(
-    proto: onnx.NodeProto, opset: int, inputs: list[Value | None], emitter: Emitter
-) -> dict[str, Value]:
-    """The outputs that the node's converter gives, by name."""
-    node = Node(proto, opset, inputs, emitter)
-    results = CONVERTERS[operator_of(proto)](node)
-    if node.unread:
-        raise Unsupported(f"the attribute {quoted(sorted(node.unread))}")
-    listed = results if isinstance(results, list | tuple) else [results]
-    return {
-        name: result if isinstance(result, np.ndarray) else emitter.bind(result, name)
-        for name, result in zip(proto.output, listed, strict=False)
-        if name
-    }
 
 
 def take(x: Expr, indices: Expr, axis: int) -> Expr:
@@ -60,15 +47,49 @@ def name_of(node: onnx.NodeProto) -> str:
 
 
 class Node:
+    """16-bit floats appear as float32. `serves` is given inside a subgraph, to name its values."""
+
     def __init__(
-        self, proto: onnx.NodeProto, opset: int, inputs: list[Value | None], emitter: Emitter
+        self,
+        proto: onnx.NodeProto,
+        opset: int,
+        operands: Sequence[Held | None],
+        emitter: Emitter,
+        serves: str | None = None,
     ) -> None:
-        self.op, self.opset, self.inputs = proto.op_type, opset, inputs
-        self.output_count = len(proto.output)
-        self._serves, self._emitter = next(filter(None, proto.output)), emitter
+        self.op, self.opset, self._operands = proto.op_type, opset, operands
+        self.inputs: list[Value | None] = [widened(x.value) if x else None for x in operands]
+        self.output_count, self._outputs = len(proto.output), list(proto.output)
+        self.serves, self._is_inner = serves or next(filter(None, proto.output)), bool(serves)
+        self._emitter, self._converter = emitter, CONVERTERS[operator_of(proto)]
+        # The operator types that read each output, with "" for the graph itself.
+        self.readers: list[set[str]] = [{""} if name else set() for name in proto.output]
+        self.result_dtype: str | None = None  # of the first output, as the model sees it
+        self.parts: dict[str, str] = {}
         self._attributes = {a.name: onnx.helper.get_attribute_value(a) for a in proto.attribute}
         # An attribute that no converter looked at could change the result, so it is refused.
         self.unread = set(self._attributes)
+
+    def convert(self) -> dict[str, Held]:
+        """The outputs that the converter gives, by name."""
+        results = self._converter(self)
+        if self.unread:
+            raise Unsupported(f"the attribute {quoted(sorted(self.unread))}")
+        listed = results if isinstance(results, list | tuple) else [results]
+        return {
+            name: self._bound(result if isinstance(result, Held) else Held(result), name)
+            for name, result in zip(self._outputs, listed, strict=False)
+            if name and result is not None
+        }
+
+    def _bound(self, held: Held, name: str) -> Held:
+        if held.is_known:
+            return held
+        value = self.emit(held.value) if self._is_inner else self._emitter.bind(held.value, name)
+        return Held(array_of(value) if is_constant(value) else value, None, held.length)
+
+    def wants(self, output: int) -> bool:
+        return output < self.output_count and bool(self.readers[output])
 
     def attribute(self, name: str, default: Any = None) -> Any:
         self.unread.discard(name)
@@ -91,6 +112,8 @@ class Node:
 
     def tensor(self, position: int = 0) -> Expr:
         value = self.inputs[position]
+        if 0 in self.shape(position):
+            raise Unsupported(f"input {position} is empty")
         return constant(value) if isinstance(value, np.ndarray) else value
 
     def tensors(self) -> list[Expr]:
@@ -116,6 +139,11 @@ class Node:
         value = self.inputs[position]
         return value.dtype.name if isinstance(value, np.ndarray) else dtype_of(value)
 
+    def declared_dtype(self, position: int) -> str:
+        """As the model sees it, so perhaps a 16-bit float."""
+        held = self._operands[position]
+        return held.declared.dtype if held else ""
+
     def axis(self, axis: int, rank: int | None = None) -> int:
         rank = len(self.shape()) if rank is None else rank
         if not -rank <= axis < rank:
@@ -128,4 +156,15 @@ class Node:
 
     def emit(self, value: Expr) -> Expr:
         """Bind an inner value, which gives it a shape."""
-        return self._emitter.helper(value, self._serves)
+        return self._emitter.helper(value, self.serves)
+
+    def emit_part(self, part: str, value: Expr) -> Expr:
+        """Bind a value as a layer of its own, which plans and reports call `node (part)`."""
+        if self._is_inner:
+            return self.emit(value)
+        self.parts[part] = self._emitter.reserve(f"{self.serves} ({part})")
+        return self._emitter.bind(value, self.parts[part])
+
+    def compute(self, shape: Sequence[int], element: Element, *operands: Expr) -> Expr:
+        """Bind the tensor whose elements are `element(*operands, *coordinates)`."""
+        return self.emit(compute(shape, element, *map(self.emit, operands)))

@@ -9,6 +9,8 @@ from tvm.relax import op
 from ..passes.graph import Expr, constant
 from ..runtime.tensors import DTYPES
 from .node import Node, Unsupported, converts
+from .tensors import broadcast, from_libm
+from .values import HALVES
 
 _DIRECT = {
     **{name: getattr(op, name.lower()) for name in ("Abs", "Add", "Ceil", "Erf", "Exp")},
@@ -63,25 +65,11 @@ def _dropout(node: Node) -> list[Expr | np.ndarray]:
     node.ignore("ratio", "seed")
     if node.has(2) and node.array(2).any():
         raise Unsupported("training mode")
-    return [node.tensor(), np.ones(node.shape(), bool)] if node.opset >= 10 else [node.tensor()]
-
-
-@converts("Div", "Mod")
-def _div(node: Node) -> Expr:
-    # The processor traps on these, which would take the caller's process down.
-    if "int" in node.dtype() and np.isin(node.array(1), (0, -1)).any():
-        raise Unsupported("integer division by 0 or -1")
-    x, divisor = node.tensors()
-    if node.op == "Div":
-        return op.divide(x, divisor)
-    if "int" not in node.dtype():
-        raise Unsupported("a remainder of floats")
-    remainder = op.subtract(x, op.multiply(op.divide(x, divisor), divisor))
-    if node.attribute("fmod", 0):
-        return remainder
-    zero = node.number(0)
-    wraps = op.where(op.less(divisor, zero), op.greater(remainder, zero), op.less(remainder, zero))
-    return op.where(wraps, op.add(remainder, divisor), remainder)
+    return (
+        [node.tensor(), np.broadcast_to(True, node.shape())]
+        if node.opset >= 10
+        else [node.tensor()]
+    )
 
 
 @converts("Reciprocal")
@@ -89,30 +77,30 @@ def _reciprocal(node: Node) -> Expr:
     return op.divide(node.number(1), node.tensor())
 
 
-@converts("Pow")
-def _pow(node: Node) -> Expr:
-    x = node.tensor()
-    is_number = (
-        node.is_known(1) and node.array(1).size == 1 and len(node.shape(1)) <= len(node.shape())
-    )
-    if is_number and (exponent := node.array(1).item()) in (1, 2, 3, 4):
-        return functools.reduce(op.multiply, [x] * int(exponent))
-    if "float" not in node.dtype():
-        raise Unsupported("a power of integers")
-    return op.power(x, op.astype(node.tensor(1), node.dtype()))
+@converts("Expm1", "Log1p")
+def _near_zero(node: Node) -> Expr:
+    return broadcast(node, lambda x: from_libm(node.op.lower(), x), node.tensor())
 
 
 @converts("Cast", "CastLike")
 def _cast(node: Node) -> Expr:
-    node.ignore("saturate", "round_mode")  # Both are for 8-bit floats.
-    dtype = node.dtype(1) if node.op == "CastLike" else DTYPES.get(node.attribute("to"))
+    node.ignore("saturate", "round_mode", "to")  # The first two are for 8-bit floats.
+    x, dtype = node.tensor(), node.result_dtype
+    if dtype == node.declared_dtype(0):
+        return x
+    if dtype in HALVES:
+        x = x if node.dtype() == "float32" else op.astype(x, "float32")
+        # A product's operands are rounded as its precision says. Doing it here would split kernels.
+        if node.readers[0] <= {"Conv", "Gemm", "MatMul"}:
+            return x
+        return op.astype(op.astype(x, dtype), "float32")
     if dtype not in DTYPES.values():
-        raise Unsupported(f"a cast to a type other than {', '.join(DTYPES.values())}")
+        raise Unsupported(f"a cast to {dtype}")
     if dtype == node.dtype():
-        return node.tensor()
+        return x
     if dtype == "bool":
-        return op.logical_not(op.equal(node.tensor(), node.number(0)))
-    return op.astype(node.tensor(), dtype)
+        return op.logical_not(op.equal(x, node.number(0)))
+    return op.astype(x, dtype)
 
 
 @converts("IsInf")
@@ -121,7 +109,7 @@ def _is_inf(node: Node) -> Expr | np.ndarray:
         s for s, name in ((-1, "negative"), (1, "positive")) if node.attribute(f"detect_{name}", 1)
     ]
     tests = [op.equal(node.tensor(), node.number(sign * math.inf)) for sign in signs]
-    return functools.reduce(op.logical_or, tests) if tests else np.zeros(node.shape(), bool)
+    return functools.reduce(op.logical_or, tests) if tests else np.broadcast_to(False, node.shape())
 
 
 @converts("Clip")

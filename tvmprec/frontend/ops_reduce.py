@@ -1,12 +1,17 @@
 """Reductions, and the normalizations that are built on them."""
 
+import functools
 import math
 
+import numpy as np
+from onnx import TensorProto
+from tvm import tirx
 from tvm.relax import op
 
-from ..passes.graph import Expr, constant, dtype_of
-from .node import Node, Unsupported, converts
-from .ops_linear import global_pool
+from ..passes.graph import Expr, constant, dtype_of, shape_of
+from .node import Node, Unsupported, converts, take
+from .ops_pool import global_pool
+from .tensors import check_table, replaced, reshape
 
 
 def _unchanged(x: Expr) -> Expr:
@@ -48,68 +53,102 @@ def _reduce(node: Node) -> Expr:
         axes = axes or list(range(len(shape)))
     if not axes:
         return after(before(node.tensor()))
-    if node.dtype() == "bool" or (node.op == "ReduceMean" and "int" in node.dtype()):
+    if node.dtype() == "bool":
+        numbers = reduce(op.astype(node.tensor(), "uint8"), axes, True)
+        result = op.greater(numbers, constant(0, "uint8"))
+    elif "int" in node.dtype() and node.op in ("ReduceL2", "ReduceMean"):
+        exact = after(reduce(before(op.astype(node.tensor(), "float64")), axes, True))
+        result = op.astype(exact, node.dtype())
+    elif "int" in node.dtype() and "Log" in node.op:
         raise Unsupported(f"the type {node.dtype()}")
-    if node.op == "ReduceMean" and axes == [2, 3] and len(shape) == 4:
+    elif node.op == "ReduceMean" and axes == [2, 3] and len(shape) == 4:
         result = global_pool(node)
     else:
         result = after(reduce(before(node.tensor()), axes, True))
     return result if keep else op.reshape(result, [n for a, n in enumerate(shape) if a not in axes])
 
 
+def _first_extreme(x: Expr, is_max: bool, axis: int, keep: bool) -> Expr:
+    # TVM gives -1 where nothing beats the type's limit, as in a row that is all masked.
+    return op.maximum((op.argmax if is_max else op.argmin)(x, axis, keep), constant(0, "int64"))
+
+
 @converts("ArgMax", "ArgMin")
 def _arg_extreme(node: Node) -> Expr:
-    node.require("select_last_index", 0)
-    function = op.argmax if node.op == "ArgMax" else op.argmin
-    index = function(
-        node.tensor(), node.axis(node.attribute("axis", 0)), bool(node.attribute("keepdims", 1))
-    )
-    # TVM gives -1 where nothing beats the type's limit, as in a row that is all masked.
-    return op.maximum(index, constant(0, "int64"))
+    axis, keep = node.axis(node.attribute("axis", 0)), bool(node.attribute("keepdims", 1))
+    if not node.attribute("select_last_index", 0):
+        return _first_extreme(node.tensor(), node.op == "ArgMax", axis, keep)
+    check_table(extent := node.shape()[axis])
+    flipped = take(node.tensor(), constant(np.arange(extent)[::-1]), axis)
+    found = _first_extreme(flipped, node.op == "ArgMax", axis, keep)
+    return op.subtract(constant(extent - 1, "int64"), found)
 
 
-@converts("LogSoftmax", "Softmax")
+def _hardmax(node: Node, x: Expr, axis: int) -> Expr:
+    def element(best: Expr, *at: Expr) -> Expr:
+        return tirx.EQ(best(*replaced(at, axis, 0)), at[axis]).astype(node.dtype())
+
+    return node.compute(shape_of(x), element, _first_extreme(x, True, axis, True))
+
+
+@converts("Hardmax", "LogSoftmax", "Softmax")
 def _softmax(node: Node) -> Expr:
-    function = op.nn.softmax if node.op == "Softmax" else op.nn.log_softmax
+    function = {"LogSoftmax": op.nn.log_softmax, "Softmax": op.nn.softmax}.get(
+        node.op, functools.partial(_hardmax, node)
+    )
     shape, axis = node.shape(), node.axis(node.attribute("axis", -1 if node.opset >= 13 else 1))
     if node.opset >= 13 or math.prod(shape[axis + 1 :]) == 1:
         return function(node.tensor(), axis)
     # Older opsets work on everything from the axis onwards.
-    return op.reshape(
-        function(op.reshape(node.tensor(), (*shape[:axis], math.prod(shape[axis:]))), -1), shape
-    )
+    return op.reshape(function(reshape(node, node.tensor(), (*shape[:axis], -1)), axis), shape)
 
 
-def _standardized(node: Node, x: Expr, axes: list[int]) -> Expr:
-    """Two passes, since the mean of squares loses a small variance beside a large mean."""
-    node.require("stash_type", 1)
+def _standardized(node: Node, x: Expr, axes: list[int]) -> list[Expr]:
+    """With the mean and the inverse deviation.
+
+    Two passes, since the mean of squares loses a small variance beside a large mean.
+    """
+    node.require("stash_type", TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+    mean = x
     if node.op != "RMSNormalization":
-        x = op.subtract(x, op.mean(x, axes, True))
+        x = op.subtract(x, mean := node.emit(op.mean(x, axes, True)))
     variance = op.add(
-        op.mean(_squared(x), axes, True), node.number(node.attribute("epsilon", 1e-5))
+        op.mean(_squared(x := node.emit(x)), axes, True),
+        node.number(node.attribute("epsilon", 1e-5)),
     )
-    return op.multiply(x, op.divide(node.number(1), op.sqrt(variance)))
+    inverse = node.emit(op.divide(node.number(1), op.sqrt(variance)))
+    return [op.multiply(x, inverse), mean, inverse]
 
 
 @converts("LayerNormalization", "RMSNormalization")
-def _layer_norm(node: Node) -> Expr:
+def _layer_norm(node: Node) -> list[Expr]:
     axes = list(range(node.axis(node.attribute("axis", -1)), len(node.shape())))
-    scaled = op.multiply(_standardized(node, node.tensor(), axes), node.tensor(1))
-    return op.add(scaled, node.tensor(2)) if node.has(2) else scaled
+    x, *moments = _standardized(node, node.tensor(), axes)
+    scaled = op.multiply(x, node.tensor(1))
+    moments = [m if node.dtype() == "float32" else op.astype(m, "float32") for m in moments]
+    return [op.add(scaled, node.tensor(2)) if node.has(2) else scaled, *moments]
 
 
 @converts("GroupNormalization", "InstanceNormalization")
 def _group_norm(node: Node) -> Expr:
     shape = node.shape()
     if groups := node.attribute("num_groups"):
-        grouped = op.reshape(node.tensor(), (shape[0], groups, math.prod(shape[1:]) // groups))
-        x = op.reshape(_standardized(node, grouped, [2]), shape)
+        grouped = reshape(node, node.tensor(), (shape[0], groups, -1))
+        x = op.reshape(_standardized(node, grouped, [2])[0], shape)
     else:
-        x = _standardized(node, node.tensor(), list(range(2, len(shape))))
-    scale, shift = (
-        constant(values.repeat(shape[1] // values.size).reshape(-1, *[1] * (len(shape) - 2)))
-        for values in (node.array(1), node.array(2))
-    )
+        x = _standardized(node, node.tensor(), list(range(2, len(shape))))[0]
+
+    def by_channel(position: int) -> Expr:
+        """Opset 18 has a value for each group."""
+        column, repeats = (-1, *[1] * (len(shape) - 2)), shape[1] // node.shape(position)[0]
+        values = (
+            node.tensor(position)
+            if repeats == 1
+            else constant(node.array(position).repeat(repeats))
+        )
+        return reshape(node, values, column)
+
+    scale, shift = by_channel(1), by_channel(2)
     return op.add(op.multiply(x, scale), shift)
 
 

@@ -4,10 +4,12 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from tvm import tirx
 from tvm.relax import op
 
 from ..passes.graph import Expr, constant, shape_of
 from .node import Node, Unsupported, Value, converts, take
+from .tensors import check_table, concat, load, reshape
 
 
 def _reshaped(node: Node, shape: Sequence[int]) -> Expr:
@@ -48,7 +50,7 @@ def _transpose(node: Node) -> Expr:
 def _concat(node: Node) -> Expr:
     parts = [node.tensor(at) for at in range(len(node.inputs)) if math.prod(node.shape(at))]
     axis = node.axis(node.attribute("axis"))
-    return op.concat(parts, axis) if len(parts) > 1 else parts[0]
+    return concat(node, parts, axis)
 
 
 def _picked(node: Node, x: Value, axis: int, positions: range) -> Value:
@@ -59,6 +61,7 @@ def _picked(node: Node, x: Value, axis: int, positions: range) -> Value:
     if positions == range(shape_of(x)[axis]):
         return x
     if positions.step < 0:
+        check_table(len(positions))
         return node.emit(take(x, constant(positions, "int64"), axis))
     step = positions.step if len(positions) > 1 else 1
     return node.emit(op.strided_slice(x, [axis], [positions[0]], [positions[-1] + 1], [step]))
@@ -87,42 +90,6 @@ def _split(node: Node) -> list[Value]:
     return [_picked(node, node.tensor(), axis, part) for part in parts]
 
 
-def _in_range(indices: np.ndarray, extent: int | np.ndarray) -> np.ndarray:
-    if ((indices < -extent) | (indices >= extent)).any():
-        raise Unsupported("a constant index that is out of range")
-    return (indices % extent).astype("int64")
-
-
-@converts("Gather")
-def _gather(node: Node) -> Expr:
-    axis = node.axis(node.attribute("axis", 0))
-    if node.is_known(1):
-        return take(node.tensor(), constant(_in_range(node.array(1), node.shape()[axis])), axis)
-    return take(node.tensor(), node.tensor(1), axis)
-
-
-def _gather_flat(node: Node, coordinates: Sequence[np.ndarray]) -> Expr:
-    """Index the leading axes."""
-    leading, rest = node.shape()[: len(coordinates)], node.shape()[len(coordinates) :]
-    rows = np.ravel_multi_index(tuple(coordinates), leading)
-    return take(op.reshape(node.tensor(), (math.prod(leading), *rest)), constant(rows, "int64"), 0)
-
-
-@converts("GatherND")
-def _gather_nd(node: Node) -> Expr:
-    indices, batch_axes = node.array(1), node.attribute("batch_dims", 0)
-    extents = np.array(node.shape()[batch_axes : batch_axes + indices.shape[-1]])
-    batches = np.indices(indices.shape[:-1])[:batch_axes]
-    return _gather_flat(node, [*batches, *np.moveaxis(_in_range(indices, extents), -1, 0)])
-
-
-@converts("GatherElements")
-def _gather_elements(node: Node) -> Expr:
-    axis, coordinates = node.axis(node.attribute("axis", 0)), list(np.indices(node.shape(1)))
-    coordinates[axis] = _in_range(node.array(1), node.shape()[axis])
-    return _gather_flat(node, coordinates)
-
-
 @converts("Expand")
 def _expand(node: Node) -> Expr:
     shape = np.broadcast_shapes(node.shape(), node.array(1).tolist())
@@ -136,31 +103,49 @@ def _tile(node: Node) -> Expr:
 
 @converts("Trilu")
 def _trilu(node: Node) -> Expr:
-    half = np.triu if node.attribute("upper", 1) else np.tril
-    kept = half(np.ones(node.shape()[-2:], bool), node.array(1).item() if node.has(1) else 0)
-    return op.where(constant(kept), node.tensor(), node.number(0))
+    sign, (*_, rows, columns) = 1 if node.attribute("upper", 1) else -1, node.shape()
+    offset = reshape(node, node.tensor(1), ()) if node.has(1) else constant(0, "int64")
+    kept = node.compute(
+        (rows, columns), lambda k, i, j: j - i >= k() if sign > 0 else j - i <= k(), offset
+    )
+    return op.where(kept, node.tensor(), node.number(0))
 
 
 @converts("Pad")
 def _pad(node: Node) -> Expr:
     node.require("mode", "constant", "edge", "reflect", "wrap")
-    x, rank, mode = node.tensor(), len(node.shape()), node.attribute("mode", "constant")
+    rank, mode = len(node.shape()), node.attribute("mode", "constant")
     pads, axes = node.setting("pads", 1), node.setting("axes", 3, range(rank))
-    value = np.asarray(node.setting("value", 2, 0)).reshape(-1).sum().item()
-    widths = [0] * 2 * rank
-    for at, axis in enumerate(map(node.axis, axes)):
-        before, after = pads[at], pads[at + len(axes)]
-        kept = range(max(0, -before), node.shape()[axis] + min(0, after))
-        if not kept:
+    sides = {axis: (pads[at], pads[at + len(axes)]) for at, axis in enumerate(map(node.axis, axes))}
+    is_given = node.has(2) and not node.is_known(2)
+    value = 0 if is_given else np.asarray(node.setting("value", 2, 0)).reshape(-1).sum().item()
+    kept = {a: range(max(0, -b), node.shape()[a] + min(0, c)) for a, (b, c) in sides.items()}
+    if mode == "constant" and (is_given or float(value) != value or not all(kept.values())):
+        return _padded_with(node, sides, node.tensor(2) if is_given else node.number(value))
+    x, widths = node.tensor(), [0] * 2 * rank
+    for axis, (before, after) in sides.items():
+        if not kept[axis]:
             raise Unsupported("cropping a whole axis away")
         added = (max(0, before), max(0, after))
         if mode == "constant" or not any(added):
-            x, widths[2 * axis : 2 * axis + 2] = _picked(node, x, axis, kept), added
+            x, widths[2 * axis : 2 * axis + 2] = _picked(node, x, axis, kept[axis]), added
         else:
-            x = node.emit(take(x, constant(np.pad(np.array(kept), added, mode)), axis))
-    if float(value) != value:
-        raise Unsupported(f"the padding value {value}")
+            check_table(len(kept[axis]) + sum(added))
+            x = node.emit(take(x, constant(np.pad(np.array(kept[axis]), added, mode)), axis))
     return op.nn.pad(x, widths, "constant", float(value)) if any(widths) else x
+
+
+def _padded_with(node: Node, sides: dict[int, tuple[int, int]], value: Expr) -> Expr:
+    """For what Relax's own padding cannot do."""
+    widths = [sides.get(axis, (0, 0)) for axis in range(len(node.shape()))]
+
+    def element(x: Expr, fill: Expr, *at: Expr) -> Expr:
+        place = [i - before for i, (before, _) in zip(at, widths, strict=True)]
+        inside = [tirx.And(i >= 0, i < n) for i, n in zip(place, node.shape(), strict=True)]
+        return tirx.if_then_else(tirx.all(*inside), x(*place), load(fill, at))
+
+    shape = [n + sum(added) for n, added in zip(node.shape(), widths, strict=True)]
+    return node.compute(shape, element, node.tensor(), reshape(node, value, ()))
 
 
 @converts("DepthToSpace", "SpaceToDepth")
@@ -182,9 +167,5 @@ def _depth_and_space(node: Node) -> Expr:
 def _if(node: Node) -> list[Expr]:
     """Both branches are converted. The program later skips the one that is not taken."""
     count = node.output_count
-    if node.is_known(0):
-        return [node.tensor(1 + at + (0 if node.array(0).all() else count)) for at in range(count)]
     flag = node.emit(_reshaped(node, ()))
-    if any(node.shape(1 + at) != node.shape(1 + count + at) for at in range(count)):
-        raise Unsupported("branches whose results differ in shape")
     return [op.where(flag, node.tensor(1 + at), node.tensor(1 + count + at)) for at in range(count)]

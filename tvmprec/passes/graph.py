@@ -21,6 +21,9 @@ Expr: TypeAlias = ir.Expr
 Var: TypeAlias = ir.Var
 
 LAYERS_ATTRIBUTE, SPLITS_ATTRIBUTE = "tvmprec.layers", "tvmprec.splits"
+# The positions of the outputs whose shape is only a bound. Their real shapes follow the outputs.
+BOUNDED_ATTRIBUTE = "tvmprec.bounded"
+_SHARED_WITH_NUMPY = ("float16", "float32", "int8", "uint8")
 
 # Otherwise a refusal inside a pass comes back out of TVM as a RuntimeError.
 tvm_ffi.register_error("tvmprec.Error", Error)
@@ -43,7 +46,12 @@ def is_constant(value: Expr) -> bool:
 
 
 def array_of(constant: Expr) -> np.ndarray:
-    return constant.value.numpy()
+    """A read-only view, since weights may be large."""
+    if dtype_of(constant) not in _SHARED_WITH_NUMPY:
+        return constant.value.numpy()
+    array = np.from_dlpack(constant.value)
+    array.flags.writeable = False
+    return array
 
 
 def constant(value: object, dtype: object = None) -> Expr:
@@ -101,6 +109,7 @@ class Graph:
         # By variable name. It keeps those that later passes folded away.
         self.layers: dict[str, str] = json.loads(func.attrs.get(LAYERS_ATTRIBUTE, "{}"))
         self.splits: list[str] = json.loads(func.attrs.get(SPLITS_ATTRIBUTE, "[]"))
+        self.bounded: list[int] = json.loads(func.attrs.get(BOUNDED_ATTRIBUTE, "[]"))
 
     def op(self, value: Expr) -> str:
         """The operator that defines a variable, without `relax.` or `nn.`. Else empty."""
@@ -144,6 +153,13 @@ class Emitter:
 
     def helper(self, value: Expr, serves: str) -> Expr:
         return self._bind(value, serves, {}, exact=False)
+
+    def reserve(self, name: str) -> str:
+        """A name like this one that nothing else has."""
+        while name in self._taken:
+            name += "'"
+        self._taken.add(name)
+        return name
 
     def function(
         self, params: list[Var], result: Expr, attributes: Mapping[str, object] | None = None

@@ -48,6 +48,7 @@ ELEMENTWISE = VECTORIZED | {
     *("acos", "acosh", "asin", "asinh", "astype", "atan", "atanh", "ceil", "cos", "cosh"),
     *("dequantize", "equal", "floor", "greater_equal", "less_equal", "log", "power"),
     *("logical_and", "logical_not", "logical_or", "logical_xor", "not_equal", "quantize"),
+    *("bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor"),
     *("sign", "sin", "sinh", "tan"),
 }
 # Each output element needs a bounded number of input elements.
@@ -133,12 +134,12 @@ def is_anchor(graph: Graph, var: Var) -> bool:
         return all(len(shape_of(operand)) >= 2 for operand in graph.operands(var)) or has_weights(
             graph, var
         )
-    return op == "concat" or is_branch(graph, var) or has_weights(graph, var)
+    return op in ("concat", "sequential") or is_branch(graph, var) or has_weights(graph, var)
 
 
 def takes_epilogue(graph: Graph, var: Var) -> bool:
     return (
         is_anchor(graph, var)
-        and graph.op(var) not in ("concat", "take", "where")
+        and graph.op(var) not in ("concat", "sequential", "take", "where")
         and dtype_of(var) == "float32"
     )

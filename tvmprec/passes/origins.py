@@ -19,6 +19,7 @@ class Origin:
     outputs: tuple[str, ...]
     # PyTorch's module paths, where its exporter keeps them out of the name.
     scopes: tuple[str, ...] = ()
+    stored: str | None = None  # "fp16" or "bf16", where the model itself computes in 16 bits
 
     @staticmethod
     def of(node: onnx.NodeProto, name: str) -> "Origin":
@@ -45,7 +46,7 @@ class Origins:
         """In a function from another frontend, each variable stands for a node of its name."""
         if text := graph.func.attrs.get(ORIGINS_ATTRIBUTE):
             rows = json.loads(text)
-            return Origins([Origin(name, op, tuple(a), tuple(b)) for name, op, a, b in rows])
+            return Origins([Origin(name, op, tuple(a), tuple(b), c) for name, op, a, b, c in rows])
         return Origins([Origin(var.name, graph.op(var), (var.name,)) for var in graph.values])
 
     def to_json(self) -> str:

@@ -21,6 +21,7 @@ DTYPES = {
     6: "int32",
     7: "int64",
     9: "bool",
+    10: "float16",
     11: "float64",
     12: "uint32",
     13: "uint64",
@@ -55,8 +56,11 @@ def as_input(value: "ArrayLike", tensor: TensorInfo) -> np.ndarray:
         raise Error(f"Input {tensor.name!r} is not an array: {error}") from None
     wanted = np.dtype(tensor.dtype)
     kinds = "f" if wanted.kind == "f" else "biu"
-    if array.dtype.kind in kinds:
-        converted = np.asarray(array, wanted, order="C")
+    if array.dtype.kind in kinds or (kinds, array.dtype.name) == ("f", "bfloat16"):
+        with np.errstate(over="ignore"):
+            converted = np.asarray(array, wanted, order="C")
+        if wanted == np.float16 != array.dtype and (np.isinf(converted) > np.isinf(array)).any():
+            raise Error(f"Input {tensor.name!r} has values past the range of float16. Scale them.")
         if array.dtype == wanted or kinds == "f" or np.array_equal(converted, array):
             return converted
     raise Error(f"Input {tensor.name!r} has the type {array.dtype}. Convert it to {wanted}.")

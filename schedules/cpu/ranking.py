@@ -1,0 +1,162 @@
+"""TopK and non-maximum suppression. Both keep a heap, so neither sorts more than it needs."""
+
+from collections.abc import Callable
+
+from tvm import tirx
+
+from ..builder import Builder, Expr, Index, Memory, index
+from ..kernel import Kernel, Stage, Tensor
+from .instructions import VectorUnit
+
+Order = Callable[[Expr, Expr], Expr]
+
+
+def _ranks_before(values: Memory, largest: bool) -> Order:
+    """Of two positions. NaN counts as the largest, and of equals the earlier comes first."""
+
+    def exceeds(a: Expr, b: Expr) -> Expr:
+        if "float" not in str(a.ty.dtype):
+            return a > b
+        return tirx.Or(a > b, tirx.And(tirx.isnan(a), tirx.Not(tirx.isnan(b))))
+
+    def before(i: Expr, j: Expr) -> Expr:
+        a, b = (values.load(at) for at in ((i, j) if largest else (j, i)))
+        return tirx.Or(exceeds(a, b), tirx.And(tirx.Not(exceeds(b, a)), i < j))
+
+    return before
+
+
+class _Heap:
+    """Of at most `room` positions, with the one on top that is `above` all others."""
+
+    def __init__(self, builder: Builder, memory: Memory, room: int, above: Order) -> None:
+        self.builder, self.memory, self.depth, self.above = (
+            builder,
+            memory,
+            room.bit_length(),
+            above,
+        )
+
+    def build(self, size: Expr) -> None:
+        with self.builder.loop(0, size >> index(1)) as step:
+            at = self.builder.let((size >> index(1)) - 1 - step)
+            self.sink(self.memory.load(at), at, size)
+
+    def pop(self, size: Expr) -> Expr:
+        """The caller counts one fewer afterwards."""
+        top = self.builder.let(self.memory.load(0))
+        self.sink(self.memory.load(size - 1), 0, size - 1)
+        return top
+
+    def sink(self, item: Expr, start: Index, size: Expr) -> None:
+        """Puts an item in place of the one at `start`."""
+        builder, memory = self.builder, self.memory
+        item, hole = builder.let(item), builder.register(index(start))
+        with builder.loop(0, self.depth), builder.when(2 * hole.load(0) + 1 < size):
+            left = builder.let(2 * hole.load(0) + 1)
+            right = builder.let(tirx.min(left + 1, size - 1))
+            child = builder.let(
+                tirx.Select(self.above(memory.load(right), memory.load(left)), right, left)
+            )
+            with builder.when(self.above(memory.load(child), item)):
+                builder.store(memory, hole.load(0), memory.load(child))
+                builder.assign(hole, child)
+        builder.store(memory, hole.load(0), item)
+
+
+def top_k(result: Tensor, rows: Tensor, unit: VectorUnit, *, largest: bool) -> Kernel:
+    """The positions of each row's best, in order. The worst so far is on top of the heap."""
+    builder, length, count = Builder(), rows.shape[-1], result.shape[-1]
+    source, output = builder.argument(rows.dtype), builder.argument("int64")
+    with builder.loop(builder.begin, builder.end) as row:
+        before, kept = _ranks_before(source.after(row * length), largest), output.after(row * count)
+        heap = _Heap(builder, kept, count, lambda i, j: before(j, i))
+        with builder.loop(0, count) as at:
+            builder.store(kept, at, at)
+        heap.build(index(count))
+        with builder.loop(count, length) as at, builder.when(before(at, kept.load(0))):
+            heap.sink(at, 0, index(count))
+        with builder.loop(0, count - 1) as step:
+            builder.store(kept, count - 1 - step, heap.pop(count - step))
+    return Kernel("top k", (builder.finish(rows.size // length),))
+
+
+def _overlap_exceeds(a: list[Expr], b: list[Expr], limit: Expr) -> Expr:
+    """A box is two lower bounds, then two upper ones."""
+    sides = [tirx.min(a[at + 2], b[at + 2]) - tirx.max(a[at], b[at]) for at in (0, 1)]
+    shared, zero = sides[0] * sides[1], tirx.const(0, "float32")
+    union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared
+    return tirx.all(sides[0] > zero, sides[1] > zero, shared / union > limit)
+
+
+def suppress(
+    result: Tensor, _: Tensor, scores: Tensor, *__: object, centred: bool, filters: bool
+) -> Kernel:
+    """Rows of batch, class and box, then rows of -1.
+
+    The operands are the boxes, the scores, the most for a class, and the two thresholds.
+    """
+    batches, classes, length = scores.shape
+    groups = batches * classes
+    room = result.shape[0] // groups
+    scratch = (Tensor((groups, room), "int64"), Tensor((groups,), "int64"))
+    types = ("float32", "float32", "int64", "float32", "float32", "int64", "int64", "int64")
+
+    def choose() -> Stage:
+        builder = Builder()
+        boxes, values, most, overlap, least, _, chosen, counts = map(builder.argument, types)
+        waiting, corners = builder.local(length, "int64"), builder.local(4 * room)
+        with builder.loop(builder.begin, builder.end) as group:
+            own, size = values.after(group * length), builder.register(index(0))
+            with builder.loop(0, length) as at:
+                score = builder.let(own.load(at))
+                with builder.when(
+                    score > least.load(0) if filters else tirx.Not(tirx.isnan(score))
+                ):
+                    builder.store(waiting, size.load(0), at)
+                    builder.assign(size, size.load(0) + 1)
+            heap = _Heap(builder, waiting, length, _ranks_before(own, True))
+            candidates, kept = builder.let(size.load(0)), builder.register(index(0))
+            heap.build(candidates)
+            with (
+                builder.loop(0, candidates) as step,
+                builder.when(kept.load(0) < tirx.min(most.load(0), room)),
+            ):
+                best, count = heap.pop(candidates - step), builder.let(kept.load(0))
+                start = (tirx.truncdiv(group, index(classes)) * length + best) * 4
+                box = list(map(builder.let, _corners(boxes.after(start), centred)))
+                clashes = builder.register(tirx.const(0, "int32"))
+                with builder.loop(0, count) as other:
+                    earlier = [corners.load(at * room + other) for at in range(4)]
+                    clash = _overlap_exceeds(box, earlier, overlap.load(0))
+                    builder.assign(clashes, clashes.load(0) + clash.astype("int32"))
+                with builder.when(clashes.load(0) < 1):
+                    for at, corner in enumerate(box):
+                        builder.store(corners, at * room + count, corner)
+                    builder.store(chosen, group * room + count, best)
+                    builder.assign(kept, count + 1)
+            builder.store(counts, group, kept.load(0))
+        return builder.finish(groups)
+
+    def join() -> Stage:
+        builder = Builder()
+        *_, output, chosen, counts = map(builder.argument, types)
+        written = builder.register(index(0))
+        with builder.loop(0, batches) as batch, builder.loop(0, classes) as kind:
+            group = batch * classes + kind
+            with builder.loop(0, builder.let(counts.load(group))) as at:
+                for column, value in enumerate((batch, kind, chosen.load(group * room + at))):
+                    builder.store(output, written.load(0) + column, value)
+                builder.assign(written, written.load(0) + 3)
+        with builder.loop(builder.let(written.load(0)), result.size) as at:
+            builder.store(output, at, index(-1))
+        return builder.finish(1)
+
+    return Kernel("suppress", (choose(), join()), scratch)
+
+
+def _corners(box: Memory, centred: bool) -> list[Expr]:
+    pairs = [(box.load(at), box.load(at + 2)) for at in (0, 1)]
+    if centred:
+        return [middle + side * half for half in (-0.5, 0.5) for middle, side in pairs]
+    return [pick(*pair) for pick in (tirx.min, tirx.max) for pair in pairs]

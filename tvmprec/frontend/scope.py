@@ -1,0 +1,270 @@
+"""Converts the nodes of one graph in order. Whatever is constant is computed here."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from ..errors import Error, shape_text
+from ..passes.graph import Emitter
+from ..runtime.tensors import DTYPE_CODES
+from . import bounded, loops, sequences
+from .expansion import can_expand, definition
+from .flatten import FlatGraph, FlatNode, is_branch
+from .folding import can_fold, fold
+from .inference import Expected, infer
+from .node import CONVERTERS, Node, Unsupported, name_of, operator_of
+from .values import HALVES, MOST_ELEMENTS, Entry, Held, type_of
+from .weights import read_weight
+
+# How many more elements the constants that are computed may have than their operands, in all.
+MOST_GROWTH = 2**28
+MOST_UNROLLED_NODES = 20_000
+READ_ONLY_SHAPES = ("EyeLike", "Shape", "Size")
+# For these ONNX's shape inference rounds differently from its specification, in some opsets.
+_INFERRED_LOOSELY = ("AveragePool", "LpPool", "MaxPool", "Resize", "STFT", "Upsample")
+
+
+@dataclass
+class Conversion:
+    """What a model's graphs share."""
+
+    emitter: Emitter
+    growth: int = 0
+    unrolled_nodes: int = 0
+    # By the first output of a node: the names of its parts, and the precision of its weights.
+    parts: dict[str, dict[str, str]] = field(default_factory=dict)
+    stored: dict[str, str] = field(default_factory=dict)
+
+
+@contextlib.contextmanager
+def _blaming(node: onnx.NodeProto, is_inner: bool) -> Iterator[None]:
+    """The node of the main graph is named, and those inside it are added to the cause."""
+    label = f"{name_of(node)!r} ({node.op_type})"
+    try:
+        yield
+    except Unsupported as cause:
+        if is_inner:
+            raise Unsupported(f"in its node {label}, {cause}") from None
+        raise Error(
+            f"Node {label} is not supported: {cause}. Export the model without that."
+        ) from None
+    except Error:
+        raise
+    except Exception as cause:  # ONNX and TVM reject an ill-formed node with errors of any type.
+        detail = " ".join(str(cause).split())[:400].rstrip(".")
+        if is_inner:
+            raise ValueError(f"in its node {label}, {detail}") from cause
+        raise Error(
+            f"Node {label} is not valid: {detail}. Check the input shapes and the export."
+        ) from cause
+
+
+class Scope:
+    """One pass through a graph. Everything in a subgraph `serves` a node of the main graph."""
+
+    def __init__(
+        self,
+        conversion: Conversion,
+        graph: FlatGraph,
+        opset: int,
+        values: Mapping[str, Entry | None],
+        serves: str | None = None,
+    ) -> None:
+        self.conversion, self.graph, self.opset, self.serves = conversion, graph, opset, serves
+        self.values = dict(values)
+        self.readers: dict[str, set[str]] = {}  # operator types, and "" for the graph's outputs
+
+    def run(self, nodes: Sequence[FlatNode], outputs: Sequence[str]) -> None:
+        self.readers = {name: {""} for name in outputs}
+        for flat in nodes:
+            for name in flat.reads:
+                self.readers.setdefault(name, set()).add(flat.proto.op_type)
+        for flat in nodes:
+            node, reader = flat.proto, f"Node {name_of(flat.proto)!r}"
+            if any(self._rules_out(*condition) for condition in flat.conditions):
+                self.values.update(dict.fromkeys(node.output))
+                continue
+            operands = [self.value(name, reader) if name else None for name in node.input]
+            captured = {inner: self.value(name, reader) for inner, name in flat.captures.items()}
+            with _blaming(node, self.serves is not None):
+                results = self._results(node, operands, captured)
+                for name in filter(None, node.output):
+                    if name in self.readers and name not in results:
+                        raise Unsupported(f"its output {name!r}")
+            self.values.update(results)
+
+    def value(self, name: str, reader: str) -> Entry | None:
+        if name in self.values:
+            return self.values[name]
+        if name not in self.graph.weights:
+            raise Error(f"{reader} reads {name!r}, which nothing defines. Export the model again.")
+        weight = self.graph.weights[name]
+        array = read_weight(weight, MOST_GROWTH - self.conversion.growth)
+        self.conversion.growth += array.size if isinstance(weight, onnx.SparseTensorProto) else 0
+        return Held(array)
+
+    def _rules_out(self, condition: str, taken: bool) -> bool:
+        held = self.value(condition, "An If")
+        return isinstance(held, Held) and held.is_known and bool(held.value.all()) != taken
+
+    def _results(
+        self, node: onnx.NodeProto, operands: list[Entry | None], captured: dict[str, Entry | None]
+    ) -> Mapping[str, Entry]:
+        serves = self.serves or next(filter(None, node.output))
+        inner = _Inner(self.conversion, self.opset, captured, serves)
+        if operator_of(node) in loops.UNROLLED:
+            listed = loops.unroll(node, self.opset, operands, inner)
+        elif is_branch(node):
+            listed = self._branch(node, operands)
+        elif sequences.handles(node, operands):
+            listed = [sequences.convert(node, operands, inner)]
+        else:
+            return self._of_tensors(
+                node, [None if x is None else sequences.tensor(x) for x in operands]
+            )
+        return {name: x for name, x in zip(node.output, listed, strict=False) if name}
+
+    def _branch(self, node: onnx.NodeProto, operands: list[Entry | None]) -> Sequence[Entry]:
+        count, flag = len(node.output), sequences.tensor(operands[0])
+        if flag.declared.size != 1 or flag.declared.dtype != "bool":
+            raise ValueError(f"its condition is {flag.declared}, not one bool")
+        if flag.is_known:
+            side = operands[1 : 1 + count] if flag.value.all() else operands[1 + count :]
+            return [[] if x is None else x for x in side]
+        tensors = list(map(sequences.tensor, operands))
+        if [x.declared for x in tensors[1 : 1 + count]] != [x.declared for x in tensors[-count:]]:
+            raise Unsupported("branches whose results differ in shape or type")
+        types = [Expected(x.declared.dtype) for x in tensors[-count:]]
+        results = self._converted(node, tensors, dict(zip(node.output, types, strict=True)))
+        return [results.get(name, flag) for name in node.output]
+
+    def _of_tensors(self, node: onnx.NodeProto, operands: list[Held | None]) -> Mapping[str, Entry]:
+        if operator_of(node) in READ_ONLY_SHAPES and operands and (first := operands[0]):
+            if first.length:
+                raise Unsupported("reading a length that is known only at run time")
+            blank = np.zeros((), first.declared.dtype)
+            operands = [Held(np.broadcast_to(blank, first.declared.shape))]
+        if node.op_type == "Range":  # ONNX's own AffineGrid gives it vectors of one element.
+            operands = [Held(x.value.reshape(())) if x and x.is_known else x for x in operands]
+        expected = infer(node, self.opset, operands)
+        shapes = [x.shape for name, x in expected.items() if name in self.readers]
+        for shape in filter(None, shapes):
+            if math.prod(filter(None, shape)) > MOST_ELEMENTS:
+                raise Unsupported(f"a result of over {MOST_ELEMENTS} elements, {shape_text(shape)}")
+        is_empty = all(shape is not None and 0 in shape for shape in shapes)
+        if node.op_type.endswith(("Conv", "Pool")):  # Else the window is too large.
+            is_empty = is_empty and any(x and not x.declared.size for x in operands)
+        if is_empty and not any(x and x.length for x in operands):
+            return {n: Held(np.empty(x.shape, x.dtype)) for n, x in expected.items() if x.shape}
+        if can_fold(node) and all(x is None or x.is_known for x in operands):
+            results = self._folded(node, operands, expected)
+        elif can_expand(operator_of(node)):
+            graph, opset = definition(node, self.opset, operands)
+            serves = self.serves or next(filter(None, node.output))
+            body = _Inner(self.conversion, opset, {}, serves).body(graph, 1)
+            listed = map(sequences.tensor, body(list(filter(None, operands))))
+            results = dict(zip(filter(None, node.output), listed, strict=False))
+        else:
+            results = self._converted(node, operands, expected)
+        for name, held in results.items():
+            _check(node, held, expected[name])
+        return results
+
+    def _folded(
+        self, node: onnx.NodeProto, operands: list[Held | None], expected: dict[str, Expected]
+    ) -> dict[str, Held]:
+        made = sum(math.prod(x.shape or ()) for x in expected.values())
+        given = sum(x.declared.size for x in operands if x and node.op_type != "EyeLike")
+        if node.op_type != "Constant" or node.attribute[0].name == "sparse_value":
+            self.conversion.growth += max(0, made - given)
+        if self.conversion.growth > MOST_GROWTH:
+            raise Unsupported(f"constants that grow by over {MOST_GROWTH} elements when computed")
+        arrays = fold(node, self.opset, operands)
+        return {  # NumPy may widen.
+            name: Held(array.astype(expected[name].dtype or array.dtype, copy=False))
+            for name, array in arrays.items()
+        }
+
+    def _converted(
+        self, proto: onnx.NodeProto, operands: Sequence[Held | None], expected: dict[str, Expected]
+    ) -> dict[str, Held]:
+        if operator_of(proto) not in CONVERTERS:
+            raise Unsupported("the operator, on inputs that are known only at run time")
+        node = Node(proto, self.opset, operands, self.conversion.emitter, self.serves)
+        node.readers = [self.readers.get(name, set()) for name in proto.output]
+        node.result_dtype = expected[next(filter(None, proto.output))].dtype
+        has_lengths = any(x and x.length for x in operands)
+        results = bounded.convert(node, proto, operands) if has_lengths else node.convert()
+        self.conversion.parts.setdefault(node.serves, {}).update(node.parts)
+        for name, held in results.items():
+            if (dtype := expected[name].dtype) in HALVES:
+                results[name] = (
+                    Held(held.value.astype(dtype)) if held.is_known else replace(held, half=dtype)
+                )
+                self.conversion.stored[node.serves] = HALVES[dtype]
+        return results
+
+
+def _check(node: onnx.NodeProto, held: Held, expected: Expected) -> None:
+    """Only what is computed at run time is limited in type and size."""
+    got = held.declared
+    if not held.is_known:
+        if type_of(held.value).dtype not in DTYPE_CODES:
+            raise Unsupported(f"the type {got.dtype}")
+        if got.size > MOST_ELEMENTS or min(got.shape, default=1) < 1:
+            raise Unsupported(f"a result of the shape {shape_text(got.shape)}")
+    shape = None if node.op_type in _INFERRED_LOOSELY else expected.shape
+    if shape not in (None, got.shape) or expected.dtype not in (None, got.dtype):
+        raise Unsupported(f"ONNX expects {expected}, but the conversion gives {got}")
+
+
+@dataclass
+class _Inner:
+    """Converts the graphs and operators that one node stands for."""
+
+    conversion: Conversion
+    opset: int
+    captured: dict[str, Entry | None]
+    serves: str
+
+    def body(self, proto: onnx.GraphProto, repeats: int) -> loops.Body:
+        """`repeats` is how often it is sure to run."""
+        graph = FlatGraph(proto, self.captured)
+        inputs = [value.name for value in proto.input]
+        outputs = [value.name for value in proto.output]
+        nodes, known = graph.needed(outputs), dict(self.captured)
+        self._check_room(repeats * (len(nodes) + 1))
+        weights = Scope(self.conversion, graph, self.opset, {})
+        known |= {name: weights.value(name, "") for name in graph.weights}
+
+        def run(operands: Sequence[Entry]) -> list[Entry]:
+            self._check_room(len(nodes) + 1)
+            self.conversion.unrolled_nodes += len(nodes) + 1
+            values = known | dict(zip(inputs, operands, strict=True))
+            scope = Scope(self.conversion, graph, self.opset, values, self.serves)
+            scope.run(nodes, outputs)
+            return [scope.value(name, "A subgraph's output") or [] for name in outputs]
+
+        return run
+
+    def apply(
+        self, op_type: str, *operands: Held | np.ndarray, outputs: int = 1, **attributes: object
+    ) -> list[Held]:
+        """An operator as opset 18 defines it."""
+        names = [f"output {at}" for at in range(outputs)]
+        inputs = {
+            f"input {at}": x if isinstance(x, Held) else Held(x) for at, x in enumerate(operands)
+        }
+        node = helper.make_node(op_type, list(inputs), names, **attributes)  # type: ignore[arg-type]
+        scope = Scope(self.conversion, FlatGraph(onnx.GraphProto()), 18, inputs, self.serves)
+        scope.run([FlatNode(node)], names)
+        return [sequences.tensor(scope.values[name]) for name in names]
+
+    def _check_room(self, nodes: int) -> None:
+        if self.conversion.unrolled_nodes + nodes > MOST_UNROLLED_NODES:
+            raise Unsupported(f"loops that unroll to over {MOST_UNROLLED_NODES} nodes in all")

@@ -1,0 +1,83 @@
+"""Sequences exist only while importing, as lists of tensors, so their positions are constants."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from .node import Unsupported, operator_of
+from .values import Entry, Held
+
+OPERATORS = (
+    *("ConcatFromSequence", "SequenceAt", "SequenceConstruct", "SequenceEmpty", "SequenceErase"),
+    *("SequenceInsert", "SequenceLength", "SplitToSequence"),
+)
+_MOST_PARTS = 2048
+
+
+class Applier(Protocol):
+    def apply(
+        self, op_type: str, *operands: Held | np.ndarray, outputs: int = 1, **attributes: object
+    ) -> list[Held]: ...
+
+
+def tensor(entry: Entry | None) -> Held:
+    if not isinstance(entry, Held):
+        raise ValueError("a tensor is missing, or is a sequence")
+    return entry
+
+
+def handles(node: onnx.NodeProto, operands: list[Entry | None]) -> bool:
+    passes_one_on = node.op_type == "Identity" and any(isinstance(x, list) for x in operands)
+    return operator_of(node) in OPERATORS or passes_one_on
+
+
+def joined(inner: Applier, parts: Sequence[Held], axis: int, new_axis: bool) -> Held:
+    if new_axis:
+        parts = [inner.apply("Unsqueeze", part, np.array([axis]))[0] for part in parts]
+    return inner.apply("Concat", *parts, axis=axis)[0]
+
+
+def convert(node: onnx.NodeProto, operands: list[Entry | None], inner: Applier) -> Entry:
+    attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+    if node.op_type in ("SequenceConstruct", "SequenceEmpty"):
+        return list(map(tensor, operands))
+    first, second, third, *_ = [*operands, None, None]
+    if node.op_type == "SplitToSequence":
+        axis, keep = attributes.get("axis", 0), attributes.get("keepdims", 1)
+        return _split(inner, tensor(first), second, axis, keep)
+    if not isinstance(first, list):
+        raise ValueError("its first input is not a sequence")
+    if node.op_type == "Identity":
+        return first
+    if node.op_type == "SequenceLength":
+        return Held(np.array(len(first)))
+    if node.op_type == "ConcatFromSequence":
+        return joined(inner, first, attributes["axis"], attributes.get("new_axis", 0))
+    if node.op_type == "SequenceInsert":
+        at = len(first) if third is None else _known(third).item()
+        if abs(at) > len(first):
+            raise ValueError(f"position {at} is out of range")
+        return [*first[:at], tensor(second), *first[at:]]
+    at = range(len(first))[-1 if second is None else _known(second).item()]
+    return first[at] if node.op_type == "SequenceAt" else first[:at] + first[at + 1 :]
+
+
+def _known(entry: Entry) -> np.ndarray:
+    if not tensor(entry).is_known:
+        raise Unsupported("a position or size that is known only at run time")
+    return np.asarray(tensor(entry).value)
+
+
+def _split(inner: Applier, x: Held, split: Entry | None, axis: int, keep: bool) -> list[Held]:
+    extent, sizes = x.declared.shape[axis], np.array(1) if split is None else _known(split)
+    if (len(sizes) if sizes.ndim else extent / sizes.item()) > _MOST_PARTS:
+        raise Unsupported(f"over {_MOST_PARTS} parts")
+    if not sizes.ndim:
+        sizes = np.diff([*range(0, extent, sizes.item()), extent])
+    parts = inner.apply("Split", x, sizes.astype("int64"), outputs=len(sizes), axis=axis)
+    if split is None and not keep:
+        return [inner.apply("Squeeze", part, np.array([axis]))[0] for part in parts]
+    return parts

@@ -1,0 +1,58 @@
+"""What the importer knows of each ONNX value."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import ml_dtypes  # noqa: F401  Teaches NumPy "bfloat16".
+import numpy as np
+
+from ..passes.graph import Expr, tensor_of
+from ..schedules.kernel import Tensor
+
+Value: TypeAlias = Expr | np.ndarray
+
+MOST_ELEMENTS = 2**31 - 1
+# The precision that stores each of them.
+HALVES = {"float16": "fp16", "bfloat16": "bf16"}
+
+
+@dataclass(frozen=True, eq=False)
+class Length:
+    """Only the first `count` elements along the axis exist. The rest is padding."""
+
+    axis: int
+    count: Expr  # an int64 scalar
+
+
+@dataclass(frozen=True, eq=False)
+class Held:
+    """A tensor. An empty one is always a constant."""
+
+    value: Value
+    half: str | None = None  # the 16-bit type that the model gives a float32 computed at run time
+    length: Length | None = None
+
+    @property
+    def is_known(self) -> bool:
+        return isinstance(self.value, np.ndarray)
+
+    @property
+    def declared(self) -> Tensor:
+        """Its type as the model sees it."""
+        tensor = type_of(self.value)
+        return Tensor(tensor.shape, self.half or tensor.dtype)
+
+
+# A list is an ONNX sequence.
+Entry: TypeAlias = Held | list[Held]
+
+
+def type_of(value: Value) -> Tensor:
+    is_array = isinstance(value, np.ndarray)
+    return Tensor(value.shape, value.dtype.name) if is_array else tensor_of(value)
+
+
+def widened(value: Value) -> Value:
+    """Converters never see 16-bit floats."""
+    is_half = isinstance(value, np.ndarray) and value.dtype.name in HALVES
+    return value.astype("float32") if is_half else value

@@ -1,0 +1,71 @@
+"""The attributes that convolutions and pools share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tvm.relax import op
+
+from ..passes.graph import Expr
+from .node import Node, Unsupported
+
+
+@dataclass(frozen=True)
+class Geometry:
+    size: list[int]
+    strides: list[int]
+    dilations: list[int]
+    before: list[int]
+    after: list[int]
+
+    @property
+    def spans(self) -> list[int]:
+        return [(n - 1) * step + 1 for n, step in zip(self.size, self.dilations, strict=True)]
+
+    def steps(self, extents: Sequence[int]) -> list[int]:
+        """How many windows fit along each axis."""
+        parts = zip(extents, self.before, self.after, self.spans, self.strides, strict=True)
+        return [(n + a + b - span) // stride + 1 for n, a, b, span, stride in parts]
+
+    def call(self, kind: str, *operands: Expr, **more: object) -> Expr:
+        padding = [*self.before, *self.after]
+        function = getattr(op.nn, f"{kind}{len(self.size)}d")
+        return function(
+            *operands, strides=self.strides, padding=padding, dilation=self.dilations, **more
+        )
+
+
+def geometry(node: Node, size: list[int]) -> Geometry:
+    """With the explicit padding only."""
+    rank = len(size)
+    if not 1 <= rank <= 3 or rank != len(node.shape()) - 2:
+        raise Unsupported(f"a window of {rank} axes on a tensor of {len(node.shape())}")
+    node.require("kernel_shape", size)
+    node.require("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "")
+    pads = node.attribute("pads", [0] * 2 * rank)
+    if min(pads) < 0 or (any(pads) and node.attribute("auto_pad") == "VALID"):
+        raise Unsupported(f"pads={pads}")
+    strides, dilations = (node.attribute(name, [1] * rank) for name in ("strides", "dilations"))
+    if len(pads) != 2 * rank or min(*size, *strides, *dilations) < 1:
+        raise ValueError("its window, strides, dilations or pads are malformed")
+    return Geometry(size, strides, dilations, pads[:rank], pads[rank:])
+
+
+def split_padding(node: Node, window: Geometry, axis: int, total: int) -> None:
+    smaller, larger = total // 2, total - total // 2
+    is_upper = node.attribute("auto_pad") == "SAME_UPPER"
+    window.before[axis], window.after[axis] = (smaller, larger) if is_upper else (larger, smaller)
+
+
+def sliding(node: Node, size: list[int]) -> Geometry:
+    window = geometry(node, size)
+    for axis, extent in enumerate(node.shape()[2:]):
+        stride, span = window.strides[axis], window.spans[axis]
+        if node.attribute("auto_pad", "").startswith("SAME"):
+            split_padding(
+                node, window, axis, max(0, (extent - 1) // stride * stride + span - extent)
+            )
+        if extent + window.before[axis] + window.after[axis] < span and not node.attribute(
+            "ceil_mode"
+        ):
+            raise Unsupported("a window that is larger than its padded input")
+    return window
