@@ -38,6 +38,7 @@ class Epilogue:
     output: Tensor
     operands: tuple[Tensor, ...] = ()
     steps: tuple[Step, ...] = ()
+    pitch: int = 0  # between rows of the output, if it is part of a wider tensor
 
     def summary(self) -> str:
         """What it costs, without the numbers in which equal layers differ."""
@@ -78,7 +79,7 @@ class EpilogueWriter:
 
     def write(self, row: Expr, column: Index, accumulator: Expr) -> None:
         """Finish adjacent elements of the output."""
-        at = row * self._epilogue.output.shape[-1] + column
+        at = row * (self._epilogue.pitch or self._epilogue.output.shape[-1]) + column
         self._builder.store(self.output, at, self.finished(row, column, accumulator))
 
     def finished(self, row: Expr, column: Index, accumulator: Expr) -> Expr:

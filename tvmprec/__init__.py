@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .precision.plan import Plan
     from .precision.statistics import Statistics
     from .timing import bench
+    from .tuning.session import tune
 
 __all__ = [
     "Error",
@@ -28,6 +29,7 @@ __all__ = [
     "compile",
     "inspect",
     "load",
+    "tune",
 ]
 
 # Imported on first use, so that a device with only NumPy can load a library.
@@ -41,6 +43,7 @@ _MODULES = {
     "compare": ".comparison",
     "compile": ".compiler",
     "inspect": ".inspection",
+    "tune": ".tuning.session",
 }
 
 

@@ -3,6 +3,7 @@
 import re
 import shutil
 import tempfile
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,8 +24,11 @@ from .progress import show_progress
 from .reporting.document import check_report_path, write_report
 from .request import Request
 from .runtime.info import Layer
+from .runtime.loader import check_threads
 from .shapes import Examples
 from .target import find_target
+from .tuning.lookup import Lookup
+from .tuning.machine import this_machine
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,8 @@ def compile(
     plan: Plan | PathLike | None = None,
     quantization: Quantization | None = None,
     outputs: Sequence[str] | None = None,
+    logs: PathLike | None = None,
+    threads: int = 0,
     report: PathLike | None = None,
     prefix: str = "tvmprec",
 ) -> Report:
@@ -64,10 +70,18 @@ def compile(
     )  # fmt: skip
     machine, library = find_target(target), Path(output)
     _check_destinations(library, report, prefix, (model, calibration, plan))
+    check_threads(threads)
+    lookup = Lookup(logs, machine.name, this_machine(threads))
     with show_progress() as progress, tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch:
         settled = request.settle(machine, progress, Path(scratch), keep_samples=report is not None)
         simplified, chosen, evidence = settled.model, settled.plan, settled.evidence
-        built, info = simplified.build(chosen, machine, Path(scratch), prefix=prefix)
+        built, info = simplified.build(chosen, machine, Path(scratch), prefix=prefix, choose=lookup)
+        if logs is not None and not lookup.is_used:
+            warnings.warn(
+                f"The logs in {str(logs)!r} hold nothing for this model on {machine.name}. "
+                "Tune it with the same options.",
+                stacklevel=2,
+            )
         if report is not None:
             measured = (
                 measure(simplified, chosen, info, built, evidence.first)

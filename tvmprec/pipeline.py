@@ -8,14 +8,12 @@ from pathlib import Path
 
 import tvm
 
-from .backends import backend_for
 from .data import Data, Sample, samples
-from .export.link import link_library
-from .export.memory import plan_memory
 from .frontend.importer import import_model
 from .frontend.model import ModelSource, Shapes, digest_of, read_model
-from .lowering.assembler import Assembler
+from .library import Library
 from .lowering.sequence import add_routine
+from .lowering.sites import lower_sites
 from .passes.assign_layers import AssignLayers
 from .passes.channels_last import ChannelsLast
 from .passes.drop_unread_rows import DropUnreadRows
@@ -146,22 +144,20 @@ class Simplified:
         choose: Chooser = by_rule,
     ) -> tuple[Path, LibraryInfo]:
         """`exposed` tensors replace the outputs. `avoid_saturation` mimics another target."""
-        library = Library(target, choose)
+        library = Library(target, choose, folder)
         for variant, own in self.planned(plan):
-            library.add(variant, own, exposed, avoid_saturation)
-        return library.link(plan, folder, self.progress, prefix)
+            variant.fused(own, avoid_saturation or target.limits_pairs, exposed).add_to(library)
+        with self.progress.step("Generating code and linking"):
+            return library.link(plan.precision, plan.to_json(), prefix)
 
-    def fused(
-        self, plan: Plan, avoid_saturation: bool, exposed: Sequence[str] = ()
-    ) -> tvm.IRModule:
-        """With the plan applied, and a function for each kernel."""
+    def fused(self, plan: Plan, avoid_saturation: bool, exposed: Sequence[str] = ()) -> "Fused":
         with self.progress.step("Rewriting the graph"):
             module = LowerPrecision(plan, avoid_saturation=avoid_saturation, outputs=exposed)(
                 self.module
             )
             module = ChannelsLast()(module)
             module = PadThinInputs()(module)
-            return FuseLayers()(module)
+            return Fused(self, plan, FuseLayers()(module), list(exposed or self.outputs))
 
     @contextmanager
     def on_host(
@@ -180,43 +176,22 @@ class Simplified:
                 yield model
 
 
-class Library:
-    """A library in the making, with a variant for each set of input shapes."""
+@dataclass(frozen=True)
+class Fused:
+    """A model with its plan applied, and a function for each kernel."""
 
-    def __init__(self, target: Target, choose: Chooser = by_rule) -> None:
-        self._target, self._assembler = target, Assembler(backend_for(target, choose))
-        self._variants: list[Variant] = []
+    model: Simplified
+    plan: Plan
+    module: tvm.IRModule
+    outputs: list[str]
 
-    def add(
-        self,
-        model: Simplified,
-        plan: Plan,
-        exposed: Sequence[str] = (),
-        avoid_saturation: bool = False,
-    ) -> None:
-        module = model.fused(plan, avoid_saturation or self._target.limits_pairs, exposed)
-        routine = add_routine(self._assembler, module, model.progress)
-        outputs = list(map(_port, exposed or model.outputs, Graph(module["main"]).outputs))
-        layers = describe_layers(model.layers, plan, routine)
-        self._variants.append(Variant(model.inputs, outputs, layers))
-
-    def link(
-        self, plan: Plan, folder: Path, progress: Progress, prefix: str = "tvmprec"
-    ) -> tuple[Path, LibraryInfo]:
-        program, target = self._assembler.program, self._target
-        memory = plan_memory(program)
-        info = LibraryInfo(
-            target=target.name,
-            features=list(target.features),
-            precision=plan.precision,
-            prefix=prefix,
-            variants=self._variants,
-            weight_bytes=memory.constant_bytes,
-            arena_bytes=memory.arena_bytes,
-        )
-        with progress.step("Generating code and linking"):
-            engine = self._assembler.backend.engine(program, folder)
-            return link_library(program, memory, info, plan.to_json(), engine, folder), info
+    def add_to(self, library: Library) -> None:
+        model, graph = self.model, Graph(self.module["main"])
+        sites = lower_sites(self.module, library.backend, model.progress)
+        routine = add_routine(library.assembler, graph, sites, model.progress)
+        outputs = list(map(_port, self.outputs, graph.outputs))
+        layers = describe_layers(model.layers, self.plan, routine)
+        library.variants.append(Variant(model.inputs, outputs, layers))
 
 
 def _port(name: str, value: Expr) -> TensorInfo:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .interrupts import keeping_interrupts
 
@@ -35,8 +35,12 @@ class Progress:
         with self.step(description, len(items) if isinstance(items, Sized) else None) as task:
             for done, item in enumerate(items, 1):
                 yield item
-                if self._bars is not None and task is not None:
-                    self._bars.update(task, completed=done, done=done)
+                self.update(task, done, str(done))
+
+    def update(self, task: Any, completed: float, text: str) -> None:
+        """`task` is what `step` gave."""
+        if self._bars is not None:
+            self._bars.update(task, completed=completed, done=text)
 
 
 @contextmanager

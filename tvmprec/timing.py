@@ -41,10 +41,10 @@ def bench(
     if not 0 <= seconds < math.inf:
         raise Error(f"Cannot run for {seconds} seconds. Give a positive time.")
     with load(library, threads) as model:
-        made_up = {tensor.name: _made_up(tensor) for tensor in model.inputs}
+        default = {tensor.name: made_up(tensor) for tensor in model.inputs}
         choices = {tuple(x.shape for x in each.inputs): each for each in model.variants}
         sets = (variant.inputs for variant in model.variants)
-        sample = made_up if inputs is None else next(samples(inputs, *sets))
+        sample = default if inputs is None else next(samples(inputs, *sets))
         model.run(sample)  # Pages the weights in.
         totals, parts, end = [], [], time.perf_counter() + seconds
         for run in range(_MOST_RUNS):
@@ -62,7 +62,7 @@ def bench(
     return Timing(len(totals), float(np.median(totals)), min(totals), layers, reached)
 
 
-def _made_up(tensor: TensorInfo) -> np.ndarray:
+def made_up(tensor: TensorInfo) -> np.ndarray:
     """Zero is a valid index into anything."""
     if np.dtype(tensor.dtype).kind != "f":
         return np.zeros(tensor.shape, tensor.dtype)

@@ -1,6 +1,6 @@
 """Kernels that only move runs of bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from tvm import tirx
@@ -12,17 +12,22 @@ from .instructions import VectorUnit
 _TASK_BYTES = 16384
 
 
-def concatenate(rows: int, row_bytes: Sequence[int], unit: VectorUnit) -> Kernel:
+def concatenate(
+    rows: int, row_bytes: Sequence[int], placed: Collection[int], unit: VectorUnit
+) -> Kernel:
     """Each output row is the same row of every operand, end to end."""
     builder, total = Builder(), sum(row_bytes)
-    sources = [builder.argument("uint8") for _ in row_bytes]
+    sources = {at: builder.argument("uint8") for at in range(len(row_bytes)) if at not in placed}
+    if not sources:
+        return Kernel("concat", ())
     output = builder.argument("uint8")
     starts = np.cumsum([0, *row_bytes]).tolist()
     # A long row, as when the first axis is joined, is split so that threads can share it.
-    parts = ceil_div(max(row_bytes), _TASK_BYTES)
+    parts = ceil_div(max(row_bytes[at] for at in sources), _TASK_BYTES)
     with builder.loop(builder.begin, builder.end) as task:
         row, part = map(builder.let, unravel(task, (rows, parts)))
-        for source, length, start in zip(sources, row_bytes, starts, strict=False):
+        for at, source in sources.items():
+            length, start = row_bytes[at], starts[at]
             whole, rest = divmod(length, _TASK_BYTES)
             read, written = (
                 row * length + part * _TASK_BYTES,
@@ -59,9 +64,10 @@ def gather(
 
 def sweep(nbytes: int) -> Kernel:
     """Reads every cache line. Pages that were never written would all be one page of zeros."""
-    builder, tasks = Builder(), nbytes // _TASK_BYTES
+    builder, tasks = Builder(), ceil_div(nbytes, _TASK_BYTES)
     memory, lines = builder.argument("uint8"), _TASK_BYTES // CACHE_LINE
-    with builder.loop(builder.begin * lines, builder.end * lines) as line:
+    stop = tirx.min(builder.end * lines, ceil_div(nbytes, CACHE_LINE))
+    with builder.loop(builder.begin * lines, stop) as line:
         at = line * CACHE_LINE
         with builder.when(tirx.EQ(memory.load(at), tirx.const(0, "uint8"))):
             builder.store(memory, at, tirx.const(1, "uint8"))

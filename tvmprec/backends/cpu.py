@@ -1,6 +1,6 @@
 """The CPU's templates, on one vector unit."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from tvm import tirx
@@ -40,7 +40,12 @@ class CpuBackend:
 
     def channelwise(self, spec: Channelwise, operands: list[Operand], operations: int) -> Launch:
         return launch(
-            channelwise, (spec, self._unit), operands, spec.epilogue.output, operations=operations
+            channelwise,
+            (spec, self._unit),
+            operands,
+            spec.epilogue.output,
+            operations=operations,
+            takes_pitch=True,
         )
 
     def batched_matmul(self, spec: BatchedMatmul) -> Kernel:
@@ -58,8 +63,10 @@ class CpuBackend:
     def mapping(self, source: Tensor, epilogue: Epilogue) -> Kernel:
         return mapping(source, epilogue, self._unit)
 
-    def concatenate(self, rows: int, row_bytes: Sequence[int]) -> Kernel:
-        return copying.concatenate(rows, row_bytes, self._unit)
+    def concatenate(
+        self, rows: int, row_bytes: Sequence[int], placed: Collection[int] = ()
+    ) -> Kernel:
+        return copying.concatenate(rows, row_bytes, placed, self._unit)
 
     def gather(
         self, outer: int, extent: int, row_bytes: int, count: int, index_dtype: str

@@ -42,4 +42,5 @@ def launch_product(product: Weighted, unit: VectorUnit, choose: Chooser) -> Laun
         product.epilogue.output,
         operations=product.operations,
         pick=pick,
+        takes_pitch=True,
     )

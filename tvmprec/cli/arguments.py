@@ -64,6 +64,7 @@ def parser() -> argparse.ArgumentParser:
         return added
 
     _compile_options(command("compile", "Make a library and its header", "model"))
+    _tune_options(command("tune", "Search for faster kernels, and log them for compile", "model"))
 
     calibrate = command("calibrate", "Save statistics that stand in for calibration data", "model")
     calibrate.add_argument(
@@ -134,6 +135,26 @@ def _model_options(command: argparse.ArgumentParser) -> None:
 def _compile_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("-o", "--output", required=True, metavar="OUT.so")
+    add("--save-plan", metavar="FILE")
+    add("--report", metavar="FILE", help="write NAME.html or NAME.json")
+    add("--prefix", default="tvmprec", help="of the C names")
+    add("--logs", metavar="DIR", help="tuning logs, read before the shipped ones")
+    add("--threads", type=int, default=0, metavar="N", help="prefer records tuned for so many")
+    _request_options(command)
+
+
+def _tune_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--logs", required=True, metavar="DIR", help="the folder to append to, and resume from")
+    add("--minutes", required=True, type=float, metavar="M")
+    add("--threads", type=int, default=0, metavar="N", help="default: all of the device's cores")
+    add("--tracker", metavar="HOST:PORT", help="measure on the devices of a TVM RPC tracker")
+    add("--key", help="under which those devices registered")
+    _request_options(command)
+
+
+def _request_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
     add(
         "--precision",
         default="fp32",
@@ -146,10 +167,7 @@ def _compile_options(command: argparse.ArgumentParser) -> None:
     _model_options(command)
     add("--max-error", type=float, metavar="E", help="for auto: each output's relative L2 error")
     add("--plan", metavar="FILE", help="a saved plan, in place of precision and calibration")
-    add("--save-plan", metavar="FILE")
-    add("--report", metavar="FILE", help="write NAME.html or NAME.json")
     add("--tensor", action="append", metavar="NAME", help="output these tensors instead")
-    add("--prefix", default="tvmprec", help="of the C names")
 
     add = command.add_argument_group("int8").add_argument
     for name, choices in CHOICES.items():

@@ -44,6 +44,21 @@ def _shapes(arguments: Namespace) -> list[dict[str, tuple[int, ...]]]:
     return [{k: shapes[at % len(shapes)] for k, shapes in listed.items()} for at in range(count)]
 
 
+def _request(arguments: Namespace) -> dict[str, Any]:
+    """The options that `compile` and `tune` share."""
+    options = _given(arguments, Quantization)
+    if "percentile" in options:
+        options.setdefault("ranges", "percentile")
+    plain = ("precision", "target", "max_error", "plan", "logs", "threads")
+    return {name: getattr(arguments, name) for name in plain} | {
+        "calibration": arguments.calibration and _data(arguments, arguments.calibration),
+        "shapes": _shapes(arguments),
+        "overrides": dict(arguments.override),
+        "quantization": Quantization(**options) if options else None,
+        "outputs": arguments.tensor,
+    }
+
+
 def compile_command(arguments: Namespace) -> None:
     if arguments.save_plan is not None:
         header = Path(arguments.output).parent / f"{Path(arguments.output).stem}.h"
@@ -51,23 +66,12 @@ def compile_command(arguments: Namespace) -> None:
             arguments.save_plan,
             (arguments.model, arguments.calibration, arguments.output, header, arguments.report),
         )
-    options = _given(arguments, Quantization)
-    if "percentile" in options:
-        options.setdefault("ranges", "percentile")
     report = tvmprec.compile(
         arguments.model,
         arguments.output,
-        precision=arguments.precision,
-        calibration=arguments.calibration and _data(arguments, arguments.calibration),
-        shapes=_shapes(arguments),
-        target=arguments.target,
-        overrides=dict(arguments.override),
-        max_error=arguments.max_error,
-        plan=arguments.plan,
-        quantization=Quantization(**options) if options else None,
-        outputs=arguments.tensor,
         report=arguments.report,
         prefix=arguments.prefix,
+        **_request(arguments),
     )
     if arguments.save_plan is not None:
         report.plan.save(arguments.save_plan)
@@ -80,6 +84,13 @@ def compile_command(arguments: Namespace) -> None:
     print(
         f"Wrote {report.library} "
         f"({tables.size_text(report.size)}, {report.target}) and {report.header}"
+    )
+
+
+def tune_command(arguments: Namespace) -> None:
+    farm = {"tracker": arguments.tracker, "key": arguments.key}
+    tables.print_tuning(
+        tvmprec.tune(arguments.model, minutes=arguments.minutes, **farm, **_request(arguments))
     )
 
 

@@ -1,6 +1,7 @@
 """Plain-text tables."""
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from ..runtime.info import Layer
 if TYPE_CHECKING:
     from ..comparison import Comparison
     from ..timing import Timing
+    from ..tuning.session import Tuning
 
 _MOST_KINDS = 12
 _NUMBER = re.compile(r"[-+]?([\d.,]+(e[-+]\d+)?|inf)%?|")
@@ -58,6 +60,24 @@ def print_summary(layers: Sequence[Layer]) -> None:
     )
     if rest := sum(count for _, count in kinds[_MOST_KINDS:]):
         print(f"... and {rest} more, which `tvmprec inspect` lists")
+    origins = Counter(layer.schedule for layer in layers if layer.schedule)
+    if set(origins) - {"cost rule"}:
+        listed = "; ".join(f"{n} from the {_printable(origin)}" for origin, n in origins.items())
+        print(f"Schedules: {listed}")
+
+
+def print_tuning(tuning: "Tuning") -> None:
+    def times(before: float, after: float) -> list[str]:
+        return [f"{before * 1e3:.3f}", f"{after * 1e3:.3f}", f"{before / (after or 1):.2f}"]
+
+    rows = [[x.name, *times(x.before, x.after), x.kernel] for x in tuning.layers]
+    rows.append(["Whole model", *times(tuning.before, tuning.after), ""])
+    print_table(["Layer", "Before, ms", "After, ms", "Speed-up", "Kernel"], rows)
+    print(
+        f"\n{tuning.trials} trials ({tuning.failed} failed) on {_printable(tuning.machine)}, "
+        f"after {tuning.resumed} from earlier runs.\nThey are in {tuning.log}: "
+        f"compile with --logs {shlex.quote(str(tuning.log.parent))}"
+    )
 
 
 def print_profile(timing: "Timing") -> None:
@@ -104,13 +124,14 @@ def print_library(info: dict[str, Any]) -> None:
     for variant in (info, *info["other_variants"]):
         _print_tensors(variant, ["inputs", "outputs"])
     print_table(
-        ["Layer", "Operators", "Precision", "Kernel", "Why"],
+        ["Layer", "Operators", "Precision", "Kernel", "Schedule", "Why"],
         [
             [
                 x["name"],
                 _operators(x["op"], x["fused"]),
                 x["precision"],
                 x["kernel"],
+                x["schedule"] or "",
                 x["reason"] or "",
             ]
             for x in info["layers"]

@@ -1,6 +1,6 @@
 """What lowering and export need from a kind of processor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -52,7 +52,10 @@ class Backend(Protocol):
 
     def mapping(self, source: Tensor, epilogue: Epilogue) -> Kernel: ...
 
-    def concatenate(self, rows: int, row_bytes: Sequence[int]) -> Kernel: ...
+    def concatenate(
+        self, rows: int, row_bytes: Sequence[int], placed: Collection[int] = ()
+    ) -> Kernel:
+        """Parts that are `placed` were written in place, and are no operands."""
 
     def gather(
         self, outer: int, extent: int, row_bytes: int, count: int, index_dtype: str

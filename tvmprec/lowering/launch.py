@@ -1,8 +1,8 @@
 """A kernel together with what it is called on."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,6 +21,24 @@ class Launch:
     results: tuple[Tensor, ...]
     operations: int = 0  # multiplications and additions of a product
     pick: Pick | None = None  # if its template has knobs
+    template: Callable[..., Kernel] | None = None
+    settings: tuple[Any, ...] = ()  # the template's arguments
+    # Its first setting has an epilogue, whose `pitch` it heeds.
+    takes_pitch: bool = False
+    # Given the launch that writes its first operand: one that does both, if that is faster.
+    absorb: "Callable[[Launch], Launch | None] | None" = None
+
+    def variables(self) -> list[Var]:
+        """The parameters of the fused function that it reads, as often as it reads them."""
+        inner = (x.variables() if isinstance(x, Launch) else [x] for x in self.operands)
+        return [x for operands in inner for x in operands if not isinstance(x, np.ndarray)]
+
+    def with_pitch(self, pitch: int) -> "Launch":
+        assert self.template is not None
+        spec, *rest = self.settings
+        settings = replace(spec, epilogue=replace(spec.epilogue, pitch=pitch)), *rest
+        changed = launch(self.template, settings, list(self.operands), *self.results)
+        return replace(self, key=changed.key, build=changed.build, settings=settings)
 
 
 Operand: TypeAlias = Var | np.ndarray | Launch
@@ -37,8 +55,19 @@ def launch(
     *results: Tensor,
     operations: int = 0,
     pick: Pick | None = None,
+    takes_pitch: bool = False,
 ) -> Launch:
     def build() -> Kernel:
         return template(*settings)
 
-    return Launch((template, settings), build, tuple(operands), results, operations, pick)
+    return Launch(
+        (template, settings),
+        build,
+        tuple(operands),
+        results,
+        operations,
+        pick,
+        template,
+        settings,
+        takes_pitch,
+    )

@@ -12,6 +12,7 @@ enum { NAMES_BYTES = 512, PEAK_ROUNDS = 20, PAGE = 4096, HUGE_PAGE = 2 << 20 };
 
 struct rt_engine {
   rt_pool *pool;
+  int threads;
   void *mapping;
   size_t mapped_bytes;
   char *arena;
@@ -52,6 +53,7 @@ static int allocate(rt_engine *engine, int threads) {
 static int set_up(rt_engine *engine, int threads) {
   int cores = rt_usable_cores(); /* More threads than that would only take turns. */
   if (!threads || threads > cores) threads = cores;
+  engine->threads = threads;
   if (allocate(engine, threads)) return 1;
   char *own = engine->arena + whole_pages(rt_arena_bytes);
   engine->pool = rt_pool_start(threads, own, whole_pages(rt_own_bytes));
@@ -112,6 +114,13 @@ int rt_engine_run(rt_engine *engine, const rt_routine *routine, const tvmprec_te
 
 void *rt_engine_output(rt_engine *engine, const rt_port *port) {
   return engine->arena + port->offset;
+}
+
+int rt_engine_threads(rt_engine *engine) { return engine->threads; }
+
+const char *rt_engine_device(rt_engine *engine) {
+  (void)engine;
+  return "";
 }
 
 double rt_engine_peak(rt_engine *engine, const rt_peak *peak) {

@@ -19,6 +19,10 @@ int rt_engine_run(rt_engine *engine, const rt_routine *routine, const tvmprec_te
 /* Where the latest run left an output, in host memory. */
 void *rt_engine_output(rt_engine *engine, const rt_port *port);
 
+/* What keys a tuning record: the threads in use, and a GPU's name. A CPU's is empty. */
+int rt_engine_threads(rt_engine *engine);
+const char *rt_engine_device(rt_engine *engine);
+
 /* In operations a second. */
 double rt_engine_peak(rt_engine *engine, const rt_peak *peak);
 

@@ -76,14 +76,18 @@ def _close_library(library: ctypes.CDLL) -> None:
     dlclose(library._handle)
 
 
+def check_threads(threads: int) -> None:
+    if not hasattr(threads, "__index__") or not 0 <= threads <= _MOST_THREADS:
+        raise Error(
+            f"Cannot use {threads!r} threads. Ask for 1 to {_MOST_THREADS}, or 0 for all cores."
+        )
+
+
 class Model:
     """A loaded library. Threads may share it, and then take turns."""
 
     def __init__(self, path: str | os.PathLike[str], threads: int = 0) -> None:
-        if not hasattr(threads, "__index__") or not 0 <= threads <= _MOST_THREADS:
-            raise Error(
-                f"Cannot use {threads!r} threads. Ask for 1 to {_MOST_THREADS}, or 0 for all cores."
-            )
+        check_threads(threads)
         info = read_info(path)
         library = _open_afresh(Path(path), info.target)
         self._calls = {name: library[f"{info.prefix}_{name}"] for name in _SIGNATURES}

@@ -1,0 +1,122 @@
+"""Lowers each call of a fused `main`, and lets neighbours share a kernel or a buffer."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+
+import tvm
+from tvm import ir
+
+from ..errors import Error
+from ..passes.graph import Expr, Graph, Var
+from ..progress import Progress
+from .backend import Backend
+from .branches import Condition, branch_conditions
+from .launch import Launch, launch
+from .templates import lower
+
+
+@dataclass(frozen=True)
+class Site:
+    """One launch of `main`."""
+
+    launch: Launch
+    relower: Callable[[Backend], Launch]  # as it would be with other knobs
+    arguments: dict[Expr, Expr]  # from the launch's operands to the values of `main`
+    layer: str | None
+    conditions: list[Condition]
+    into: tuple[Var, int] | None = None  # the concatenation that it writes to, and at which byte
+
+
+@contextmanager
+def blaming(layer: str | None) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, TypeError, ValueError) as cause:
+        detail = " ".join(str(cause).split())[:300]
+        raise Error(
+            f"No kernel could be made for node {layer!r} ({detail}). Export the model without it."
+        ) from cause
+
+
+def lower_sites(module: tvm.IRModule, backend: Backend, progress: Progress) -> dict[Var, Site]:
+    """Views have no site, and neither has a call that its reader absorbed."""
+    graph, conditions = Graph(module["main"]), branch_conditions(module)
+    sites: dict[Var, Site] = {}
+    for var, value in progress.track(graph.values.items(), "Choosing kernels"):
+        if isinstance(value, ir.TupleGetItem) or graph.op(var) == "reshape":
+            continue
+        func, layer = module[value.op], _layer(graph, var)
+        arguments = dict(zip(func.params, graph.operands(var), strict=True))
+        with blaming(layer):
+            relower = partial(lower, func)
+            sites[var] = Site(relower(backend), relower, arguments, layer, conditions[var])
+            _absorb_producer(graph, sites, var)
+            _place_parts(graph, sites, var, backend)
+    return sites
+
+
+def _layer(graph: Graph, var: Var) -> str | None:
+    """Converting an input counts towards the layer that reads it."""
+    while graph.layer(var) is None and graph.users[var]:
+        var = graph.users[var][0]
+    return graph.layer(var)
+
+
+def _private(graph: Graph, site: Site, at: int) -> Expr | None:
+    """The value behind an operand, if nothing else reads it."""
+    operand = site.launch.operands[at]
+    if not isinstance(operand, ir.Var) or site.launch.variables().count(operand) > 1:
+        return None
+    value = site.arguments[operand]
+    return value if graph.sole_user(value) is not None else None
+
+
+def _absorb_producer(graph: Graph, sites: dict[Var, Site], var: Var) -> None:
+    reader = sites[var]
+    if reader.launch.absorb is None or (source := _private(graph, reader, 0)) not in sites:
+        return
+    writer = sites[source]
+    if writer.conditions != reader.conditions or writer.layer is None:
+        return
+    if (both := reader.launch.absorb(writer.launch)) is None:
+        return
+
+    def relower(backend: Backend) -> Launch:
+        absorb = reader.relower(backend).absorb
+        again = absorb(writer.launch) if absorb else None
+        assert again is not None
+        return again
+
+    arguments = writer.arguments | {k: x for k, x in reader.arguments.items() if x != source}
+    sites[var] = Site(both, relower, arguments, writer.layer, reader.conditions)
+    del sites[source]
+
+
+def _place_parts(graph: Graph, sites: dict[Var, Site], var: Var, backend: Backend) -> None:
+    """Producers write straight into a concatenation, which then copies only the other parts."""
+    whole = sites[var]
+    if whole.launch.template != backend.concatenate:
+        return
+    (rows, row_bytes), placed = whole.launch.settings, []
+    for at, length in enumerate(row_bytes):
+        value = _private(graph, whole, at)
+        while value is not None and graph.op(value) == "reshape":
+            value = graph.operands(value)[0]
+            value = value if graph.sole_user(value) is not None else None
+        if value not in sites or not sites[value].launch.takes_pitch:
+            continue
+        site, (part,) = sites[value], sites[value].launch.results
+        if rows > 1 and part.size != rows * part.shape[-1]:
+            continue
+        pitch = sum(row_bytes) * part.shape[-1] // length if rows > 1 else 0
+        placed.append(at)
+        sites[value] = replace(
+            site, launch=site.launch.with_pitch(pitch), into=(var, sum(row_bytes[:at]))
+        )
+    if placed:
+        rest = [x for at, x in enumerate(whole.launch.operands) if at not in placed]
+        settings = rows, row_bytes, tuple(placed)
+        copies = launch(backend.concatenate, settings, rest, *whole.launch.results)
+        sites[var] = replace(whole, launch=copies)

@@ -1,0 +1,128 @@
+/* The tuner's way into a library, which no shipped library has. It times routines in turn on the
+   real engine. tuning/protocol.py packs the request and reads the reply. */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "engine.h"
+
+enum { NAME_BYTES = 4096, CPUINFO_BYTES = 32768, FEWEST_ROUNDS = 3 };
+
+typedef struct {
+  int32_t threads, rounds, milliseconds, limit_seconds, reply_bytes, count;
+  int32_t routines[]; /* and then each one's inputs */
+} request;
+
+typedef struct {
+  int32_t threads, rounds;
+  char error[NAME_BYTES], device[NAME_BYTES], cpuinfo[CPUINFO_BYTES];
+  double seconds[]; /* [round][routine][layers and the total], and then each one's outputs */
+} reply;
+
+static double now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+static int run(rt_engine *engine, const request *asked, int which, double *seconds) {
+  char *data = (char *)(asked->routines + asked->count);
+  tvmprec_tensor inputs[rt_input_count + 1];
+  for (int earlier = 0; earlier <= which; earlier++) {
+    const rt_port *ports = rt_ports + rt_routines[asked->routines[earlier]].first_port;
+    for (int i = 0; i < rt_input_count; data += ports[i++].bytes)
+      inputs[i] = (tvmprec_tensor){data, ports[i].shape, ports[i].rank, ports[i].dtype};
+  }
+  memset(seconds, 0, rt_layers_length * sizeof(double));
+  double start = now();
+  int failed = rt_engine_run(engine, &rt_routines[asked->routines[which]], inputs, seconds);
+  seconds[rt_layers_length] = now() - start;
+  return failed;
+}
+
+static int time_all(rt_engine *engine, const request *asked, reply *answer) {
+  size_t columns = rt_layers_length + 1, row = asked->count * columns;
+  char *output = (char *)(answer->seconds + asked->rounds * row);
+  for (int which = 0; which < asked->count; which++) { /* Untimed: it pages everything in. */
+    if (run(engine, asked, which, answer->seconds)) return 1;
+    const rt_port *ports = rt_ports + rt_routines[asked->routines[which]].first_port;
+    for (const rt_port *port = ports + rt_input_count;
+         port < ports + rt_input_count + rt_output_count; output += port++->bytes)
+      memcpy(output, rt_engine_output(engine, port), port->bytes);
+  }
+  double end = now() + asked->milliseconds * 1e-3;
+  for (int round = 0; round < asked->rounds && (round < FEWEST_ROUNDS || now() < end); round++) {
+    for (int turn = 0; turn < asked->count; turn++) {
+      int which = (turn + round) % asked->count; /* so that no place favours one */
+      if (run(engine, asked, which, answer->seconds + round * row + which * columns)) return 1;
+    }
+    answer->rounds = round + 1;
+  }
+  return 0;
+}
+
+void measure(const request *asked, reply *answer) {
+  memset(answer, 0, sizeof *answer);
+  FILE *file = fopen("/proc/cpuinfo", "re");
+  if (file) {
+    answer->cpuinfo[fread(answer->cpuinfo, 1, CPUINFO_BYTES - 1, file)] = 0;
+    fclose(file);
+  }
+  rt_engine *engine = rt_engine_start(asked->threads);
+  if (!engine || time_all(engine, asked, answer))
+    snprintf(answer->error, NAME_BYTES, "%s", tvmprec_last_error());
+  if (!engine) return;
+  answer->threads = rt_engine_threads(engine);
+  snprintf(answer->device, NAME_BYTES, "%s", rt_engine_device(engine));
+  rt_engine_stop(engine);
+}
+
+/* TVM's RPC server stops serving once a session has crashed, so a child takes that risk. */
+static void measure_apart(const request *asked, reply *answer) {
+  memset(answer, 0, sizeof *answer);
+  void *shared = mmap(NULL, asked->reply_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  pid_t child = shared == MAP_FAILED ? -1 : fork();
+  if (!child) {
+    signal(SIGSEGV, SIG_DFL);
+    signal(SIGALRM, SIG_DFL);
+    alarm(asked->limit_seconds);
+    measure(asked, shared);
+    _exit(0);
+  }
+  int status = 0;
+  while (child > 0 && waitpid(child, &status, 0) < 0 && errno == EINTR) continue;
+  if (child < 0)
+    snprintf(answer->error, NAME_BYTES, "The device is out of memory or processes.");
+  else if (!WIFSIGNALED(status))
+    memcpy(answer, shared, asked->reply_bytes);
+  else if (WTERMSIG(status) == SIGALRM)
+    snprintf(answer->error, NAME_BYTES, "no answer within %d s", asked->limit_seconds);
+  else
+    snprintf(answer->error, NAME_BYTES, "it died of %s", strsignal(WTERMSIG(status)));
+  if (shared != MAP_FAILED) munmap(shared, asked->reply_bytes);
+}
+
+/* That server passes two tensors, by TVM's calling convention. */
+typedef struct {
+  int32_t type, padding;
+  char *pointer;
+} ffi_value;
+
+enum { FFI_DLTENSOR = 7, FFI_OBJECT_HEADER = 24 };
+
+static void *data_of(ffi_value value) {
+  return *(void **)(value.pointer + (value.type == FFI_DLTENSOR ? 0 : FFI_OBJECT_HEADER));
+}
+
+int __tvm_ffi_measure(void *context, const ffi_value *arguments, int32_t count, ffi_value *result) {
+  (void)context, (void)count, (void)result;
+  measure_apart(data_of(arguments[0]), data_of(arguments[1]));
+  return 0;
+}

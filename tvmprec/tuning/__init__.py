@@ -1,0 +1,1 @@
+"""Autotuning: tasks, measuring, searching and logs."""

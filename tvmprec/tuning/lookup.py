@@ -1,0 +1,67 @@
+"""Chooses each template's knobs: from the user's logs, else the shipped ones, else the rule."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from ..files import PathLike
+from ..schedules.space import Choice, Pick, Space, by_rule
+from .machine import Machine
+from .records import KEPT, SHIPPED, Record, log_files, read_records
+
+
+def choice_of(record: Record, space: Space) -> Choice | None:
+    """Only what the template itself offers is ever applied."""
+    if record.template_version != space.version:
+        return None
+    return next((choice for choice in space.choices() if vars(choice) == record.knobs), None)
+
+
+class Lookup:
+    """A chooser. Shipped records hold only for the machine that they were measured on."""
+
+    def __init__(self, logs: PathLike | None, target: str, machine: Machine) -> None:
+        self._target, self._machine = target, machine
+        self._kept: dict[str, list[tuple[Record, Path, bool]]] = defaultdict(list)
+        self._picks: dict[str, tuple[Choice, str] | None] = {}
+        self.records: list[Record] = []  # all of the user's for this target
+        self._read(log_files(logs) if logs is not None else [], lambda _: True, False)
+        shipped = [path for path in log_files(SHIPPED) if path.stem == target]
+        self._read(shipped, lambda record: record.machine == machine, True)
+
+    def _read(self, paths: Iterable[Path], holds: Callable[[Record], bool], is_ours: bool) -> None:
+        for path in paths:
+            for record in filter(holds, read_records(path)):
+                if record.target != self._target:
+                    continue
+                self.records += [] if is_ours else [record]
+                if record.kind == KEPT:
+                    self._kept[record.workload].append((record, path, is_ours))
+
+    def __call__(self, space: Space) -> Pick:
+        if space.workload not in self._picks:
+            self._picks[space.workload] = self._find(space)
+        found = self._picks[space.workload]
+        return Pick(space, *found) if found else by_rule(space)
+
+    @property
+    def is_used(self) -> bool:
+        """Whether the user's logs have anything on a workload that was looked up."""
+        return any(record.workload in self._picks for record in self.records)
+
+    def _find(self, space: Space) -> tuple[Choice, str] | None:
+        def rank(entry: tuple[Record, Path, bool]) -> tuple[float, ...]:
+            record, _, is_ours = entry
+            distance = abs(record.threads - self._machine.threads)
+            return is_ours, record.device != self._machine.device, distance, -record.time
+
+        for record, path, is_ours in sorted(self._kept.get(space.workload, ()), key=rank):
+            if (choice := choice_of(record, space)) is not None:
+                where = "shipped log" if is_ours else f"log {path.name}"
+                return choice, f"{where} ({record.machine})"
+            warnings.warn(
+                f"Skipping an outdated record in {str(path)!r}, for {space.workload}. Tune again.",
+                stacklevel=1,
+            )
+        return None

@@ -1,0 +1,114 @@
+"""`tune`: checks the request, runs the job, and says what was gained."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from ..data import Data
+from ..errors import Error
+from ..files import PathLike
+from ..frontend.model import ModelSource, Shapes
+from ..precision.options import Quantization
+from ..precision.plan import Plan
+from ..precision.search import Metric
+from ..precision.statistics import Statistics
+from ..progress import show_progress
+from ..request import Request
+from ..runtime.loader import check_threads
+from ..target import find_target
+from .confirmation import ratio
+from .job import Job
+from .lookup import Lookup
+from .records import Log
+from .runner import Farm, Fleet
+from .search import CostModelSearch
+from .tuner import Tuner
+
+
+@dataclass(frozen=True)
+class TunedLayer:
+    name: str
+    before: float  # seconds
+    after: float
+    kernel: str  # that runs it now
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Times are from the whole model, before and after in turn. Several shapes are added up."""
+
+    log: Path
+    machine: str
+    trials: int  # of this run
+    failed: int
+    resumed: int  # trials that the logs held already
+    before: float  # seconds
+    after: float
+    layers: list[TunedLayer]  # that have knobs
+
+
+def tune(
+    model: ModelSource,
+    logs: PathLike,
+    minutes: float,
+    *,
+    precision: str = "fp32",
+    calibration: Data | Statistics | None = None,
+    shapes: Shapes | Sequence[Shapes] | None = None,
+    target: str = "native",
+    overrides: Mapping[str, str] | None = None,
+    max_error: float | None = None,
+    metric: Metric | None = None,
+    max_drop: float | None = None,
+    plan: Plan | PathLike | None = None,
+    quantization: Quantization | None = None,
+    outputs: Sequence[str] | None = None,
+    threads: int = 0,
+    tracker: str | None = None,
+    key: str | None = None,
+) -> Tuning:
+    """Search for faster kernels, and append what is found to `logs` for `compile` to read."""
+    if (
+        isinstance(minutes, bool)
+        or not isinstance(minutes, int | float)
+        or not 0 < minutes < math.inf
+    ):
+        raise Error(f"Cannot tune for {minutes!r} minutes. Give a positive number.")
+    end = time.monotonic() + 60 * minutes
+    check_threads(threads)
+    request = Request(
+        model, precision, calibration, shapes, overrides, max_error, metric, max_drop, plan,
+        quantization, outputs,
+    )  # fmt: skip
+    chosen, farm = find_target(target), Farm.parse(tracker, key)
+    with ExitStack() as stack:
+        progress = stack.enter_context(show_progress())
+        scratch = Path(stack.enter_context(TemporaryDirectory(prefix="tvmprec-")))
+        log, fleet = Log(logs, chosen.name), Fleet(farm, stack)
+        runner = fleet.runners()[0]
+        settled = request.settle(chosen, progress, scratch, keep_samples=True)
+        job = Job(settled, chosen, threads, progress)
+        machine = job.bench.probe(min(job.tasks, key=lambda task: task.operations), runner, scratch)
+        tuner = Tuner(job.tasks, job.bench, CostModelSearch(), log, machine)
+        lookup = Lookup(logs, chosen.name, machine)
+        resumed = tuner.resume(lookup)
+        outcome = job.run(tuner, {x: lookup(x.space).choice for x in job.tasks}, fleet, end)
+
+    def pair(before: np.ndarray, after: np.ndarray) -> tuple[float, float]:
+        return float(np.median(before)), float(np.median(before)) * ratio(after, before)
+
+    before, after = outcome.before, outcome.after
+    tuned = {name for task in job.tasks for _, name in task.layers}
+    layers = [
+        TunedLayer(name, *pair(before.layers[name], seconds), after.kernels[name])
+        for name, seconds in after.layers.items()
+        if name in tuned
+    ]
+    counts = tuner.trials, tuner.failures, resumed
+    return Tuning(log.path, str(machine), *counts, *pair(before.total, after.total), layers)
