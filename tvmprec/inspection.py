@@ -21,7 +21,7 @@ def inspect(path: PathLike, *, shapes: dict[str, tuple[int, ...]] | None = None)
 
 def _describe_model(path: PathLike, shapes: dict[str, tuple[int, ...]] | None) -> dict[str, Any]:
     # Imported here, so that libraries can be inspected where there is only NumPy.
-    from .frontend import importer, model
+    from .frontend import importer, model, weights
     from .frontend.flatten import FlatGraph
 
     proto = model.read_model(path)
@@ -31,7 +31,7 @@ def _describe_model(path: PathLike, shapes: dict[str, tuple[int, ...]] | None) -
         "inputs": list(map(asdict, model.declared_inputs(proto))),
         "outputs": [asdict(model.declared(value)) for value in proto.graph.output],
         "operators": dict(Counter(node.proto.op_type for node in graph.nodes).most_common()),
-        "weight_bytes": sum(tensor.ByteSize() for tensor in graph.weights.values()),
+        "weight_bytes": sum(map(weights.stored_size, graph.weights.values())),
         "unsupported": importer.unsupported_operators(graph.needed(outputs), graph.weights),
         "tensors": [],
         "refusal": None,

@@ -157,7 +157,7 @@ class Simplified:
             )
             module = ChannelsLast()(module)
             module = PadThinInputs()(module)
-            return Fused(self, plan, FuseLayers()(module), list(exposed or self.outputs))
+            return Fused(self, plan, FuseLayers()(module), exposed)
 
     @contextmanager
     def on_host(
@@ -183,13 +183,14 @@ class Fused:
     model: Simplified
     plan: Plan
     module: tvm.IRModule
-    outputs: list[str]
+    exposed: Sequence[str]
 
     def add_to(self, library: Library) -> None:
         model, graph = self.model, Graph(self.module["main"])
         sites = lower_sites(self.module, library.backend, model.progress)
         routine = add_routine(library.assembler, graph, sites, model.progress)
-        outputs = list(map(_port, self.outputs, graph.outputs))
+        routine.bounded = [] if self.exposed else graph.bounded
+        outputs = list(map(_port, self.exposed or model.outputs, graph.outputs))
         layers = describe_layers(model.layers, self.plan, routine)
         library.variants.append(Variant(model.inputs, outputs, layers))
 

@@ -11,6 +11,7 @@ from ..export.program import Program
 from ..export.source import c_table
 from ..lowering.backend import Weighted
 from ..lowering.launch import Launch, Operand, launch
+from ..schedules.algorithm import Algorithm
 from ..schedules.cpu import copying
 from ..schedules.cpu.attention import attention
 from ..schedules.cpu.channelwise import channelwise
@@ -21,6 +22,7 @@ from ..schedules.cpu.matmul import batched_matmul
 from ..schedules.cpu.peak import peak
 from ..schedules.cpu.planes import interleave_planes
 from ..schedules.cpu.rows import rowwise
+from ..schedules.cpu.sequential import sequential
 from ..schedules.epilogue import Epilogue
 from ..schedules.kernel import OVERREAD_BYTES, Kernel, Stage, Tensor
 from ..schedules.space import Chooser
@@ -72,6 +74,9 @@ class CpuBackend:
         self, outer: int, extent: int, row_bytes: int, count: int, index_dtype: str
     ) -> Kernel:
         return copying.gather(outer, extent, row_bytes, count, index_dtype, self._unit)
+
+    def sequential(self, spec: Algorithm) -> Kernel:
+        return sequential(spec, self._unit)
 
     def generic(self, func: tirx.PrimFunc) -> Kernel:
         return generic(func, self._unit)

@@ -53,6 +53,8 @@ class Routine:
     inputs: list[Buffer]
     outputs: list[Buffer] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
+    # The positions of the outputs whose shape is only a bound. Their real shapes end `outputs`.
+    bounded: list[int] = field(default_factory=list)
 
 
 @dataclass

@@ -47,8 +47,12 @@ def program_source(program: Program, memory: MemoryPlan, info: LibraryInfo) -> s
     guards: list[str] = []
     for routine, variant in zip(program.routines, info.variants, strict=True):
         routines.append(f"{{{len(ports)}, {len(calls)}, {len(routine.calls)}}}")
-        ports += _ports(variant.inputs, routine.inputs, memory)
-        ports += _ports(variant.outputs, routine.outputs, memory)
+        ports += _ports(variant.inputs, routine.inputs, memory, {})
+        shapes = [
+            TensorInfo("", "int64", (len(variant.outputs[at].shape),)) for at in routine.bounded
+        ]
+        links = {at: len(variant.outputs) + n - at for n, at in enumerate(routine.bounded)}
+        ports += _ports([*variant.outputs, *shapes], routine.outputs, memory, links)
         for call in routine.calls:
             places = f"{len(arguments)}, {len(guards)}, {len(call.guards)}"
             calls.append(f"{{{stages[call.stage]}, {places}, {layers.get(call.layer or '', -1)}}}")
@@ -104,12 +108,16 @@ def embedded(symbol: str, file: str, section: str, flags: str = "a") -> str:
 
 
 def _ports(
-    tensors: Iterable[TensorInfo], buffers: Iterable[Buffer], memory: MemoryPlan
+    tensors: Iterable[TensorInfo],
+    buffers: Iterable[Buffer],
+    memory: MemoryPlan,
+    links: dict[int, int],
 ) -> list[str]:
     return [
         f"{{{c_string(t.name)}, (const int64_t[]){{{', '.join(map(str, t.shape or [0]))}}}, "
-        f"{len(t.shape)}, {DTYPE_CODES[t.dtype]}, {memory.offset(b)}u, {b.nbytes}u}}"
-        for t, b in zip(tensors, buffers, strict=True)
+        f"{len(t.shape)}, {DTYPE_CODES[t.dtype]}, {memory.offset(b)}u, {b.nbytes}u, "
+        f"{links.get(at, 0)}}}"
+        for at, (t, b) in enumerate(zip(tensors, buffers, strict=True))
     ]
 
 

@@ -11,6 +11,7 @@ from tvm import tirx
 from ..export.link import Engine
 from ..export.program import Program
 from ..passes.graph import Var
+from ..schedules.algorithm import Algorithm
 from ..schedules.epilogue import Epilogue
 from ..schedules.kernel import Kernel, Stage, Tensor
 from ..schedules.specs import Attention, BatchedMatmul, Channelwise, Planes, RowProgram
@@ -60,6 +61,8 @@ class Backend(Protocol):
     def gather(
         self, outer: int, extent: int, row_bytes: int, count: int, index_dtype: str
     ) -> Kernel: ...
+
+    def sequential(self, spec: Algorithm) -> Kernel: ...
 
     def generic(self, func: tirx.PrimFunc) -> Kernel: ...
 

@@ -42,7 +42,9 @@ def add_routine(
             buffers[var] = results[var][0]
     for output in graph.outputs:
         buffer = buffer_of(output)
-        if buffer in routine.inputs or buffer.data is not None:  # Outputs own their memory.
+        if not buffer.nbytes:
+            buffer = Buffer(0)
+        elif buffer in routine.inputs or buffer.data is not None:  # Outputs own their memory.
             (buffer,) = assembler.add(copy_of(output, assembler.backend), {output: buffer})
         routine.outputs.append(buffer)
     return routine

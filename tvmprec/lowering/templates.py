@@ -7,6 +7,7 @@ from tvm import ir, relax
 
 from ..passes import kinds
 from ..passes.attention import find_attention
+from ..passes.custom import algorithm_of
 from ..passes.graph import Expr, Graph, Var, array_of, dtype_of, shape_of, tensor_of
 from ..schedules.epilogue import Epilogue, Result, Step
 from ..schedules.kernel import Tensor
@@ -35,7 +36,12 @@ def lower(func: relax.Function, backend: Backend) -> Launch:
         return lower_attention(graph, found, backend)
     if kinds.has_weights(graph, anchor):
         return _weighted(graph, anchor, backend)
-    rules = {"concat": _concat, "matmul": _batched_matmul, "take": _gather}
+    rules = {
+        "concat": _concat,
+        "sequential": _sequential,
+        "matmul": _batched_matmul,
+        "take": _gather,
+    }
     return rules.get(graph.op(anchor), _pool)(graph, anchor, backend)
 
 
@@ -140,6 +146,11 @@ def _concat(graph: Graph, anchor: Var, backend: Backend) -> Launch:
     rows = math.prod(result.shape[: graph.values[anchor].attrs.axis])
     row_bytes = tuple(tensor_of(part).nbytes // rows for part in parts)
     return launch(backend.concatenate, (rows, row_bytes), list(map(as_operand, parts)), result)
+
+
+def _sequential(graph: Graph, anchor: Var, backend: Backend) -> Launch:
+    spec, operands = algorithm_of(graph.values[anchor]), map(as_operand, graph.operands(anchor))
+    return launch(backend.sequential, (spec,), list(operands), spec.result)
 
 
 def _gather(graph: Graph, anchor: Var, backend: Backend) -> Launch:

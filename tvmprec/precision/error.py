@@ -15,6 +15,8 @@ class PooledError:
     def add(self, got: Mapping[str, np.ndarray], want: Mapping[str, np.ndarray]) -> None:
         for name, reference in want.items():
             a, b = got[name].astype("float64").ravel(), reference.astype("float64").ravel()
+            if got[name].shape != reference.shape:  # A run-time length differs.
+                a, b = np.full(1, np.inf), np.zeros(1)
             if not (finite := np.isfinite(b)).all():  # A mask is right if it is the same.
                 same = np.array_equal(a[~finite], b[~finite], equal_nan=True)
                 a, b = a[finite] if same else np.full(1, np.inf), b[finite] if same else np.zeros(1)

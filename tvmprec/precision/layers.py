@@ -136,8 +136,9 @@ class Layers(dict[str, Layer]):
         read = dict.fromkeys(graph.viewed(x) for var in working for x in graph.operands(var))
         floats = [x for x in read if dtype_of(x) == "float32"]
         outside = [x for x in floats if not is_constant(x) and graph.layer(x) != name]
-        product = next((var for var in members if kinds.has_weights(graph, var)), None)
-        if product is not None:
+        products = [var for var in members if kinds.has_weights(graph, var)]
+        if len(products) == 1:  # The steps of a loop have many.
+            (product,) = products
             source, weights = map(graph.viewed, graph.operands(product))
             side = [x for x in outside if x != source]
             return Layer(name, members, Role.WEIGHTED, product, [weights], [source], side)

@@ -33,7 +33,7 @@ class Planner:
         self._layers, self._pinned = layers, layers.pins(pinned)
         self._statistics, self._options = statistics or {}, options or Quantization()
         self._tensors = plan_tensors(layers, self._statistics, self._options)
-        self._given = Prequantized(layers)
+        self._given, self._origins = Prequantized(layers), Origins.of(layers.graph).nodes
 
     def plan(self, precision: str, chosen: Mapping[str, LayerPlan] | None = None) -> Plan:
         """`chosen` holds what a search has settled. Other layers aim for `precision`."""
@@ -52,6 +52,8 @@ class Planner:
                 return LayerPlan("fp32", reason)
             return LayerPlan("int8", None if wanted == "int8" else "the model is quantized there")
         entry = self._decide(layer, wanted, precision)
+        if wanted == "fp32" and (half := self._own_half(layer)):
+            return LayerPlan(half, f"the model stores its weights in {half}")
         if entry.precision == "fp32" and not entry.reason and not self._given.is_int8(name):
             return replace(entry, reason=self._given.why_not_int8(layer))
         return entry
@@ -80,6 +82,13 @@ class Planner:
             return LayerPlan(wanted, "an override asks for it", by_row)
         return LayerPlan("fp32" if reason else wanted, reason, by_row)
 
+    def _own_half(self, layer: Layer) -> str | None:
+        """The 16-bit precision of a layer's weights in the model, unless something forbids it."""
+        half = self._origins[layer.name].stored if layer.name in self._origins else None
+        if not half or layer.role not in (Role.WEIGHTED, Role.TABLE) or layer.name in self._pinned:
+            return None
+        return None if self._obstacle(layer, half) or self._caution(layer) else half
+
     def _is_raised(self, name: str) -> bool:
         return self._pinned[name] != "int8" and self._given.is_int8(name)
 
@@ -87,6 +96,10 @@ class Planner:
         """Why the layer would be wrong in this precision."""
         if wanted == "fp32":
             return None
+        if layer.product is None and any(
+            kinds.has_weights(self._layers.graph, x) for x in layer.members
+        ):
+            return "it repeats its products step by step, which is done only in fp32"
         if not layer.operands and layer.role is not Role.TABLE:
             return "it reads no float32 activation"
         if wanted == "int8" and self._given.mixes_scales(layer):

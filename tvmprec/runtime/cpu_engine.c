@@ -106,7 +106,7 @@ int rt_engine_run(rt_engine *engine, const rt_routine *routine, const tvmprec_te
   const rt_port *ports = rt_ports + routine->first_port;
   rt_pool_set_busy(engine->pool, 1);
   for (int i = 0; i < rt_input_count; i++)
-    memcpy(engine->arena + ports[i].offset, inputs[i].data, ports[i].bytes);
+    if (ports[i].bytes) memcpy(engine->arena + ports[i].offset, inputs[i].data, ports[i].bytes);
   int failed = run_calls(engine, routine, layer_seconds);
   rt_pool_set_busy(engine->pool, 0);
   return failed;

@@ -21,7 +21,8 @@ typedef struct {
 tvmprec_model *tvmprec_create(int threads);
 
 /* Tensors are in the graph's order. Fills `outputs` with memory that the model owns until its next
-   run. Returns 0, or non-zero with the cause in the last error. */
+   run, shapes too: an output of NonMaxSuppression or the like can be shorter than described.
+   Returns 0, or non-zero with the cause in the last error. */
 int tvmprec_run(tvmprec_model *model, const tvmprec_tensor *inputs, int input_count,
                 tvmprec_tensor *outputs, int output_count);
 

@@ -88,7 +88,7 @@ static int check_input(const tvmprec_tensor *given, const rt_port *port) {
     return rt_fail("Input '%.400s' has the shape %s. Pass %s, or compile for that shape.",
                    port->name, shape_text(given->shape, given->rank, got),
                    shape_text(port->shape, port->rank, wanted));
-  return !given->data && rt_fail("Input '%.400s' has no data.", port->name);
+  return !given->data && port->bytes && rt_fail("Input '%.400s' has no data.", port->name);
 }
 
 /* Adds the shapes of `given`, or else of `ports`, to a message that may be cut short. */
@@ -141,7 +141,9 @@ int tvmprec_run(tvmprec_model *model, const tvmprec_tensor *inputs, int input_co
   if (rt_engine_run(model->engine, &rt_routines[variant], inputs, model->layer_seconds)) return 1;
   for (int i = 0; i < output_count; i++) {
     describe(variant, 1, i, &outputs[i]);
-    outputs[i].data = rt_engine_output(model->engine, ports_of(variant) + input_count + i);
+    const rt_port *port = ports_of(variant) + input_count + i;
+    outputs[i].data = rt_engine_output(model->engine, port);
+    if (port->real_shape) outputs[i].shape = rt_engine_output(model->engine, port + port->real_shape);
   }
   return 0;
 }

@@ -11,6 +11,7 @@ typedef struct {
   const int64_t *shape;
   int32_t rank, dtype;
   size_t offset, bytes; /* in the arena */
+  int32_t real_shape;   /* if `shape` is only a bound: how many ports on the real one is; else 0 */
 } rt_port;
 
 typedef struct {
@@ -19,7 +20,8 @@ typedef struct {
   int32_t layer; /* negative for a copy that belongs to none */
 } rt_call;
 
-/* What runs for one set of shapes. Its ports are the inputs, then the outputs. */
+/* What runs for one set of shapes. Its ports are the inputs, the outputs, then any real
+   shapes, which are read like outputs. */
 typedef struct {
   int32_t first_port, first_call, calls;
 } rt_routine;
