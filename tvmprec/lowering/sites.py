@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import tvm
-from tvm import ir
+from tvm import ir, relax
 
 from ..errors import Error
 from ..passes.graph import Expr, Graph, Var
@@ -40,7 +40,12 @@ def blaming(layer: str | None) -> Iterator[None]:
         ) from cause
 
 
-def lower_sites(module: tvm.IRModule, backend: Backend, progress: Progress) -> dict[Var, Site]:
+def lower_sites(
+    module: tvm.IRModule,
+    backend: Backend,
+    progress: Progress,
+    lowering: Callable[[relax.Function, Backend], Launch] = lower,
+) -> dict[Var, Site]:
     """Views have no site, and neither has a call that its reader absorbed."""
     graph, conditions = Graph(module["main"]), branch_conditions(module)
     sites: dict[Var, Site] = {}
@@ -50,7 +55,7 @@ def lower_sites(module: tvm.IRModule, backend: Backend, progress: Progress) -> d
         func, layer = module[value.op], _layer(graph, var)
         arguments = dict(zip(func.params, graph.operands(var), strict=True))
         with blaming(layer):
-            relower = partial(lower, func)
+            relower = partial(lowering, func)
             sites[var] = Site(relower(backend), relower, arguments, layer, conditions[var])
             _absorb_producer(graph, sites, var)
             _place_parts(graph, sites, var, backend)

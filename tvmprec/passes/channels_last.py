@@ -20,8 +20,9 @@ from .graph import (
 )
 
 
-def ChannelsLast() -> tvm.transform.Pass:
-    return function_pass("ChannelsLast", lambda graph: _Converter(graph).run())
+def ChannelsLast(*, any_weights: bool = False) -> tvm.transform.Pass:
+    """`any_weights` also converts the convolutions whose weights are known only at run time."""
+    return function_pass("ChannelsLast", lambda graph: _Converter(graph, any_weights).run())
 
 
 def _to_last(rank: int) -> list[int]:
@@ -48,8 +49,9 @@ def _permuted(value: Expr, shape: Sequence[int], axes: Sequence[int]) -> Expr:
 class _Converter(Rewriter):
     """Gives each value in its old layout too. What nothing reads is dropped."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, any_weights: bool) -> None:
         super().__init__(graph)
+        self._any_weights = any_weights
         self._born_last: set[Expr] = set()
         self._last: dict[tuple[Expr, int], Expr] = {}
 
@@ -92,7 +94,8 @@ class _Converter(Rewriter):
         graph, call, op = self.graph, self.graph.values[var], self.graph.op(var)
         operands = graph.operands(var)
         if op in kinds.CONVOLUTIONS | kinds.POOLS:
-            if not kinds.is_anchor(graph, var) or not windows.channels_first(call):
+            has_template = self._any_weights or kinds.is_anchor(graph, var)
+            if not has_template or not windows.channels_first(call):
                 return None
             return windows.channels_last_call(call, [self._moved(x, var.ty.ndim) for x in operands])
         if not op or not any(x in self._born_last and x.ty.ndim == var.ty.ndim for x in operands):

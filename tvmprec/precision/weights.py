@@ -69,11 +69,12 @@ def _is_whole(values: np.ndarray) -> np.ndarray:
 
 
 def quantize_weights(
-    rows: np.ndarray, per_channel: bool, avoid_saturation: bool
+    rows: np.ndarray, per_channel: bool, avoid_saturation: bool, least: np.ndarray | None = None
 ) -> QuantizedWeights:
     """`avoid_saturation` keeps an instruction that adds products in int16 from saturating.
 
     That costs a fraction of a bit; halving all the weights would cost a whole one.
+    No channel's scale is below `least`.
     """
     flat, channels = rows.reshape(len(rows), -1), rows.shape[-1]
     steps = 1 if channels % (4 * MOST_INT16_STEPS) else MOST_INT16_STEPS
@@ -90,7 +91,7 @@ def quantize_weights(
         # Packing decides which neighbours are paired.
         return np.maximum(largest, np.abs(values[:, :-1] + values[:, 1:]).max(1) / INT16_LIMIT)
 
-    scales = np.maximum(excess(flat), _SMALLEST_SCALE).astype("float32")
+    scales = np.maximum(excess(flat), _SMALLEST_SCALE if least is None else least).astype("float32")
     while True:
         if not per_channel:
             scales[:] = scales.max()
