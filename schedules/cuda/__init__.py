@@ -1,0 +1,1 @@
+"""Templates for NVIDIA GPUs. TVM turns their TIR into CUDA source."""

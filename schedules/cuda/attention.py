@@ -1,0 +1,128 @@
+"""Attention in one kernel. A block takes a strip of one head's queries through both products.
+
+The scores stay in shared memory where they fit. Operands and result are float32, and are read and
+written where they lie.
+"""
+
+import math
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from ..builder import Expr, Index
+from ..kernel import Kernel, Tensor, ceil_div, round_up
+from ..specs import Attention, Strided
+from .builder import Condition, Global, GpuBuilder, Shared, both, choose, int32, widest
+from .devices import SPLIT_TF32, Gpu
+from .rows import RowTeam
+from .tiles import Fetched, Knobs, Resident, TileProduct
+
+_THREADS, _DEPTH = 128, 128
+
+
+def attention(spec: Attention, gpu: Gpu) -> Kernel:
+    return _Template(spec, gpu).kernel()
+
+
+class _Template:
+    def __init__(self, spec: Attention, gpu: Gpu) -> None:
+        self.spec, self.instruction = spec, gpu.instruction(SPLIT_TF32)
+        *batch_shape, self.rows, self.length = spec.weighting.shape
+        # Four warps of 16x16 make 16x64 or 32x32.
+        self.strip = 16 if spec.width > 32 else 32
+        wide = 64 if self.strip == 16 else 32
+        self.scoring = Knobs(self.strip, 2 * wide, 16, 32, _DEPTH, 2)
+        self.mixing = Knobs(self.strip, wide, 16, 16, _DEPTH, 4)
+        if self.strip == 32 and self.length > 64:
+            self.scoring = Knobs(32, 128, 32, 32, _DEPTH, 2)
+        self.padded = round_up(self.length, _DEPTH // 4)
+        self.pitch = self.padded + 4
+        staged = max(knobs.staged_bytes(knobs.stages) for knobs in (self.scoring, self.mixing))
+        self.start = round_up(4 * self.strip * self.pitch, 128)
+        self.fits = self.start + staged <= gpu.shared_bytes
+
+        self.builder = builder = GpuBuilder(_THREADS)
+        self.queries, self.keys, self.values = (builder.buffer("float32") for _ in range(3))
+        self.weighting = RowTeam(builder, spec.weighting, _THREADS // self.strip)
+        self.result = builder.buffer("float32")
+        grid = (math.prod(batch_shape), ceil_div(self.rows, self.strip))
+        self.blocks, (self.batch, strip) = math.prod(grid), builder.unravel(builder.block, grid)
+        self.head, self.first = builder.unravel(self.batch, batch_shape), strip * self.strip
+        self.scores: Global | Shared = Shared(0, "float32")
+        self.origin: Index = 0
+        if not self.fits:
+            self.scores, self.start = builder.buffer("float32", fresh=True), 0
+            self.origin = builder.block * (self.strip * self.pitch)
+
+    def kernel(self) -> Kernel:
+        self._score()
+        self.builder.barrier()
+        self._weigh()
+        self.builder.barrier()
+        self._mix()
+        scratch = () if self.fits else (Tensor((self.blocks, self.strip, self.pitch), "float32"),)
+        label = f"attention {self.strip}x{self.scoring.columns} {self.instruction.name}"
+        return Kernel(label, (self.builder.finish(self.blocks),), scratch, SPLIT_TF32)
+
+    def _start(self, where: Strided) -> Expr:
+        terms = (at * n for at, n in zip(self.head, where.strides, strict=False))
+        return sum(terms, int32(where.offset))
+
+    def _side(
+        self, memory: Global, where: Strided, is_left: bool, first: Expr, lines: int, length: int
+    ) -> Fetched:
+        down, along = where.strides[-2:] if is_left else where.strides[:-3:-1]
+        is_plain = along == 1 or length == 1
+        run = widest(4, where.offset, *where.strides[:-2], down, length) if is_plain else 1
+
+        def locate(line: Expr, place: Expr) -> tuple[Expr, Condition]:
+            at = self._start(where) + tirx.min(first + line, lines - 1) * down + place * along
+            return at, length % (_DEPTH // 4) == 0 or place < length
+
+        return Fetched(memory, locate, run, rows_are_adjacent=not is_plain)
+
+    def _score(self) -> None:
+        builder, spec, width = self.builder, self.spec, self.scoring.columns
+        queries = self._side(self.queries, spec.queries, True, self.first, self.rows, spec.depth)
+        with builder.repeat(ceil_div(self.length, width), unrolled=False) as part:
+            keys = self._side(self.keys, spec.keys, False, part * width, self.length, spec.depth)
+            tile = TileProduct(builder, self.scoring, self.instruction, self.start)
+            tile.add(queries, keys, 0, ceil_div(4 * spec.depth, _DEPTH))
+            for row, column, pair in tile.pairs():
+                column = builder.let(part * width + column)
+                pair = [choose(column + at < self.length, x, 0) for at, x in enumerate(pair)]
+                with builder.when(column < self.padded):
+                    builder.write(self.scores, self.origin + row * self.pitch + column, pair)
+
+    def _weigh(self) -> None:
+        builder, row = self.builder, self.weighting.number
+        line = builder.let(self.origin + row * self.pitch)
+
+        def load(column: Expr, count: int, inside: Condition) -> list[Expr]:
+            return builder.read(self.scores, line + column, count, inside)
+
+        def store(_: int, column: Expr, values: Sequence[Expr]) -> None:
+            builder.write(self.scores, line + column, values)
+
+        number = builder.let(self.batch * self.rows + tirx.min(self.first + row, self.rows - 1))
+        self.weighting.write(number, True, store, load)
+
+    def _mix(self) -> None:
+        builder, spec, width = self.builder, self.spec, self.mixing.columns
+        weights: Fetched | Resident = Resident(0, 4 * self.pitch)
+        if isinstance(self.scores, Global):
+            weights = Fetched(
+                self.scores, lambda row, place: (self.origin + row * self.pitch + place, True), 4
+            )
+        with builder.repeat(ceil_div(spec.width, width), unrolled=False) as part:
+            first = part * width
+            values = self._side(self.values, spec.values, False, first, spec.width, self.length)
+            tile = TileProduct(builder, self.mixing, self.instruction, self.start)
+            tile.add(weights, values, 0, 4 * self.padded // _DEPTH)
+            count = widest(2, spec.width, spec.result.offset, *spec.result.strides[:-1])
+            for row, column, pair in tile.pairs():
+                row, column = builder.let(self.first + row), builder.let(first + column)
+                at = self._start(spec.result) + row * spec.result.strides[-2] + column
+                for lane in range(0, 2, count):
+                    with builder.when(both(row < self.rows, column + lane < spec.width)):
+                        builder.write(self.result, at + lane, pair[lane : lane + count])

@@ -1,0 +1,242 @@
+"""Convolution as an implicit matrix product, and products of matrices."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from ..builder import Expr, Index
+from ..epilogue import Epilogue
+from ..kernel import Kernel, Tensor, ceil_div, round_up
+from ..specs import BatchedMatmul
+from ..window import Window
+from .builder import (
+    WIDEST,
+    Condition,
+    Global,
+    GpuBuilder,
+    Shared,
+    both,
+    item_bytes,
+    offset_of,
+    widest,
+    within,
+)
+from .devices import Gpu
+from .epilogue import GpuEpilogue, vector_length
+from .product_cost import SUM_PADDING, Product, best_knobs
+from .tiles import Fetched, Knobs, TileProduct
+
+_MOST_UNROLLED = 4
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """Its operands are the source, the packed weights, then the epilogue's."""
+
+    source: Tensor
+    window: Window
+    groups: int
+    zero_point: int
+    epilogue: Epilogue
+
+    @property
+    def weight_type(self) -> str:
+        return "int8" if self.source.dtype == "uint8" else self.source.dtype
+
+    @property
+    def channels(self) -> int:
+        """That one group reads."""
+        return self.source.shape[-1] // self.groups
+
+    def product(self, gpu: Gpu) -> Product:
+        *pixels, columns = self.epilogue.output.shape
+        return Product(
+            math.prod(pixels),
+            columns // self.groups,
+            self.window.taps * self.channels,
+            self.groups,
+            widest(WIDEST, self.channels * item_bytes(self.source.dtype)),
+            gpu.instruction(self.weight_type),
+        )
+
+
+def pack_weights(weights: np.ndarray) -> np.ndarray:
+    """A row for each filter, filled up with zeros to whole words. No knob changes it."""
+    rows = weights.reshape(len(weights), -1)
+    return np.pad(rows, [(0, 0), (0, -rows.shape[1] % (WIDEST // rows.itemsize))])
+
+
+def convolution(spec: Convolution, knobs: Knobs, gpu: Gpu) -> Kernel:
+    product, size = spec.product(gpu), item_bytes(spec.source.dtype)
+    block = _Block(product, knobs)
+    source, weights = map(block.builder.buffer, (spec.source.dtype, spec.weight_type))
+    pitch = round_up(product.reduction, WIDEST // size)
+
+    def activation(row: Expr, place: Expr) -> tuple[Expr, Condition]:
+        at, inside = _tap(block.builder, spec, block.row(row), block.batch, place)
+        return at, both(inside, block.reaches(place, product.reduction))
+
+    def weight(column: Expr, place: Expr) -> tuple[Expr, Condition]:
+        line = block.batch * product.columns + block.column(column)
+        return line * pitch + place, block.reaches(place, pitch)
+
+    return block.kernel(
+        "conv" if spec.window.size else "matmul",
+        Fetched(source, activation, product.run_bytes // size, fill=spec.zero_point),
+        Fetched(weights, weight, WIDEST // size),
+        spec.epilogue,
+        spec.weight_type,
+        (0, block.batch * product.columns),
+    )
+
+
+def _tap(
+    builder: GpuBuilder, spec: Convolution, row: Expr, group: Expr, place: Expr
+) -> tuple[Expr, Condition]:
+    """One term depends on the row and one on the place, so each is computed once."""
+    window, shape, pixels = spec.window, spec.source.shape, spec.epilogue.output.shape[:-1]
+    axes = range(len(window.size))
+    padded = [a for a in axes if window.overhangs(a, shape[a + 1], pixels[a + 1])]
+    if window.taps == 1 and set(window.strides) <= {1} and not padded:
+        return row * shape[-1] + group * spec.channels + place, True
+    image, *pixel = builder.unravel(row, pixels)
+    *tap, channel = builder.unravel(place, (*window.size, spec.channels))
+    corner = [builder.let(pixel[a] * window.strides[a] - window.before[a]) for a in axes]
+    reach = [builder.let(tap[a] * window.dilations[a]) for a in axes]
+    strides = [math.prod(shape[a + 2 :]) for a in axes]
+    origin = image * math.prod(shape[1:]) + group * spec.channels
+    origin = builder.let(sum((corner[a] * strides[a] for a in axes), origin))
+    shift = builder.let(sum((reach[a] * strides[a] for a in axes), channel))
+    return origin + shift, both(*(within(corner[a] + reach[a], shape[a + 1]) for a in padded))
+
+
+def batched_matmul(spec: BatchedMatmul, gpu: Gpu) -> Kernel:
+    *batch_shape, rows, columns = spec.epilogue.output.shape
+    length, instruction = spec.left.shape[-1], gpu.instruction("float32")
+    run = widest(4, length)
+    product = Product(rows, columns, length, math.prod(batch_shape), 4 * run, instruction)
+    block = _Block(product, best_knobs(product, gpu))
+    left, right = block.builder.buffer("float32"), block.builder.buffer("float32")
+    batch = block.builder.unravel(block.batch, batch_shape)
+
+    def of_left(row: Expr, place: Expr) -> tuple[Expr, Condition]:
+        line = offset_of(batch, spec.left.shape[:-2]) * rows + block.row(row)
+        return line * length + place, block.reaches(place, length)
+
+    def of_right(column: Expr, place: Expr) -> tuple[Expr, Condition]:
+        line = offset_of(batch, spec.right.shape[:-2]) * length + place
+        return line * columns + block.column(column), block.reaches(place, length)
+
+    sides = Fetched(left, of_left, run), Fetched(right, of_right, 1, rows_are_adjacent=True)
+    return block.kernel("batched matmul", *sides, spec.epilogue, "float32", (block.batch * rows, 0))
+
+
+class _Block:
+    """Rows and columns past the end repeat the last one, and their sums are dropped."""
+
+    def __init__(self, product: Product, knobs: Knobs) -> None:
+        self.builder, self._product, self._knobs = GpuBuilder(knobs.threads), product, knobs
+        self._tiles, self._steps = product.tiles(knobs), product.steps(knobs)
+        grid = (self._tiles, knobs.splits)
+        self._tile, self._split = self.builder.unravel(self.builder.block, grid)
+        self.batch, down, across = self.builder.unravel(self._tile, product.grid(knobs))
+        self._row, self._column = down * knobs.rows, across * knobs.columns
+
+    def row(self, row: Expr) -> Expr:
+        return _clamped(self._row + row, self._product.rows, self._knobs.rows)
+
+    def column(self, column: Expr) -> Expr:
+        return _clamped(self._column + column, self._product.columns, self._knobs.columns)
+
+    def reaches(self, place: Expr, length: int) -> Condition:
+        covered = self._steps * self._knobs.splits * self._knobs.depth
+        return covered == length * self._product.instruction.operand_bytes or place < length
+
+    def kernel(
+        self,
+        name: str,
+        left: Fetched,
+        right: Fetched,
+        epilogue: Epilogue,
+        weight_type: str,
+        corner: tuple[Index, Index],
+    ) -> Kernel:
+        """`corner` is where this block's batch or group starts in the output."""
+        builder, knobs, instruction = self.builder, self._knobs, self._product.instruction
+        writer, dtype = GpuEpilogue(builder, epilogue), instruction.accumulator
+        tile = TileProduct(builder, knobs, instruction)
+        tile.add(left, right, self._split * self._steps, self._steps)
+
+        # Going through shared memory gives each thread adjacent columns, to load and store whole.
+        sums, pitch = Shared(0, dtype), knobs.columns + SUM_PADDING
+        builder.reserve(4 * knobs.rows * pitch)
+        for row, column, pair in tile.pairs():
+            builder.write(sums, row * pitch + column, pair)
+        builder.barrier()
+        count = vector_length(epilogue.output, self._product.columns)
+
+        def own(row: Expr, column: Expr) -> list[Expr]:
+            return builder.read(sums, row * pitch + column, count)
+
+        def finish(row: Expr, column: Expr, values: Sequence[Expr]) -> None:
+            writer.write(self._row + row + corner[0], self._column + column + corner[1], values)
+
+        label = f"{name} {knobs.rows}x{knobs.columns} {instruction.name}"
+        if knobs.splits == 1:
+            self._each(count, lambda row, column: finish(row, column, own(row, column)))
+            return Kernel(label, (builder.finish(self._tiles),), multiplies=weight_type)
+        self._combine(builder.buffer(dtype, fresh=True), count, own, finish)
+        scratch = Tensor((self._tiles, knobs.splits, knobs.rows, knobs.columns), dtype)
+        stage = builder.finish(self._tiles * knobs.splits)
+        return Kernel(f"{label} split {knobs.splits}", (stage,), (scratch,), weight_type)
+
+    def _combine(
+        self,
+        parts: Global,
+        count: int,
+        own: Callable[[Expr, Expr], list[Expr]],
+        finish: Callable[[Expr, Expr, Sequence[Expr]], None],
+    ) -> None:
+        """The tile's last block adds up all parts in one order, so results never vary."""
+        builder, knobs = self.builder, self._knobs
+
+        def at(split: Expr, row: Expr, column: Expr) -> Expr:
+            return ((self._tile * knobs.splits + split) * knobs.rows + row) * knobs.columns + column
+
+        def add_up(row: Expr, column: Expr) -> None:
+            totals = builder.array(count, parts.dtype, 0)
+            with builder.repeat(knobs.splits) as split:
+                for lane, x in enumerate(builder.read(parts, at(split, row, column), count)):
+                    builder.store(totals, lane, totals.load(lane) + x)
+            finish(row, column, [totals.load(lane) for lane in range(count)])
+
+        self._each(count, lambda *to: builder.write(parts, at(self._split, *to), own(*to)))
+        is_last = builder.result("bool", "gpu_is_last", builder.tickets, self._tile, knobs.splits)
+        with builder.when(is_last):
+            self._each(count, add_up)
+
+    def _each(self, count: int, visit: Callable[[Expr, Expr], None]) -> None:
+        builder, knobs, product = self.builder, self._knobs, self._product
+        per_row = knobs.columns // count
+        turns = ceil_div(knobs.rows * per_row, knobs.threads)
+        with builder.repeat(turns, unrolled=turns <= _MOST_UNROLLED) as turn:
+            if knobs.threads % per_row == 0:  # The column's bias and scale are then loaded once.
+                row, vector = builder.unravel(builder.thread, (knobs.rows, per_row))
+                row = builder.let(row + turn * (knobs.threads // per_row))
+            else:
+                piece = turn * knobs.threads + builder.thread
+                row, vector = builder.unravel(piece, (knobs.rows, per_row))
+            column = builder.let(vector * count)
+            exists = both(
+                product.rows % knobs.rows == 0 or self._row + row < product.rows,
+                product.columns % knobs.columns == 0 or self._column + column < product.columns,
+            )
+            with builder.when(exists):
+                visit(row, column)
+
+
+def _clamped(at: Expr, extent: int, tile: int) -> Expr:
+    return tirx.min(at, extent - 1) if extent % tile else at

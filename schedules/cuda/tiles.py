@@ -1,0 +1,204 @@
+"""One block's tile of a matrix product, with its operands pipelined through shared memory.
+
+Both operands lie there as rows along the reduction. Counted in bytes, the tensor cores' fragments
+are then the same for every type: 16 rows by 8 columns by 32 bytes.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from ..builder import Expr, Index, Memory
+from ..elementwise import widen
+from ..kernel import ceil_div
+from .builder import WIDEST, Condition, Global, GpuBuilder, address, divide, element, int32
+from .builder import item_bytes as bytes_of
+from .devices import WARP, Instruction
+
+STEP_BYTES = 32  # of the reduction, in one instruction
+_BANK_BYTES = 128
+
+
+@dataclass(frozen=True)
+class Knobs:
+    rows: int  # of a block's tile
+    columns: int
+    warp_rows: int
+    warp_columns: int
+    depth: int  # bytes of the reduction in one stage
+    stages: int
+    splits: int = 1  # blocks that share a tile's reduction
+
+    @property
+    def threads(self) -> int:
+        return self.rows // self.warp_rows * (self.columns // self.warp_columns) * WARP
+
+    def staged_bytes(self, steps: int) -> int:
+        return min(self.stages, steps) * (self.rows + self.columns) * self.depth
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """An operand in device memory."""
+
+    memory: Global
+    # From a row of the tile and a place in the reduction, to an element and whether it exists.
+    locate: Callable[[Expr, Expr], tuple[Expr, Condition]]
+    run: int  # elements that are adjacent and aligned along the reduction
+    rows_are_adjacent: bool = False
+    fill: int = 0  # the byte that stands for what does not exist
+
+
+@dataclass(frozen=True)
+class Resident:
+    """A left operand that is in shared memory already, with zeros after its last column."""
+
+    start: int
+    pitch: int  # 16 more than a multiple of 32, so that eight rows fall in different banks
+
+
+class TileProduct:
+    """Uses shared memory from `start` on."""
+
+    def __init__(
+        self, builder: GpuBuilder, knobs: Knobs, instruction: Instruction, start: int = 0
+    ) -> None:
+        self._builder, self._knobs, self._instruction = builder, knobs, instruction
+        self._start, self._wide = start, knobs.warp_columns // 8
+        shape = (knobs.rows // knobs.warp_rows, knobs.columns // knobs.warp_columns, WARP)
+        down, across, self._lane = builder.unravel(builder.thread, shape)
+        self._row, self._column = down * knobs.warp_rows, across * knobs.warp_columns
+        self._quad, self._member = builder.unravel(self._lane, (8, 4))
+        count = knobs.warp_rows * knobs.warp_columns // WARP
+        self.sums = builder.array(count, instruction.accumulator, 0)
+
+    def add(self, left: Fetched | Resident, right: Fetched, first: Index, steps: int) -> None:
+        """Adds `steps` stages of the reduction. Shared memory is free again when it returns."""
+        builder, knobs, ahead = self._builder, self._knobs, self._knobs.stages - 1
+        left_bytes = knobs.rows * knobs.depth if isinstance(left, Fetched) else 0
+        slots, slot_bytes = min(knobs.stages, steps), left_bytes + knobs.columns * knobs.depth
+        builder.reserve(self._start + slots * slot_bytes)
+
+        def slot_of(step: Expr) -> Expr:
+            return builder.let(divide(step, slots)[1] * slot_bytes + self._start)
+
+        def fetch(step: Expr) -> None:
+            slot = slot_of(step)
+            if isinstance(left, Fetched):
+                self._fetch(left, knobs.rows, slot, step + first)
+            self._fetch(right, knobs.columns, slot + left_bytes, step + first)
+
+        with builder.repeat(ahead) as step:
+            with builder.when(ahead <= steps or step < steps):
+                fetch(step)
+            builder.call("gpu_commit")
+        with builder.repeat(steps, unrolled=False) as step:
+            builder.call(f"gpu_wait<{ahead - 1}>")
+            builder.barrier()
+            if steps > ahead:
+                with builder.when(step < steps - ahead):
+                    fetch(step + ahead)
+            builder.call("gpu_commit")
+            slot = slot_of(step)
+            sides = (
+                _Rows(slot, knobs.depth, True)
+                if isinstance(left, Fetched)
+                else _Rows(step * knobs.depth + left.start, left.pitch, False),
+                _Rows(slot + left_bytes, knobs.depth, True),
+            )
+            if self._instruction.helper:
+                self._on_tensor_cores(self._instruction.helper, *sides)
+            else:
+                self._in_float32(right.memory.dtype, *sides)
+        builder.barrier()
+
+    def pairs(self) -> Iterator[tuple[Expr, Expr, list[Expr]]]:
+        """Yields, inside loops, a row and a column of the tile and the two sums from there on."""
+        builder = self._builder
+        with builder.repeat(self._knobs.warp_rows // 8) as i, builder.repeat(self._wide) as j:
+            row, column = self._row + self._quad + i * 8, self._column + self._member * 2 + j * 8
+            yield row, column, [self.sums.load(self._sum(i, j) + at) for at in (0, 1)]
+
+    def _sum(self, eighth: Expr, across: Expr) -> Expr:
+        fragment, half = divide(eighth, 2)
+        return (fragment * self._wide + across) * 4 + half * 2
+
+    def _fetch(self, side: Fetched, rows: int, slot: Expr, step: Expr) -> None:
+        builder, depth, size = self._builder, self._knobs.depth, bytes_of(side.memory.dtype)
+        width = side.run * size
+        per_row = depth // width
+        with builder.repeat(ceil_div(rows * per_row, builder.threads)) as turn:
+            piece = builder.let(turn * builder.threads + builder.thread)
+            if side.rows_are_adjacent:  # A warp takes 8 rows by 4 words: whole sectors, all banks.
+                four, eight, place, row = builder.unravel(piece, (per_row // 4, rows // 8, 4, 8))
+                row, place = eight * 8 + row, four * 4 + place
+            elif builder.threads % per_row == 0:  # Each thread keeps its place along the row.
+                row, place = divide(builder.thread, per_row)
+                row += turn * (builder.threads // per_row)
+            else:
+                row, place = divide(piece, per_row)
+            row, place = builder.let(row), builder.let(place)
+            with builder.when(rows * per_row % builder.threads == 0 or piece < rows * per_row):
+                at, inside = side.locate(row, builder.let(step * (depth // size) + place * side.run))
+                builder.call(
+                    f"gpu_fetch<{width}, {side.fill * 0x01010101}u>",
+                    _Rows(slot, depth, True).at(row, place * width),
+                    side.memory.pointer,
+                    at,
+                    tirx.const(True, "bool") if inside is True else inside,
+                )
+
+    def _on_tensor_cores(self, helper: str, left: "_Rows", right: "_Rows") -> None:
+        builder, knobs = self._builder, self._knobs
+        tall, wide = knobs.warp_rows // 16, knobs.warp_columns // 16
+        # Each lane names one row of one of the four 8 by 16-byte matrices that a load brings.
+        upper, odd, line = builder.unravel(self._lane, (2, 2, 8))
+        with builder.repeat(knobs.depth // STEP_BYTES) as step:
+            a, b = builder.array(4 * tall, "uint32"), builder.array(4 * wide, "uint32")
+            for words, count, side, row, chunk in (
+                (a, tall, left, self._row + odd * 8 + line, upper),
+                (b, wide, right, self._column + upper * 8 + line, odd),
+            ):
+                first = builder.let(side.at(row, step * STEP_BYTES + chunk * WIDEST))
+                with builder.repeat(count) as at:
+                    place = first + at * (16 * side.pitch)
+                    builder.call("gpu_load_matrices", address(words, at * 4), place)
+            with builder.repeat(tall) as i, builder.repeat(self._wide) as j:
+                sums = address(self.sums, (i * self._wide + j) * 4)
+                builder.call(helper, sums, address(a, i * 4), address(b, j * 2))
+
+    def _in_float32(self, dtype: str, left: "_Rows", right: "_Rows") -> None:
+        """Each thread makes the same sums as the tensor cores would give it."""
+        builder, tall = self._builder, self._knobs.warp_rows // 8
+        with builder.repeat(self._knobs.depth // WIDEST) as chunk:
+            a, b = builder.array(4 * tall, "uint32"), builder.array(4, "uint32")
+            first = builder.let(left.at(self._row + self._quad, chunk * WIDEST))
+            with builder.repeat(tall) as i:
+                builder.call("gpu_load_shared<16>", address(a, i * 4), first + i * (8 * left.pitch))
+            with builder.repeat(2) as odd, builder.repeat(self._wide) as j:
+                first = right.at(self._column + self._member * 2 + odd, chunk * WIDEST)
+                builder.call("gpu_load_shared<16>", address(b), first + j * (8 * right.pitch))
+                with builder.repeat(tall) as i:
+                    self._dot(builder.let(self._sum(i, j) + odd), a.after(i * 4), b, dtype)
+
+    def _dot(self, at: Expr, a: Memory, b: Memory, dtype: str) -> None:
+        total = self.sums.load(at)
+        for lane in range(WIDEST // bytes_of(dtype)):
+            x, w = (widen(element(words, lane, dtype)) for words in (a, b))
+            total = tirx.call_pure_extern("float32", "fmaf", x, w, total)
+        self._builder.store(self.sums, at, total)
+
+
+@dataclass(frozen=True)
+class _Rows:
+    start: Expr
+    pitch: int
+    swizzled: bool
+
+    def at(self, row: Expr, byte: Expr) -> Expr:
+        """The swizzle puts a chunk of eight rows in different banks, and repeats every eight."""
+        if self.swizzled:
+            line = divide(row, _BANK_BYTES // self.pitch)[0]
+            byte = int32(byte) ^ (divide(line, self.pitch // WIDEST)[1] * WIDEST)
+        return self.start + (row * self.pitch + byte)

@@ -1,0 +1,143 @@
+"""The templates for NVIDIA GPUs, on one generation of them."""
+
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import cast
+
+from tvm import tirx
+
+from ..errors import Error
+from ..export.link import Engine
+from ..export.program import Call, Program
+from ..export.source import c_table, embedded
+from ..lowering.backend import Weighted
+from ..lowering.launch import Launch, Operand, launch
+from ..passes.graph import tensor_of
+from ..schedules.cuda import copying
+from ..schedules.cuda.attention import attention
+from ..schedules.cuda.builder import TICKETS, WIDEST, GpuStage
+from ..schedules.cuda.channelwise import channelwise
+from ..schedules.cuda.codegen import cuda_source, header
+from ..schedules.cuda.devices import Gpu
+from ..schedules.cuda.generic import generic
+from ..schedules.cuda.peak import peak
+from ..schedules.cuda.product import Convolution, batched_matmul, convolution, pack_weights
+from ..schedules.cuda.product_space import product_space
+from ..schedules.cuda.rows import rowwise
+from ..schedules.epilogue import Epilogue
+from ..schedules.kernel import Kernel, Stage, Tensor
+from ..schedules.space import Chooser
+from ..schedules.specs import Attention, BatchedMatmul, Channelwise, Planes, RowProgram
+from .nvrtc import compile_cubin, nvrtc
+
+CUBIN_SECTION, SOURCE_SECTION = ".rodata.cubin", ".tvmprec.cuda"
+_RUNTIME = ("cuda_driver.h", "cuda_stages.h", "cuda_driver.c", "cuda_engine.c")
+_MOST_BUFFER_BYTES = 2**31 - 2**20  # Indices have 32 bits, and a tile can overhang.
+_MOST_BUFFERS = 500  # A kernel's parameters have 4 KB.
+
+
+class CudaBackend:
+    def __init__(self, gpu: Gpu, choose: Chooser) -> None:
+        nvrtc()
+        self._gpu, self._choose = gpu, choose
+
+    def weighted(self, product: Weighted) -> Launch:
+        source, epilogue = tensor_of(product.source), product.epilogue
+        spec = Convolution(source, product.window, product.groups, product.zero_point, epilogue)
+        pick = self._choose(product_space(spec, self._gpu))
+        return launch(
+            convolution,
+            (spec, pick.choice, self._gpu),
+            [product.source, pack_weights(product.weights), *product.epilogue_operands],
+            epilogue.output,
+            operations=product.operations,
+            pick=pick,
+        )
+
+    def channelwise(self, spec: Channelwise, operands: list[Operand], operations: int) -> Launch:
+        return launch(
+            channelwise, (spec, self._gpu), operands, spec.epilogue.output, operations=operations
+        )
+
+    def batched_matmul(self, spec: BatchedMatmul) -> Kernel:
+        return batched_matmul(spec, self._gpu)
+
+    def attention(self, spec: Attention) -> Kernel:
+        return attention(spec, self._gpu)
+
+    def rowwise(self, program: RowProgram, outputs: tuple[Tensor, ...]) -> Kernel:
+        return rowwise(program, outputs, self._gpu)
+
+    def interleave_planes(self, spec: Planes) -> Kernel:
+        return copying.interleave_planes(spec)
+
+    def mapping(self, source: Tensor, epilogue: Epilogue) -> Kernel:
+        return copying.mapping(source, epilogue)
+
+    def concatenate(self, rows: int, row_bytes: Sequence[int]) -> Kernel:
+        return copying.concatenate(rows, row_bytes)
+
+    def gather(
+        self, outer: int, extent: int, row_bytes: int, count: int, index_dtype: str
+    ) -> Kernel:
+        return copying.gather(outer, extent, row_bytes, count, index_dtype)
+
+    def generic(self, func: tirx.PrimFunc) -> Kernel:
+        return generic(func)
+
+    def sweep(self, nbytes: int) -> Kernel:
+        return copying.sweep(nbytes)
+
+    def peak(self, weight_type: str) -> tuple[Stage, int]:
+        return peak(weight_type, self._gpu)
+
+    def engine(self, program: Program, folder: Path) -> Engine:
+        stages = cast(dict[str, GpuStage], program.stages)
+        calls = [call for routine in program.routines for call in routine.calls]
+        for call in calls:
+            _check_limits(call)
+        try:
+            source = cuda_source(stages, self._gpu)
+            cubin = compile_cubin(header("instructions.cuh") + source, self._gpu.capability)
+        except (RuntimeError, ValueError) as cause:
+            detail = " ".join(str(cause).split())[:300]
+            raise Error(
+                f"Code generation failed ({detail}). Try another precision or target."
+            ) from cause
+        sizes = {call.stage: [buffer.nbytes for buffer in call.arguments] for call in calls}
+        notes = "".join(f"// {name} takes buffers of {n} bytes\n" for name, n in sizes.items())
+        (folder / "kernels.cu.z").write_bytes(zlib.compress((notes + source).encode()))
+        (folder / "kernels.cubin").write_bytes(cubin)
+        (folder / "stages.c").write_text(self._stages_source(program, stages))
+        return Engine(self._gpu.host, _RUNTIME, ("stages.c",), ("dl",))
+
+    def _stages_source(self, program: Program, stages: dict[str, GpuStage]) -> str:
+        buffers = program.pointer_counts()
+        rows = [
+            f'{{"{name}", {stage.tasks}, {stage.threads}, {stage.own_bytes}, {buffers[name]}}}'
+            for name, stage in stages.items()
+        ]
+        return "\n".join(
+            [
+                '#include "cuda_stages.h"',
+                embedded("rt_cubin", "kernels.cubin", CUBIN_SECTION),
+                embedded("rt_cuda_source", "kernels.cu.z", SOURCE_SECTION, ""),
+                c_table("stages", "stage", rows),
+                c_table("results", "count", [str(len(r.outputs)) for r in program.routines]),
+                f"const int rt_capability = {self._gpu.capability}, rt_tickets = {TICKETS};",
+                f"const int rt_most_buffers = {max(buffers.values(), default=0)};\n",
+            ]
+        )
+
+
+def _check_limits(call: Call) -> None:
+    if any(buffer.nbytes > _MOST_BUFFER_BYTES for buffer in call.arguments):
+        problem = "has a tensor of 2 GB or more. Use a smaller batch"
+    elif len(call.arguments) > _MOST_BUFFERS:
+        problem = f"has over {_MOST_BUFFERS} operands. Split it"
+    elif any(buffer.place()[1] % WIDEST for buffer in call.arguments):
+        problem = f"has an operand that is not aligned to {WIDEST} bytes. Change its shape"
+    else:
+        return
+    raise Error(f"For CUDA, node {call.layer!r} {problem}, or compile for a CPU.")

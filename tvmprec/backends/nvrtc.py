@@ -1,0 +1,61 @@
+"""Compiles CUDA source with NVRTC from PyPI, which needs no toolkit, driver or GPU."""
+
+import ctypes
+import functools
+from importlib import metadata
+from pathlib import Path
+
+from ..errors import Error
+
+# Code from CUDA 12 loads on the drivers of 12 and of 13. Code from 13 would need a driver of 13.
+_PACKAGE, _LIBRARY, _BUILTINS = "nvidia-cuda-nvrtc-cu12", "libnvrtc.so.12", "libnvrtc-builtins.so."
+
+
+@functools.cache
+def nvrtc() -> ctypes.CDLL:
+    try:
+        files = {file.name: Path(str(file.locate())) for file in metadata.files(_PACKAGE) or ()}
+        # NVRTC opens its built-ins by name, and would not look in its own folder.
+        ctypes.CDLL(str(next(path for name, path in files.items() if name.startswith(_BUILTINS))))
+        library = ctypes.CDLL(str(files[_LIBRARY]))
+    except (metadata.PackageNotFoundError, KeyError, OSError, StopIteration):
+        raise Error(
+            "Compiling for CUDA needs NVRTC. Install it: pip install 'tvmprec[cuda]'"
+        ) from None
+    library.nvrtcGetErrorString.restype = ctypes.c_char_p
+    return library
+
+
+def _version() -> tuple[int, int]:
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    nvrtc().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return major.value, minor.value
+
+
+def compile_cubin(source: str, capability: int) -> bytes:
+    library, program = nvrtc(), ctypes.c_void_p()
+
+    def fetch(what: str) -> bytes:
+        size = ctypes.c_size_t()
+        library[f"nvrtcGet{what}Size"](program, ctypes.byref(size))
+        data = ctypes.create_string_buffer(size.value)
+        library[f"nvrtcGet{what}"](program, data)
+        return data.raw
+
+    def check(status: int) -> None:
+        if status:
+            log = fetch("ProgramLog").decode(errors="replace").rstrip("\0") if program else ""
+            cause = library.nvrtcGetErrorString(status).decode()
+            raise RuntimeError(f"{cause}: {log[max(log.find('error'), 0) :]}")
+
+    text = source.encode()
+    check(library.nvrtcCreateProgram(ctypes.byref(program), text, b"kernels.cu", 0, None, None))
+    try:
+        options = [f"--gpu-architecture=sm_{capability}".encode(), b"--std=c++17", b"-w"]
+        # From 12.9 on it would start the driver, to keep a copy of the result in the user's cache.
+        options += [b"--no-cache"] * (_version() >= (12, 9))
+        array = (ctypes.c_char_p * len(options))(*options)
+        check(library.nvrtcCompileProgram(program, len(options), array))
+        return fetch("CUBIN")
+    finally:
+        library.nvrtcDestroyProgram(ctypes.byref(program))

@@ -1,0 +1,278 @@
+/* Runs a program on a GPU. Each routine is one CUDA graph: uploads, kernels, then downloads. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "cuda_driver.h"
+#include "cuda_stages.h"
+#include "engine.h"
+
+enum { LINE = 256, PEAK_ROUNDS = 10, COMMON_PARAMETERS = 5 };
+
+#define FAILS(call, ...) rt_driver_failed(&engine->driver, engine->driver.call(__VA_ARGS__), #call)
+
+struct rt_engine {
+  rt_driver driver;
+  rt_context context;
+  rt_module module;
+  rt_stream stream;
+  rt_function *functions;  /* by stage */
+  rt_executable *graphs;   /* by routine: as it runs, then with an event after each call */
+  rt_event *events;        /* one more than there are calls, and at least two */
+  double *peaks;           /* by stage; 0 until it is measured */
+  const rt_routine *to_time; /* the latest run, until its layers have been timed */
+  rt_address memory, weights, arena, guards, tickets, failure_on_device;
+  /* In pinned host memory. An output lies at its offset in the arena. */
+  int32_t *failure;
+  char *inputs, *outputs;
+};
+
+static size_t whole_lines(size_t bytes) { return (bytes + LINE - 1) / LINE * LINE; }
+static size_t larger(size_t a, size_t b) { return a > b ? a : b; }
+
+static void leave(rt_engine *engine) {
+  rt_context popped;
+  engine->driver.cuCtxPopCurrent_v2(&popped);
+}
+
+static int load_kernels(rt_engine *engine) {
+  if (FAILS(cuModuleLoadData, &engine->module, rt_cubin)) return 1;
+  for (int i = 0; i < rt_stages_length; i++) {
+    if (FAILS(cuModuleGetFunction, &engine->functions[i], engine->module, rt_stages[i].name))
+      return 1;
+    if (FAILS(cuFuncSetAttribute, engine->functions[i],
+              RT_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, rt_stages[i].shared_bytes))
+      return 1;
+  }
+  return 0;
+}
+
+static int allocate_on_host(rt_engine *engine) {
+  size_t input_bytes = 0, output_bytes = 0;
+  for (int r = 0; r < rt_routines_length; r++) {
+    const rt_port *port = rt_ports + rt_routines[r].first_port;
+    size_t used = 0;
+    for (int i = 0; i < rt_input_count; i++, port++) used += whole_lines(port->bytes);
+    for (int i = 0; i < rt_results[r]; i++, port++)
+      output_bytes = larger(output_bytes, port->offset + port->bytes);
+    input_bytes = larger(input_bytes, used);
+  }
+  void *pinned = NULL;
+  if (FAILS(cuMemHostAlloc, &pinned, LINE + input_bytes + output_bytes,
+            RT_CU_MEMHOSTALLOC_DEVICEMAP))
+    return 1;
+  engine->failure = pinned;
+  engine->inputs = (char *)pinned + LINE;
+  engine->outputs = engine->inputs + input_bytes;
+  return FAILS(cuMemHostGetDevicePointer_v2, &engine->failure_on_device, pinned, 0);
+}
+
+static int allocate_on_device(rt_engine *engine) {
+  size_t guard_bytes = (rt_guards_length + 1) * sizeof(uint64_t), ticket_bytes = rt_tickets * 4;
+  size_t arena = whole_lines(rt_weight_bytes), guards = arena + whole_lines(rt_arena_bytes);
+  size_t tickets = guards + whole_lines(guard_bytes);
+  if (FAILS(cuMemAlloc_v2, &engine->memory, tickets + ticket_bytes)) return 1;
+  engine->weights = engine->memory, engine->arena = engine->memory + arena;
+  engine->guards = engine->memory + guards, engine->tickets = engine->memory + tickets;
+  uint64_t *table = calloc(1, guard_bytes);
+  if (!table) return rt_fail("Out of memory.");
+  for (int i = 0; i < rt_guards_length; i++)
+    table[i] = 2 * (engine->arena + rt_guards[i].offset) + rt_guards[i].value;
+  rt_stream stream = engine->stream;
+  int failed = FAILS(cuMemcpyHtoDAsync_v2, engine->weights, rt_weights, rt_weight_bytes, stream) ||
+               FAILS(cuMemcpyHtoDAsync_v2, engine->guards, table, guard_bytes, stream) ||
+               FAILS(cuMemsetD8Async, engine->tickets, 0, ticket_bytes, stream) ||
+               FAILS(cuStreamSynchronize, stream);
+  free(table);
+  return failed;
+}
+
+/* The parameters are those that schedules/cuda/builder.py gives every kernel. */
+static int launch(rt_engine *engine, const rt_call *call, int32_t number) {
+  const rt_stage *stage = &rt_stages[call->stage];
+  rt_address addresses[rt_most_buffers + 1];
+  void *parameters[rt_most_buffers + COMMON_PARAMETERS];
+  for (uint32_t i = 0; i < stage->buffers; i++) {
+    const rt_argument *argument = &rt_arguments[call->first_argument + i];
+    addresses[i] = (argument->is_weight ? engine->weights : engine->arena) + argument->offset;
+    parameters[i] = &addresses[i];
+  }
+  rt_address guards = engine->guards + call->first_guard * sizeof(uint64_t);
+  int32_t count = call->guards;
+  void *common[] = {&engine->tickets, &guards, &engine->failure_on_device, &count, &number};
+  memcpy(parameters + stage->buffers, common, sizeof common);
+  return FAILS(cuLaunchKernel, engine->functions[call->stage], stage->blocks, 1, 1, stage->threads,
+               1, 1, stage->shared_bytes, engine->stream, parameters, NULL);
+}
+
+static int mark(rt_engine *engine, int event) {
+  return FAILS(cuEventRecordWithFlags, engine->events[event], engine->stream,
+               RT_CU_EVENT_RECORD_EXTERNAL);
+}
+
+/* A timed replay downloads nothing, since the caller may be using the outputs. */
+static int enqueue(rt_engine *engine, const rt_routine *routine, int is_timed) {
+  const rt_port *port = rt_ports + routine->first_port;
+  const char *input = engine->inputs;
+  for (int i = 0; i < rt_input_count; i++, input += whole_lines(port++->bytes))
+    if (port->bytes && FAILS(cuMemcpyHtoDAsync_v2, engine->arena + port->offset, input,
+                             port->bytes, engine->stream))
+      return 1;
+  if (is_timed && mark(engine, 0)) return 1;
+  for (int i = 0, number = routine->first_call; i < routine->calls; i++, number++)
+    if (launch(engine, &rt_calls[number], number) || (is_timed && mark(engine, i + 1))) return 1;
+  for (int i = 0; !is_timed && i < rt_results[routine - rt_routines]; i++, port++)
+    if (port->bytes && FAILS(cuMemcpyDtoHAsync_v2, engine->outputs + port->offset,
+                             engine->arena + port->offset, port->bytes, engine->stream))
+      return 1;
+  return 0;
+}
+
+static rt_executable *graph_of(rt_engine *engine, const rt_routine *routine, int is_timed) {
+  return &engine->graphs[2 * (routine - rt_routines) + is_timed];
+}
+
+static int capture(rt_engine *engine, const rt_routine *routine, int is_timed) {
+  if (FAILS(cuStreamBeginCapture_v2, engine->stream, RT_CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))
+    return 1;
+  rt_graph graph = NULL;
+  int failed = enqueue(engine, routine, is_timed);
+  unsigned status = engine->driver.cuStreamEndCapture(engine->stream, &graph);
+  failed = failed || rt_driver_failed(&engine->driver, status, "cuStreamEndCapture") ||
+           FAILS(cuGraphInstantiateWithFlags, graph_of(engine, routine, is_timed), graph, 0);
+  if (graph) engine->driver.cuGraphDestroy(graph);
+  return failed;
+}
+
+static int replay(rt_engine *engine, const rt_routine *routine, int is_timed) {
+  return FAILS(cuGraphLaunch, *graph_of(engine, routine, is_timed), engine->stream) ||
+         FAILS(cuStreamSynchronize, engine->stream);
+}
+
+static int set_up(rt_engine *engine) {
+  engine->functions = calloc(rt_stages_length + 1, sizeof(rt_function));
+  engine->peaks = calloc(rt_stages_length + 1, sizeof(double));
+  engine->graphs = calloc(2 * rt_routines_length, sizeof(rt_executable));
+  engine->events = calloc(rt_calls_length + 2, sizeof(rt_event));
+  if (!engine->functions || !engine->peaks || !engine->graphs || !engine->events)
+    return rt_fail("Out of memory.");
+  if (rt_driver_open(&engine->driver, rt_capability)) return 1;
+  rt_context context;
+  if (FAILS(cuDevicePrimaryCtxRetain, &context, engine->driver.device)) return 1;
+  engine->context = context;
+  if (FAILS(cuCtxPushCurrent_v2, context)) return 1;
+  int failed = FAILS(cuStreamCreate, &engine->stream, RT_CU_STREAM_NON_BLOCKING) ||
+               load_kernels(engine) || allocate_on_host(engine) || allocate_on_device(engine);
+  for (int r = 0; !failed && r < rt_routines_length; r++)
+    failed = capture(engine, &rt_routines[r], 0);
+  leave(engine);
+  return failed;
+}
+
+rt_engine *rt_engine_start(int threads) {
+  (void)threads;
+  rt_engine *engine = calloc(1, sizeof *engine);
+  if (!engine) rt_fail("Out of memory.");
+  if (!engine || !set_up(engine)) return engine;
+  rt_engine_stop(engine);
+  return NULL;
+}
+
+void rt_engine_stop(rt_engine *engine) {
+  const rt_driver *driver = &engine->driver;
+  if (engine->context && !driver->cuCtxPushCurrent_v2(engine->context)) {
+    for (int i = 0; i < 2 * rt_routines_length; i++)
+      if (engine->graphs[i]) driver->cuGraphExecDestroy(engine->graphs[i]);
+    for (int i = 0; i < rt_calls_length + 2; i++)
+      if (engine->events[i]) driver->cuEventDestroy_v2(engine->events[i]);
+    if (engine->stream) driver->cuStreamDestroy_v2(engine->stream);
+    if (engine->memory) driver->cuMemFree_v2(engine->memory);
+    if (engine->failure) driver->cuMemFreeHost(engine->failure);
+    if (engine->module) driver->cuModuleUnload(engine->module);
+    leave(engine);
+  }
+  if (engine->context) driver->cuDevicePrimaryCtxRelease_v2(driver->device);
+  free(engine->functions);
+  free(engine->peaks);
+  free(engine->graphs);
+  free(engine->events);
+  free(engine);
+}
+
+int rt_engine_run(rt_engine *engine, const rt_routine *routine, const tvmprec_tensor *inputs,
+                  double *layer_seconds) {
+  (void)layer_seconds; /* Events between the kernels would slow every run. */
+  const rt_port *ports = rt_ports + routine->first_port;
+  char *staged = engine->inputs;
+  for (int i = 0; i < rt_input_count; staged += whole_lines(ports[i++].bytes))
+    if (ports[i].bytes) memcpy(staged, inputs[i].data, ports[i].bytes);
+  *engine->failure = 0;
+  engine->to_time = NULL;
+  if (FAILS(cuCtxPushCurrent_v2, engine->context)) return 1;
+  int failed = replay(engine, routine, 0);
+  leave(engine);
+  if (failed) return 1;
+  if (*engine->failure) {
+    int layer = rt_calls[*engine->failure - 1].layer;
+    return rt_fail("Node '%.400s' met an index that is out of range. Check the inputs.",
+                   layer < 0 ? "" : rt_layers[layer]);
+  }
+  engine->to_time = routine;
+  return 0;
+}
+
+void *rt_engine_output(rt_engine *engine, const rt_port *port) {
+  return engine->outputs + port->offset;
+}
+
+static int make_events(rt_engine *engine, int count) {
+  for (int i = 0; i < count; i++)
+    if (!engine->events[i] && FAILS(cuEventCreate, &engine->events[i], 0)) return 1;
+  return 0;
+}
+
+static int add_seconds(rt_engine *engine, int first_event, double *seconds) {
+  float milliseconds;
+  const rt_event *pair = engine->events + first_event;
+  if (FAILS(cuEventElapsedTime, &milliseconds, pair[0], pair[1])) return 1;
+  *seconds += milliseconds / 1e3;
+  return 0;
+}
+
+static int time_calls(rt_engine *engine, const rt_routine *routine, double *layer_seconds) {
+  if (!*graph_of(engine, routine, 1) &&
+      (make_events(engine, routine->calls + 1) || capture(engine, routine, 1)))
+    return 1;
+  if (replay(engine, routine, 1)) return 1;
+  for (int i = 0; i < routine->calls; i++) {
+    int layer = rt_calls[routine->first_call + i].layer;
+    if (layer >= 0 && add_seconds(engine, i, &layer_seconds[layer])) return 1;
+  }
+  return 0;
+}
+
+void rt_engine_time_layers(rt_engine *engine, double *layer_seconds) {
+  if (!engine->to_time) return;
+  int failed = FAILS(cuCtxPushCurrent_v2, engine->context);
+  if (!failed) {
+    failed = time_calls(engine, engine->to_time, layer_seconds);
+    leave(engine);
+  }
+  for (int i = 0; failed && i < rt_layers_length; i++) layer_seconds[i] = -1;
+  engine->to_time = NULL;
+}
+
+double rt_engine_peak(rt_engine *engine, const rt_peak *peak) {
+  double *best = &engine->peaks[peak->stage];
+  if (*best || FAILS(cuCtxPushCurrent_v2, engine->context)) return *best;
+  for (int round = 0; round < PEAK_ROUNDS; round++) {
+    double seconds = 0;
+    if (make_events(engine, 2) || FAILS(cuEventRecord, engine->events[0], engine->stream) ||
+        launch(engine, &(rt_call){.stage = peak->stage}, 0) ||
+        FAILS(cuEventRecord, engine->events[1], engine->stream) ||
+        FAILS(cuStreamSynchronize, engine->stream) || add_seconds(engine, 0, &seconds))
+      break;
+    if (peak->operations / seconds > *best) *best = peak->operations / seconds;
+  }
+  leave(engine);
+  return *best;
+}
