@@ -16,9 +16,18 @@ from .devices import Gpu
 _KERNEL = 'extern "C" __global__ void '
 _DEVICE_KERNEL_LAUNCH = 2  # a calling convention
 _C_TYPES = {
-    **{"bool": "bool", "float16": "half", "float32": "float", "float64": "double"},
-    **{"int8": "int8_t", "int16": "short", "int32": "int", "int64": "int64_t"},
-    **{"uint8": "uchar", "uint16": "ushort", "uint32": "uint", "uint64": "uint64_t"},
+    "bool": "bool",
+    "float16": "half",
+    "float32": "float",
+    "float64": "double",
+    "int8": "int8_t",
+    "int16": "short",
+    "int32": "int",
+    "int64": "int64_t",
+    "uint8": "uchar",
+    "uint16": "ushort",
+    "uint32": "uint",
+    "uint64": "uint64_t",
 }
 _CAN_OVERFLOW = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.LShift, tirx.BitwiseNot)
 _NATIVE: dict[str, Callable[..., Expr]] = {

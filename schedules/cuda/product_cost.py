@@ -78,7 +78,9 @@ def _tiles(product: Product) -> list[tuple[int, int, int, int]]:
         if rows < 2 * max(product.rows, 16) and columns < 2 * max(product.columns, 16)
         for tall, wide in itertools.product(_WARP_SIDES, _WARP_SIDES)
         if tall <= rows and wide <= columns and tall * wide <= most_sums * WARP
-        if min(2, rows * columns // 256) <= rows // tall * (columns // wide) <= _MOST_THREADS // WARP
+        if min(2, rows * columns // 256)
+        <= rows // tall * (columns // wide)
+        <= _MOST_THREADS // WARP
     ]
 
 

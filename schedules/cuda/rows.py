@@ -79,10 +79,11 @@ class RowTeam:
         builder, outputs = self._builder, list(enumerate(self._program.outputs))
         self._row, self._given = row, given
         self._scalars: dict[Value, Expr] = {}
+        values: list[Value] = [*map(Operand, range(len(self._operands))), *self._steps]
         self._kept: dict[int, dict[Value, list[Expr]]] = {}
         for level in range(max(self._levels.values()) + 1):
             due = [(number, x) for number, x in outputs if self._levels[x] == level]
-            for value in (*map(Operand, range(len(self._operands))), *self._steps):
+            for value in values:
                 if not self._is_wide[value] and self._levels.get(value, 0) == level:
                     self._scalars[value] = self._values(value, int32(0), 1, True, {})[0]
             for number, output in due:

@@ -140,7 +140,9 @@ class TileProduct:
                 row, place = divide(piece, per_row)
             row, place = builder.let(row), builder.let(place)
             with builder.when(rows * per_row % builder.threads == 0 or piece < rows * per_row):
-                at, inside = side.locate(row, builder.let(step * (depth // size) + place * side.run))
+                at, inside = side.locate(
+                    row, builder.let(step * (depth // size) + place * side.run)
+                )
                 builder.call(
                     f"gpu_fetch<{width}, {side.fill * 0x01010101}u>",
                     _Rows(slot, depth, True).at(row, place * width),

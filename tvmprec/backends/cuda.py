@@ -1,7 +1,7 @@
 """The templates for NVIDIA GPUs, on one generation of them."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import cast
 
@@ -14,6 +14,7 @@ from ..export.source import c_table, embedded
 from ..lowering.backend import Weighted
 from ..lowering.launch import Launch, Operand, launch
 from ..passes.graph import tensor_of
+from ..schedules.algorithm import Algorithm
 from ..schedules.cuda import copying
 from ..schedules.cuda.attention import attention
 from ..schedules.cuda.builder import TICKETS, WIDEST, GpuStage
@@ -25,6 +26,7 @@ from ..schedules.cuda.peak import peak
 from ..schedules.cuda.product import Convolution, batched_matmul, convolution, pack_weights
 from ..schedules.cuda.product_space import product_space
 from ..schedules.cuda.rows import rowwise
+from ..schedules.cuda.sequential import sequential
 from ..schedules.epilogue import Epilogue
 from ..schedules.kernel import Kernel, Stage, Tensor
 from ..schedules.space import Chooser
@@ -75,13 +77,19 @@ class CudaBackend:
     def mapping(self, source: Tensor, epilogue: Epilogue) -> Kernel:
         return copying.mapping(source, epilogue)
 
-    def concatenate(self, rows: int, row_bytes: Sequence[int]) -> Kernel:
+    def concatenate(
+        self, rows: int, row_bytes: Sequence[int], placed: Collection[int] = ()
+    ) -> Kernel:
+        assert not placed, "no launch of this back end writes into a concatenation"
         return copying.concatenate(rows, row_bytes)
 
     def gather(
         self, outer: int, extent: int, row_bytes: int, count: int, index_dtype: str
     ) -> Kernel:
         return copying.gather(outer, extent, row_bytes, count, index_dtype)
+
+    def sequential(self, spec: Algorithm) -> Kernel:
+        return sequential(spec)
 
     def generic(self, func: tirx.PrimFunc) -> Kernel:
         return generic(func)

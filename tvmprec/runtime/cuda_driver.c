@@ -5,7 +5,7 @@
 
 #include "engine.h"
 
-enum { OLDEST_DRIVER = 12000, NAME_BYTES = 256 };
+enum { OLDEST_DRIVER = 12000 };
 
 static const char *status_text(const rt_driver *driver, unsigned status) {
   const char *text = NULL;
@@ -34,10 +34,9 @@ static int find_calls(rt_driver *driver) {
 int rt_driver_open(rt_driver *driver, int capability) {
   if (find_calls(driver)) return 1;
   int major = 0, minor = 0;
-  char name[NAME_BYTES] = "";
   unsigned status = driver->cuInit(0);
   if (!status) status = driver->cuDeviceGet(&driver->device, 0);
-  if (!status) status = driver->cuDeviceGetName(name, sizeof name, driver->device);
+  if (!status) status = driver->cuDeviceGetName(driver->name, sizeof driver->name, driver->device);
   if (!status)
     status = driver->cuDeviceGetAttribute(&major, RT_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
                                           driver->device);
@@ -51,5 +50,5 @@ int rt_driver_open(rt_driver *driver, int capability) {
   if (major == capability / 10 && minor >= capability % 10) return 0;
   return rt_fail("The GPU, %s, has compute capability %d.%d, and cannot run code for cuda-sm%d. "
                  "Compile the model for a target that it supports.",
-                 name, major, minor, capability);
+                 driver->name, major, minor, capability);
 }

@@ -67,6 +67,7 @@ typedef struct {
   RT_DRIVER_CALLS(RT_MEMBER)
 #undef RT_MEMBER
   int device;
+  char name[256];
 } rt_driver;
 
 /* Opens the driver and finds a GPU that runs code for `capability`. Non-zero on failure. */

@@ -224,6 +224,13 @@ void *rt_engine_output(rt_engine *engine, const rt_port *port) {
   return engine->outputs + port->offset;
 }
 
+int rt_engine_threads(rt_engine *engine) {
+  (void)engine;
+  return 0;
+}
+
+const char *rt_engine_device(rt_engine *engine) { return engine->driver.name; }
+
 static int make_events(rt_engine *engine, int count) {
   for (int i = 0; i < count; i++)
     if (!engine->events[i] && FAILS(cuEventCreate, &engine->events[i], 0)) return 1;
