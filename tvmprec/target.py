@@ -2,12 +2,14 @@
 
 import platform
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .errors import Error, quoted
+from .runtime.gpu import visible_gpu
 from .schedules.cpu import arm, x86
 from .schedules.cpu.instructions import VectorUnit
+from .schedules.cuda.devices import GPUS, Gpu
 
 
 @dataclass(frozen=True)
@@ -19,12 +21,13 @@ class Target:
     llvm_extensions: tuple[str, ...] = ()
     # Everything that the two fields above allow, as /proc/cpuinfo and runtime/cpu.c name it.
     features: tuple[str, ...] = ()
+    gpu: Gpu | None = None  # It runs the kernels, and the fields above describe only its host.
 
     @property
     def limits_pairs(self) -> bool:
         """Whether int8 is fastest with weights scaled to keep sums in int16 from saturating."""
         dot = self.unit.dots["uint8"]
-        return dot.int16_steps > 0 and not dot.flips
+        return not self.gpu and dot.int16_steps > 0 and not dot.flips
 
     @property
     def llvm(self) -> dict[str, object]:
@@ -73,15 +76,20 @@ TARGETS = (
     ),
     Target("arm-neon", "aarch64", arm.NEON, "generic", ("neon",)),
 )
+_BASELINES = {target.machine: target for target in TARGETS}  # The last of each machine.
+CUDA_TARGETS = tuple(
+    replace(_BASELINES[gpu.host], name=f"cuda-sm{gpu.capability}", gpu=gpu) for gpu in GPUS
+)
 
 
 def find_target(name: str) -> Target:
     if name == "native":
         return host_target()
-    for target in TARGETS:
+    targets = (*TARGETS, *CUDA_TARGETS)
+    for target in targets:
         if target.name == name:
             return target
-    names = quoted(["native", *(target.name for target in TARGETS)])
+    names = quoted(["native", *(target.name for target in targets)], most=len(targets) + 1)
     raise Error(f"There is no target {name!r}. Choose from {names}.")
 
 
@@ -98,4 +106,7 @@ def host_target() -> Target:
 def runs_on_host(target: Target) -> bool:
     if sys.platform != "linux" or platform.machine() != target.machine:
         return False
+    if target.gpu:
+        device = visible_gpu()
+        return device is not None and device.runs(target.gpu.capability)
     return set(target.features) <= set(Path("/proc/cpuinfo").read_text().split())

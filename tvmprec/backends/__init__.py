@@ -4,7 +4,8 @@ from ..lowering.backend import Backend
 from ..schedules.space import Chooser
 from ..target import Target
 from .cpu import CpuBackend
+from .cuda import CudaBackend
 
 
 def backend_for(target: Target, choose: Chooser) -> Backend:
-    return CpuBackend(target, choose)
+    return CudaBackend(target.gpu, choose) if target.gpu else CpuBackend(target, choose)

@@ -169,6 +169,8 @@ def _holding_out(
 
 
 def _cycles_per_product(target: Target, precision: str) -> float:
+    if target.gpu:
+        return 1 / target.gpu.instruction(STORAGE[precision].replace("uint8", "int8")).rate
     dot = target.unit.dots[STORAGE[precision]]
     return dot.interval / dot.depth
 

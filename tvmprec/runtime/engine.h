@@ -16,6 +16,9 @@ rt_engine *rt_engine_start(int threads);
 int rt_engine_run(rt_engine *engine, const rt_routine *routine, const tvmprec_tensor *inputs,
                   double *layer_seconds);
 
+/* Completes `layer_seconds` for the latest run, if timing it at once would have slowed it. */
+void rt_engine_time_layers(rt_engine *engine, double *layer_seconds);
+
 /* Where the latest run left an output, in host memory. */
 void *rt_engine_output(rt_engine *engine, const rt_port *port);
 

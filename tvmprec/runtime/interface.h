@@ -50,7 +50,8 @@ int tvmprec_variant_count(void);
 const char *tvmprec_variant_input(int variant, int index, tvmprec_tensor *tensor);
 const char *tvmprec_variant_output(int variant, int index, tvmprec_tensor *tensor);
 
-/* What a layer took in the model's latest run. Negative past the end. */
+/* What a layer took in the model's latest run. Negative past the end. On a GPU, the first call
+   after a run repeats that run with timers. */
 double tvmprec_layer_seconds(const tvmprec_model *model, int index);
 
 /* Measures the operations a second that the layer's instruction reaches on the model's threads, with

@@ -44,6 +44,7 @@ static int run(rt_engine *engine, const request *asked, int which, double *secon
   double start = now();
   int failed = rt_engine_run(engine, &rt_routines[asked->routines[which]], inputs, seconds);
   seconds[rt_layers_length] = now() - start;
+  if (!failed) rt_engine_time_layers(engine, seconds);
   return failed;
 }
 

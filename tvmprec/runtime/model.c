@@ -170,7 +170,9 @@ const char *tvmprec_layer_name(int index) {
 }
 
 double tvmprec_layer_seconds(const tvmprec_model *model, int index) {
-  return model && index >= 0 && index < rt_layers_length ? model->layer_seconds[index] : -1;
+  if (!model || index < 0 || index >= rt_layers_length) return -1;
+  rt_engine_time_layers(model->engine, (double *)model->layer_seconds);
+  return model->layer_seconds[index];
 }
 
 double tvmprec_layer_peak(tvmprec_model *model, int index) {
