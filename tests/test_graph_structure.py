@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from calls import assert_matches, normal, same
-from graphs import check, model, random_samples, reference, weights
+from graphs import check, model, random_samples, reference, results, weights
 from onnx import helper, parser
 
 import tvmprec
@@ -60,6 +60,57 @@ def test_an_index_is_checked_at_run_time_only_where_it_is_used(tmp_path):
                 loaded.run({"p": True, "i": [0, index]})
         assert np.array_equal(loaded.run({"p": False, "i": [0, 4]})["y"], other)
         assert np.array_equal(loaded.run({"p": True, "i": [-4, 3]})["y"], table[[0, 3]])
+
+
+def test_loops_scans_and_sequences(tmp_path):
+    looping = model(
+        """g (float[3,4] x, bool p) => (float[4] sum, float[4,3] every, float[3,4] y, float[9,4] all) {
+            sum, every = Scan(zeros, x) <
+                num_scan_inputs = 1, scan_input_directions = [1], scan_output_axes = [1],
+                body = step (float[4] before, float[4] row) => (float[4] after, float[4] shown) {
+                    mixed = MatMul(before, w)
+                    after = Add(mixed, row)
+                    shown = Tanh(after)
+                }>
+            none = SequenceEmpty()
+            y, list = Loop(nine, yes, x, none) <
+                body = trip (int64 i, bool go, float[3,4] a, seq(float) s)
+                    => (bool on, float[3,4] b, seq(float) t) {
+                    on = Less(i, two)
+                    rows = SplitToSequence<keepdims=0>(x)
+                    own = SequenceAt(rows, i)
+                    b = If(p) <
+                        then_branch = u () => (float[3,4] r) { r = Mul(a, own) },
+                        else_branch = v () => (float[3,4] r) { r = Sub(a, sum) }>
+                    t = SequenceInsert(s, b)
+                }>
+            all = ConcatFromSequence<axis=0>(list)
+        }""",
+        zeros=np.zeros(4),
+        w=weights(4, 4),
+        nine=9,
+        two=2,
+        yes=True,
+    )
+    samples = [{"x": normal(3, 4), "p": np.array(p)} for p in (True, False)]
+    assert_matches(looping, samples, tmp_path)
+
+
+def test_empty_tensors(tmp_path):
+    empty = model(
+        """g (float[N,3] past, float[2,3] x) => (float[2,3] y, float[3] top, float[0,2] none) {
+            scaled = Relu(past)
+            y = Concat<axis=0>(scaled, x)
+            top = ReduceMax<axes=[0], keepdims=0>(scaled)
+            nothing = Slice(x, one, one)
+            none = MatMul(nothing, w)
+        }""",
+        one=[1],
+        w=weights(3, 2),
+    )
+    sample = {"past": normal(0, 3), "x": normal(2, 3)}
+    library = tvmprec.compile(empty, tmp_path / "model.so", shapes={"past": (0, 3)}).library
+    assert all(map(same, results(library, [sample]), reference(empty, [sample])))
 
 
 def test_local_functions(tmp_path):

@@ -35,6 +35,9 @@ def generic(func: tirx.PrimFunc, unit: VectorUnit) -> Kernel:
     schedule = s_tir.Schedule(func)
     _inline(schedule)
     for block in _blocks(schedule):
+        if not schedule.get_loops(block):  # `rfactor` trips over a neighbour that is in no loop.
+            schedule.add_unit_loop(block)
+    for block in _blocks(schedule):
         _split_reduction(schedule, block, unit.lanes)
     work = [_work(schedule.get(block)) for block in _blocks(schedule)]
     for block in _blocks(schedule):

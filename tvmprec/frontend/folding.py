@@ -28,7 +28,7 @@ _MISEVALUATED = {
         "GridSample",
         "RoiAlign",
     ),
-    *("Col2Im", "DFT", "STFT", "LSTM", "GRU", "RNN", "DequantizeLinear", "QuantizeLinear"),
+    *("DFT", "STFT", "LSTM", "GRU", "RNN", "DequantizeLinear", "QuantizeLinear"),
 }
 
 

@@ -56,12 +56,19 @@ def _known(entry: Entry, what: str) -> int:
     return int(tensor(entry).value.item())
 
 
+def _never_breaks(graph: onnx.GraphProto, first: Entry) -> bool:
+    """Whether a condition that starts out true is only handed on."""
+    sources = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "Identity"}
+    result = graph.output[0].name
+    return sources.get(result, result) == graph.input[1].name and bool(_known(first, "a condition"))
+
+
 def _loop(graph: onnx.GraphProto, operands: list[Entry | None], inner: Inner) -> Sequence[Entry]:
     limit, given = [*operands, None, None][:2]
     state = [[] if x is None else x for x in operands[2:]]
     trips = None if limit is None else max(0, _known(limit, "a trip count"))
     going = Held(np.array(True)) if given is None else given
-    body = inner.body(graph, _within_limit(trips or 0) if given is None else 1)
+    body = inner.body(graph, _within_limit(trips or 0) if _never_breaks(graph, going) else 0)
     scanned: list[list[Entry]] = []
     for trip in itertools.count() if trips is None else range(trips):
         if given is not None and not _known(going, "a condition"):

@@ -99,7 +99,8 @@ def declared(value: onnx.ValueInfoProto) -> Declared:
     if not tensor.HasField("shape"):
         return Declared(value.name, dtype, None)
     shape = [
-        dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in tensor.shape.dim
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "?"
+        for dim in tensor.shape.dim
     ]
     return Declared(value.name, dtype, tuple(shape))
 

@@ -62,15 +62,15 @@ def _div(node: Node) -> Expr:
     def result(a: Expr, b: Expr) -> Expr:
         zero = number(a, 0)
         if is_integer:
-            is_signed = not node.dtype().startswith("u")
-            sign = (
-                tirx.Select(tirx.EQ(b, number(b, -1)), b, number(b, 1))
-                if is_signed
-                else number(b, 1)
-            )
-            if node.op == "Div":
-                return tirx.truncdiv(a * sign, b * sign)
-            rest = tirx.truncmod(a, b * sign)
+            if node.dtype().startswith("u"):
+                return (tirx.truncdiv if node.op == "Div" else tirx.truncmod)(a, b)
+            negates = tirx.EQ(b, number(b, -1))
+            safe = tirx.Select(negates, number(b, 1), b)
+            if node.op == "Div":  # Unsigned, because LLVM assumes that a signed product fits.
+                sign = tirx.Select(negates, b, number(b, 1))
+                quotient, sign = (x.astype(f"u{node.dtype()}") for x in (tirx.truncdiv(a, safe), sign))
+                return (quotient * sign).astype(node.dtype())
+            rest = tirx.truncmod(a, safe)
         else:
             rest = from_libm("fmod", a, b)
         if not follows_divisor:

@@ -46,6 +46,7 @@ def _resize(node: Node) -> Expr:
             sizes = np.floor(scales * extents + 0.5).astype("int64")
     else:
         scales = np.array(node.setting("scales", 1 if node.opset < 11 else 2), "float32")
+        check_table(np.nan_to_num(np.abs(scales * extents.astype("float64"))).max())
         sizes = (scales * extents).astype("int64")
     crops = node.attribute("coordinate_transformation_mode") == _CROP
     roi = node.array(1) if crops else np.repeat([0, 1], len(axes))

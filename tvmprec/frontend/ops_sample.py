@@ -123,6 +123,25 @@ def _grid_sample(node: Node) -> Expr:
     return reshape(node, result, [batches, channels, *size])
 
 
+@converts("AffineGrid")
+def _affine_grid(node: Node) -> Expr:
+    batches, _, *size = node.array(1).tolist()
+    if node.shape() != (batches, len(size), len(size) + 1):
+        raise ValueError("its matrices do not fit its size")
+    corners = node.attribute("align_corners", 0)
+
+    def element(matrices: Expr, batch: Expr, *rest: Expr) -> Expr:
+        *at, row = rest
+        total = matrices(batch, row, len(size))
+        for column, (place, n) in enumerate(zip(at[::-1], size[::-1], strict=True)):
+            x = place.astype(node.dtype())
+            x = x * (2 / max(n - 1, 1)) - 1 if corners else (x * 2 + 1) * (1 / n) - 1
+            total += x * matrices(batch, row, column)
+        return total
+
+    return node.compute((batches, *size, len(size)), element, node.tensor())
+
+
 @converts("DeformConv")
 def _deformed_conv(node: Node) -> Expr:
     """Samples each window, which leaves a convolution of one tap."""

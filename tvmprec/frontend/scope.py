@@ -149,8 +149,6 @@ class Scope:
                 raise Unsupported("reading a length that is known only at run time")
             blank = np.zeros((), first.declared.dtype)
             operands = [Held(np.broadcast_to(blank, first.declared.shape))]
-        if node.op_type == "Range":  # ONNX's own AffineGrid gives it vectors of one element.
-            operands = [Held(x.value.reshape(())) if x and x.is_known else x for x in operands]
         expected = infer(node, self.opset, operands)
         shapes = [x.shape for name, x in expected.items() if name in self.readers]
         for shape in filter(None, shapes):
@@ -243,11 +241,13 @@ class _Inner:
         known |= {name: weights.value(name, "") for name in graph.weights}
 
         def run(operands: Sequence[Entry]) -> list[Entry]:
-            self._check_room(len(nodes) + 1)
+            nonlocal repeats
+            start, repeats = self.conversion.unrolled_nodes, max(0, repeats - 1)
             self.conversion.unrolled_nodes += len(nodes) + 1
             values = known | dict(zip(inputs, operands, strict=True))
             scope = Scope(self.conversion, graph, self.opset, values, self.serves)
             scope.run(nodes, outputs)
+            self._check_room(repeats * (self.conversion.unrolled_nodes - start))
             return [scope.value(name, "A subgraph's output") or [] for name in outputs]
 
         return run
