@@ -101,7 +101,9 @@ def test_weights_that_claim_a_size_they_lack(refuses):
         (source := model(DENSE, w=weights(8, 4))).graph.initializer[0].dims[:] = dims
         refuses("'w' is damaged", source)
     parts = [numpy_helper.from_array(np.ones(1, dtype), "w") for dtype in ("float32", "int64")]
-    (source := model(DENSE)).graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [2**30, 4]))
+    (source := model(DENSE)).graph.sparse_initializer.append(
+        helper.make_sparse_tensor(*parts, [2**30, 4])
+    )
     refuses("'w'.*sparse", source)
 
 
@@ -124,7 +126,9 @@ def loop(body, given="x", result="y", trips="n"):
     ids=["long", "endless", "nested", "unknown", "cycle inside", "cycle through", "ill-typed"],
 )
 def test_loops_past_their_limits(refuses, body, trips, message):
-    refuses(message, model(f"g (float[2] x, int64 k) => (float[2] y) {{ {body} }}", n=trips, yes=True))
+    refuses(
+        message, model(f"g (float[2] x, int64 k) => (float[2] y) {{ {body} }}", n=trips, yes=True)
+    )
 
 
 def test_subgraphs_nested_too_deep(refuses, tmp_path):

@@ -27,7 +27,9 @@ def test_outputs_have_their_real_lengths(tmp_path):
     inputs = op("Unsqueeze", boxes, [0]), op("Reshape", scores, [1, 1, -1])
     second = op("NonMaxSuppression", *inputs, [2**62], [0.1], center_point_box=1)
     kept = op("Slice", op("Gather", second, 2, axis=1), [0], [7])
-    row = op("Concat", op("Gather", boxes, kept), op("Cast", op("Unsqueeze", kept, [1]), to=1), axis=1)
+    row = op(
+        "Concat", op("Gather", boxes, kept), op("Cast", op("Unsqueeze", kept, [1]), to=1), axis=1
+    )
     cases = [
         CHOSEN,
         op("GatherND", "scores", CHOSEN),
@@ -41,7 +43,9 @@ def test_outputs_have_their_real_lengths(tmp_path):
     with tvmprec.load(tvmprec.compile(source, tmp_path / "model.so").library) as loaded:
         assert loaded.outputs[0].shape == (2 * 3 * 25, 3)
         for sample in samples:
-            for got, want in zip(loaded.run(sample).values(), reference(source, [sample]), strict=True):
+            for got, want in zip(
+                loaded.run(sample).values(), reference(source, [sample]), strict=True
+            ):
                 assert same(got, want[0])
         chosen, _, rows, *_ = loaded.run(detections(0, floor=-1)).values()
     assert (chosen.shape, rows.shape) == ((0, 3), (0, 5))

@@ -53,7 +53,7 @@ FAMILIES = {
         )),
         *(op(name, op("Gather", "edges", [0, 0])) for name in ("ArgMax", "ReduceLogSumExp")),
         op("ReduceMax", op("Gather", "edges", [0, 0])),
-        op("ReduceMin", op("Gather", "edges", [9, 9])),
+        op("ReduceMin", op("Gather", "edges", [9] * 64), keepdims=0),
         op("ArgMax", op("Sub", "bytes", "bytes"), axis=1),
         op("IsInf", "edges", detect_negative=0),
         op("Cast", "edges", to=onnx.TensorProto.BOOL),

@@ -1,7 +1,6 @@
 """A vectorized, parallel schedule for any function of dense loop nests."""
 
 import math
-from collections.abc import Callable, Sequence
 
 import tvm
 import tvm_ffi
@@ -15,24 +14,10 @@ _TASK_ELEMENTS = 4096
 _SPATIAL = 0  # tirx.IterVar.DataPar
 
 
-def _register_extreme(pick: Callable[[ir.Expr, ir.Expr], ir.Expr], start: float) -> None:
-    """`rfactor` splits only reductions that it knows, and TVM's own start from a finite number."""
-
-    def identity(values: Sequence[ir.Expr]) -> list[ir.Expr]:
-        dtype = str(values[0].ty.dtype)
-        return [tirx.const(start if "float" in dtype else 0, dtype)]
-
-    register = tvm.get_global_func("s_tir.schedule.RegisterReducer")
-    register(1, lambda a, b: [pick(a[0], b[0])], identity)
-
-
-_register_extreme(tirx.Max, -math.inf)
-_register_extreme(tirx.Min, math.inf)
-
-
 def generic(func: tirx.PrimFunc, unit: VectorUnit) -> Kernel:
     """Inline what is cheap to inline. Each loop nest that remains becomes a stage."""
-    schedule = s_tir.Schedule(func)
+    # `rfactor` knows a maximum or minimum only if it starts from the last finite number.
+    schedule = s_tir.Schedule(_with_starts(func, infinite=False))
     _inline(schedule)
     for block in _blocks(schedule):
         if not schedule.get_loops(block):  # `rfactor` trips over a neighbour that is in no loop.
@@ -43,7 +28,7 @@ def generic(func: tirx.PrimFunc, unit: VectorUnit) -> Kernel:
     for block in _blocks(schedule):
         _vectorize(schedule, block, unit.lanes)
 
-    func = schedule.mod["main"]
+    func = _with_starts(schedule.mod["main"], infinite=True)
     root = func.body.block
     # Inner buffers become parameters, so that they live in the arena.
     buffers = [*func.params, *root.alloc_buffers]
@@ -51,6 +36,22 @@ def generic(func: tirx.PrimFunc, unit: VectorUnit) -> Kernel:
     stages = [_stage(buffers, nest, elements) for nest, elements in zip(nests, work, strict=True)]
     scratch = [Tensor(tuple(map(int, b.shape)), str(b.dtype)) for b in root.alloc_buffers]
     return Kernel("generic", tuple(stages), tuple(scratch))
+
+
+def _with_starts(func: tirx.PrimFunc, infinite: bool) -> tirx.PrimFunc:
+    def restarted(block: s_tir.SBlock) -> s_tir.SBlock:
+        store = block.init
+        if not isinstance(store, tirx.BufferStore) or not isinstance(store.value, tirx.FloatImm):
+            return block
+        start, dtype = store.value.value, str(store.value.ty.dtype)
+        if dtype not in ("float32", "float64") or abs(start) < tirx.max_value(dtype).value:
+            return block
+        size = math.inf if infinite else tirx.max_value(dtype).value
+        value = tirx.const(math.copysign(size, start), dtype)
+        parts = block.iter_vars, block.reads, block.writes, block.name_hint, block.body
+        return s_tir.SBlock(*parts, tirx.BufferStore(store.buffer, value, store.indices))
+
+    return func.with_body(tvm_ffi.structural_map(func.body, (s_tir.SBlock, restarted)))
 
 
 def _blocks(schedule: s_tir.Schedule) -> list[s_tir.schedule.SBlockRV]:

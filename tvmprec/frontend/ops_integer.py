@@ -68,7 +68,9 @@ def _div(node: Node) -> Expr:
             safe = tirx.Select(negates, number(b, 1), b)
             if node.op == "Div":  # Unsigned, because LLVM assumes that a signed product fits.
                 sign = tirx.Select(negates, b, number(b, 1))
-                quotient, sign = (x.astype(f"u{node.dtype()}") for x in (tirx.truncdiv(a, safe), sign))
+                quotient, sign = (
+                    x.astype(f"u{node.dtype()}") for x in (tirx.truncdiv(a, safe), sign)
+                )
                 return (quotient * sign).astype(node.dtype())
             rest = tirx.truncmod(a, safe)
         else:
