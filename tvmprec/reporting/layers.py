@@ -39,13 +39,8 @@ def describe_layers(layers: Layers, plan: Plan, routine: Routine) -> list[Layer]
 
 def _stored_type(layers: Layers, name: str) -> str | None:
     """For a layer that reads no float32 at all."""
-    graph = layers.graph
-    dtypes = [
-        dtype_of(x)
-        for var in layers[name].members
-        for x in graph.operands(var)
-        if x not in layers[name].members
-    ]
+    graph, members = layers.graph, dict.fromkeys(layers[name].members)
+    dtypes = [dtype_of(x) for var in members for x in graph.operands(var) if x not in members]
     return None if "float32" in dtypes else dtypes[0]
 
 
