@@ -1,0 +1,252 @@
+"""`adapt`: checks the request, settles the precisions, trains, and writes the model."""
+
+import math
+import numbers
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from ..data import Data
+from ..errors import Error, quoted
+from ..files import PathLike, check_writable, replacing
+from ..frontend.model import ModelSource, Shapes, digest_of, read_model
+from ..images import Images
+from ..pipeline import Simplified, simplify
+from ..precision.calibration import collect_statistics
+from ..precision.options import Quantization
+from ..precision.overrides import resolve_overrides
+from ..precision.plan import check_precision
+from ..precision.planner import Planner
+from ..progress import Progress, show_progress
+from ..ranks import team, together
+from ..target import find_target
+from .checkpoint import State
+from .dataset import Dataset
+from .forward import Loss, check_trainable
+from .network import Network
+from .objectives import classification, imitation
+from .result import Adaptation
+from .simulation import Simulation
+from .training import Trainer
+
+_DEFAULT_BATCH, _MOST_CALIBRATION_SAMPLES = 32, 256
+# Training does what these do, and a file of QuantizeLinear nodes has no place for them.
+_PLAIN_INT8 = Quantization(bias_correction=False, equalization=False, row_scales=False)
+
+
+def adapt(
+    model: ModelSource,
+    output: PathLike,
+    *,
+    data: Data,
+    steps: int | None = None,
+    batch: int | None = None,
+    lr: float = 1e-3,
+    momentum: float = 0.9,
+    precision: str = "fp32",
+    overrides: Mapping[str, str] | None = None,
+    shapes: Shapes | None = None,
+    target: str = "native",
+    freeze_statistics: bool = False,
+    seed: int = 0,
+    checkpoint: PathLike | None = None,
+    checkpoint_every: int = 100,
+) -> Adaptation:
+    """Re-estimate batch norm, or fine-tune for `steps`, and write the ONNX file `output`.
+
+    Under mpiexec every rank must call it. The first rank's arguments count.
+    """
+    request = _Request(
+        model, Path(output), data, steps, batch, lr, momentum, precision, overrides, shapes,
+        target, freeze_statistics, seed, checkpoint, checkpoint_every,
+    )  # fmt: skip
+
+    def work() -> Adaptation:
+        request.check()
+        with show_progress() as progress:
+            return _Adapter(request, progress).run()
+
+    return together(work)
+
+
+@dataclass(frozen=True)
+class _Request:
+    model: ModelSource
+    output: Path
+    data: Data
+    steps: int | None
+    batch: int | None
+    lr: float
+    momentum: float
+    precision: str
+    overrides: Mapping[str, str] | None
+    shapes: Shapes | None
+    target: str
+    freeze_statistics: bool
+    seed: int
+    checkpoint: PathLike | None
+    checkpoint_every: int
+
+    def check(self) -> None:
+        check_precision(self.precision, "The precision")
+        for name, least in (("steps", 1), ("batch", 1), ("seed", 0), ("checkpoint_every", 1)):
+            value = getattr(self, name)
+            is_whole = isinstance(value, numbers.Integral) and int(value) >= least
+            if not is_whole and not (value is None and name in ("steps", "batch")):
+                raise Error(f"`{name}` is {value!r}. Give a whole number from {least} up.")
+        if not isinstance(self.lr, numbers.Real) or not 0 <= self.lr < math.inf:
+            raise Error(f"The learning rate is {self.lr!r}. Give a finite number from 0 up.")
+        if not isinstance(self.momentum, numbers.Real) or not 0 <= self.momentum < 1:
+            raise Error(f"The momentum is {self.momentum!r}. Give a number from 0 to below 1.")
+        if self.steps is None and (self.checkpoint is not None or self.freeze_statistics):
+            raise Error("A checkpoint and frozen statistics are for fine-tuning. Give the steps.")
+        inputs = (self.model, self.data.folder if isinstance(self.data, Images) else self.data)
+        check_writable(self.output, inputs)
+        if self.checkpoint is not None:
+            check_writable(self.checkpoint, (*inputs, self.output))
+
+
+class _Adapter:
+    def __init__(self, request: _Request, progress: Progress) -> None:
+        self._request, self._progress = request, progress
+        self._avoid_saturation = find_target(request.target).limits_pairs
+        overrides = request.overrides if isinstance(request.overrides, Mapping) else {}
+        with progress.step("Reading the model"):
+            source = read_model(request.model)
+            quantizes = "int8" in (request.precision, *overrides.values())
+            self._digest, self._network = (
+                digest_of(source),
+                Network(source, request.shapes, quantizes),
+            )
+            pinned = resolve_overrides(request.overrides, self._network.origins)
+            self._pinned, self._wanted = pinned, {request.precision, *pinned.values()}
+            self._check_model()
+        with progress.step("Reading the data"):
+            self._dataset = Dataset(request.data, self._network.inputs)
+        self._trainer = Trainer(
+            self._network, Simulation(self._network), self._dataset, self._batch(),
+            int(request.seed), progress,
+        )  # fmt: skip
+
+    def _check_model(self) -> None:
+        network = self._network
+        if self._request.steps is None:
+            if not network.norms:
+                raise Error(
+                    "The model has no BatchNormalization to re-estimate; its exporter may have "
+                    "folded batch norm into the convolutions. Export it unfolded (in PyTorch, with "
+                    "do_constant_folding=False or optimize=False), or fine-tune it with --steps N."
+                )
+            return
+        if not network.results:
+            raise Error("Fine-tuning needs a float32 output. Export the model with its scores.")
+        check_trainable(network, Loss(dict.fromkeys(network.results, 1.0)))
+        if untrained := network.untrained():
+            warnings.warn(f"The weights of {quoted(untrained)} stay as they are.", stacklevel=1)
+
+    def _batch(self) -> int:
+        count, workers = self._dataset.count, team().size
+        batch = int(self._request.batch or min(max(_DEFAULT_BATCH, workers), count))
+        if count < workers:
+            raise Error(
+                f"There are fewer samples ({count}) than workers ({workers}). Give more samples, "
+                "or start fewer workers."
+            )
+        if batch < workers:
+            raise Error(
+                f"The batch has fewer samples ({batch}) than there are workers ({workers}). It is "
+                "the batch of all workers together, so raise it or start fewer."
+            )
+        return min(batch, count)
+
+    def run(self) -> Adaptation:
+        request, state = self._request, State(dict(self._network.arrays))
+        if request.steps is None:
+            self._simulate(state, batch_statistics=True)
+            self._trainer.reestimate(state)
+            resumed = 0
+        else:
+            state, resumed = self._fine_tune(state, request.steps)
+        model = self._trainer.simulation.exported(state.arrays, state.scales)
+        if model.ByteSize() > onnx.checker.MAXIMUM_PROTOBUF:
+            raise Error("The adapted model exceeds 2 GB, which one ONNX file cannot hold.")
+        with replacing(request.output) as draft:
+            draft.write_bytes(model.SerializeToString())
+        arrays = self._network.arrays
+        changed = [name for name in arrays if not np.array_equal(arrays[name], state.arrays[name])]
+        return Adaptation(
+            request.output, self._dataset.count, team().size, changed, state.losses, resumed
+        )
+
+    def _fine_tune(self, state: State, steps: int) -> tuple[State, int]:
+        request, network, labels = self._request, self._network, self._dataset.labels
+        objective = None if labels is None else classification(network, labels)
+        # The float32 outputs come from the stored statistics, which a batch's would only blur.
+        batch_statistics = labels is not None and not request.freeze_statistics
+        run = self._identity()
+        if request.checkpoint is not None and Path(request.checkpoint).exists():
+            state = State.load(request.checkpoint, run)
+        if (resumed := len(state.losses)) > steps:
+            raise Error(
+                f"The checkpoint is at step {resumed}, past the {steps} that are asked for. Ask "
+                "for more, or name another checkpoint."
+            )
+        self._simulate(state, batch_statistics)
+        if resumed == steps:
+            return state, resumed
+        objective = objective or imitation(network, self._simplified(network.model), self._dataset)
+        with self._trainer.crew(objective.loss, batch_statistics) as crew:
+            for done in self._progress.track(range(resumed + 1, steps + 1), "Training"):
+                self._trainer.step(crew, state, objective, request.lr, request.momentum)
+                is_due = done % request.checkpoint_every == 0 or done == steps
+                if request.checkpoint is not None and is_due:
+                    state.save(request.checkpoint, run)
+        return state, resumed
+
+    def _identity(self) -> dict[str, object]:
+        request = self._request
+        return {
+            "model": self._digest,
+            "data": self._dataset.digest,
+            "batch": self._trainer.batch,
+            "lr": float(request.lr),
+            "momentum": float(request.momentum),
+            "precision": request.precision,
+            "overrides": self._pinned,
+            "target": self._avoid_saturation and "int8" in self._wanted,
+            "freeze_statistics": bool(request.freeze_statistics),
+            "seed": int(request.seed),
+        }
+
+    def _simulate(self, state: State, batch_statistics: bool) -> None:
+        """Plans as `compile` does, unless a checkpoint has the plan."""
+        if self._wanted == {"fp32"}:
+            return
+        network, needs_data = self._network, self._wanted & {"int8", "fp16"}
+        if state.plan is None and "int8" in self._wanted and batch_statistics and network.norms:
+            self._trainer.reestimate(
+                state
+            )  # The ranges must suit the statistics that training sees.
+        model = self._simplified(network.with_arrays(state.arrays))
+        if state.plan is None:
+            order = np.random.default_rng(self._trainer.seed).permutation(self._dataset.count)
+            batches = self._dataset.batches(network.batch, order[:_MOST_CALIBRATION_SAMPLES])
+            seen = collect_statistics(model, batches).tensors if needs_data else {}
+            planner = Planner(model.layers, model.pinned, seen, _PLAIN_INT8)
+            state.plan = planner.plan(self._request.precision)
+        simulation = Simulation(network, self._avoid_saturation)
+        simulation.follow(state.plan, model.layers)
+        self._trainer = replace(self._trainer, simulation=simulation)
+
+    def _simplified(self, model: onnx.ModelProto) -> Simplified:
+        return simplify(
+            model,
+            self._progress,
+            shapes={tensor.name: tensor.shape for tensor in self._network.declared},
+            precision=self._request.precision,
+            overrides=self._request.overrides,
+        )

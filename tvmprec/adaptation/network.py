@@ -1,0 +1,197 @@
+"""The ONNX model that is adapted: which of its tensors change, and the file that results."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import onnx.inliner
+import onnx.version_converter
+from onnx import TensorProto, helper, numpy_helper
+
+from ..errors import Error
+from ..frontend.flatten import FlatGraph
+from ..frontend.importer import import_model
+from ..frontend.model import Shapes, declared_inputs, opset_of, resolve_inputs
+from ..frontend.node import name_of
+from ..passes.graph import Graph, dtype_of, shape_of
+from ..passes.origins import Origins
+from ..runtime.tensors import TensorInfo
+
+PRODUCTS = ("Conv", "Gemm", "MatMul")
+_NORM = "BatchNormalization"
+# The inputs that are trained, or for batch norm estimated.
+_CHANGING = {
+    "Conv": (1, 2),
+    "Gemm": (1, 2),
+    "MatMul": (1,),
+    "PRelu": (1,),
+    _NORM: (1, 2, 3, 4),
+    "LayerNormalization": (1, 2),
+}
+_PER_CHANNEL_OPSET = 13
+
+
+@dataclass(frozen=True)
+class Norm:
+    """By the names of its tensors."""
+
+    output: str
+    scale: str
+    shift: str
+    mean: str
+    variance: str
+    epsilon: float
+    momentum: float
+
+
+class Network:
+    """A copy of the model in which every tensor that changes is an initializer."""
+
+    def __init__(self, source: onnx.ModelProto, shapes: Shapes | None, quantizes: bool) -> None:
+        self.model = _plain_copy(source, quantizes)
+        self.declared = resolve_inputs(self.model, _with_batch(self.model, shapes))
+        self.outputs = [value.name for value in self.model.graph.output]
+        graph = Graph(import_model(self.model, self.declared, self.outputs)["main"])
+        self.origins = Origins.of(graph)
+        self.shapes = {name: shape_of(var) for name, var in graph.by_name().items()}
+        self.inputs = self._one_sample()
+        # For one sample. They are the outputs that a loss can be taken of.
+        self.results = {
+            name: (1, *shape_of(x)[1:])
+            for name, x in zip(self.outputs, graph.outputs, strict=True)
+            if dtype_of(x) == "float32" and x in graph.values
+        }
+        self.nodes = [node for node in self.model.graph.node if node.output[0] in self.shapes]
+        self._names = FlatGraph(self.model).names | set(self.origins.nodes)
+        self.arrays = self._claim_weights()
+        self.norms = [_norm(node) for node in self.nodes if self.is_norm(node)]
+        statistics = {name for norm in self.norms for name in (norm.mean, norm.variance)}
+        self.trainable = [name for name in self.arrays if name not in statistics]
+
+    @property
+    def batch(self) -> int:
+        return self.declared[0].shape[0]
+
+    def is_norm(self, node: onnx.NodeProto) -> bool:
+        return node.op_type == _NORM and all(name in self.arrays for name in node.input[1:])
+
+    def untrained(self) -> list[str]:
+        """The nodes with weights that stay as they are."""
+        return [
+            name_of(node)
+            for node in self.nodes
+            if node.op_type
+            in (*PRODUCTS, "ConvTranspose", "GroupNormalization", "InstanceNormalization")
+            and node.input[1] not in self.arrays
+            and node.input[1] not in self.shapes
+        ]
+
+    def with_arrays(self, arrays: Mapping[str, np.ndarray]) -> onnx.ModelProto:
+        model = onnx.ModelProto()
+        model.CopyFrom(self.model)
+        for tensor in model.graph.initializer:
+            if tensor.name in arrays:
+                tensor.CopyFrom(numpy_helper.from_array(arrays[tensor.name], tensor.name))
+        return model
+
+    def _one_sample(self) -> list[TensorInfo]:
+        if len({x.shape[:1] for x in self.declared}) != 1 or not self.declared[0].shape:
+            raise Error(
+                "Adapting needs inputs that all have the batch as their first axis. Export the "
+                "model so."
+            )
+        return [TensorInfo(x.name, x.dtype, (1, *x.shape[1:])) for x in self.declared]
+
+    def _claim_weights(self) -> dict[str, np.ndarray]:
+        """Exporters store equal tensors once. Only products' weights are taken to be tied."""
+        graph, arrays = self.model.graph, {}
+        stored = {tensor.name: tensor for tensor in graph.initializer}
+        producers = {name: node for node in graph.node for name in node.output}
+        readers = defaultdict(list)
+        for node in graph.node:
+            for at, name in enumerate(node.input):
+                readers[name].append(node.op_type in PRODUCTS and at == 1)
+        for node in self.nodes:
+            for at in _changing_inputs(node, producers):
+                name = node.input[at]
+                tensor = _constant(name, stored, producers)
+                if tensor is None or tensor.data_type != TensorProto.FLOAT:
+                    continue
+                array = numpy_helper.to_array(tensor)
+                if name not in stored or (len(readers[name]) > 1 and not all(readers[name])):
+                    node.input[at] = name = unused_name(f"{name_of(node)}/{name}", self._names)
+                    graph.initializer.append(numpy_helper.from_array(array, name))
+                arrays[name] = array
+        return arrays
+
+
+def unused_name(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name
+
+
+def _changing_inputs(node: onnx.NodeProto, producers: Mapping[str, onnx.NodeProto]) -> list[int]:
+    if node.op_type == "Add":  # A bias, if a product leads to it.
+        sides = [producers.get(name) for name in node.input]
+        return [1 - at for at, side in enumerate(sides) if side and side.op_type in PRODUCTS]
+    return [at for at in _CHANGING.get(node.op_type, ()) if at < len(node.input)]
+
+
+def _constant(
+    name: str, stored: Mapping[str, TensorProto], producers: Mapping[str, onnx.NodeProto]
+) -> TensorProto | None:
+    while name in producers and producers[name].op_type == "Identity":
+        name = producers[name].input[0]
+    if name in producers and producers[name].op_type == "Constant":
+        return next((x.t for x in producers[name].attribute if x.name == "value"), None)
+    return stored.get(name)
+
+
+def _norm(node: onnx.NodeProto) -> Norm:
+    given = {x.name: helper.get_attribute_value(x) for x in node.attribute}
+    scale, shift, mean, variance = node.input[1:]
+    epsilon, momentum = given.get("epsilon", 1e-5), given.get("momentum", 0.9)
+    return Norm(node.output[0], scale, shift, mean, variance, epsilon, momentum)
+
+
+def _plain_copy(source: onnx.ModelProto, quantizes: bool) -> onnx.ModelProto:
+    for node in (flat.proto for flat in FlatGraph(source).nodes):
+        if "uantizeLinear" in node.op_type or node.op_type.startswith("QLinear"):
+            raise Error(
+                f"The model is quantized already (node {name_of(node)!r}). Adapt the float32 model "
+                "that it was made from."
+            )
+    model = onnx.ModelProto()
+    model.CopyFrom(source)
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model, convert_version=True)
+    if quantizes and opset_of(model) < _PER_CHANNEL_OPSET:
+        try:
+            model = onnx.version_converter.convert_version(model, _PER_CHANNEL_OPSET)
+        except (RuntimeError, onnx.version_converter.ConvertError) as cause:
+            raise Error(
+                f"int8 scales need opset {_PER_CHANNEL_OPSET}, and the model cannot be converted "
+                f"({cause}). Export it in that opset or a later one."
+            ) from None
+        model.ir_version = max(
+            model.ir_version, helper.find_min_ir_version_for(model.opset_import, True)
+        )
+    model.ir_version = max(model.ir_version, 4)  # Before it, initializers had to be inputs too.
+    return model
+
+
+def _with_batch(model: onnx.ModelProto, shapes: Shapes | None) -> Shapes | None:
+    """A dynamic batch needs no shape."""
+    if not isinstance(shapes, Mapping | None):
+        raise Error("`shapes` must be one {input: shape}. Adapt on samples of one shape.")
+    if shapes:
+        return shapes
+    return {
+        x.name: (1, *map(int, x.shape[1:]))
+        for x in declared_inputs(model)
+        if x.shape and isinstance(x.shape[0], str) and all(isinstance(n, int) for n in x.shape[1:])
+    }
