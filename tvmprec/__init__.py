@@ -7,6 +7,7 @@ from .errors import Error
 from .runtime.loader import load
 
 if TYPE_CHECKING:
+    from .adaptation.adapter import adapt
     from .comparison import compare
     from .compiler import calibrate, compile
     from .images import Images
@@ -23,6 +24,7 @@ __all__ = [
     "Plan",
     "Quantization",
     "Statistics",
+    "adapt",
     "bench",
     "calibrate",
     "compare",
@@ -38,6 +40,7 @@ _MODULES = {
     "Plan": ".precision.plan",
     "Quantization": ".precision.options",
     "Statistics": ".precision.statistics",
+    "adapt": ".adaptation.adapter",
     "bench": ".timing",
     "calibrate": ".compiler",
     "compare": ".comparison",

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 from ..errors import Error
+from ..ranks import Echo, together
 from .arguments import parser
 
 
@@ -23,8 +24,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: print(
                 f"tvmprec: {message}", file=sys.stderr
             )
-            arguments.command(arguments)
+            if arguments.shares_work:
+                together(lambda: arguments.command(arguments))
+            else:
+                arguments.command(arguments)
             sys.stdout.flush()
+    except Echo:
+        return 1
     except Error as error:
         print(f"tvmprec: {error}", file=sys.stderr)
         return 1

@@ -7,7 +7,7 @@ from importlib import metadata
 from typing import NoReturn
 
 from ..precision.options import CHOICES
-from . import commands
+from . import adapting, commands
 
 _DATA = "an .npz or .npy file, a folder of them, or a folder of images"
 
@@ -58,7 +58,10 @@ def parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str, *positionals: str) -> argparse.ArgumentParser:
         added = group.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        added.set_defaults(command=getattr(commands, f"{name}_command"))
+        added.set_defaults(
+            command=getattr(adapting if name == "adapt" else commands, f"{name}_command")
+        )
+        added.set_defaults(shares_work=name in ("adapt", "calibrate", "compile"))
         for positional in positionals:
             added.add_argument(positional)
         return added
@@ -97,7 +100,11 @@ def parser() -> argparse.ArgumentParser:
     compare.add_argument("--inputs", required=True, metavar="DATA", help=_DATA)
     compare.add_argument("--report", metavar="FILE", help="write NAME.html or NAME.json")
 
-    for each in (calibrate, run, bench, compare):
+    adapt = command("adapt", "Re-estimate batch norm, or fine-tune, to a new ONNX file", "model")
+    adapting.add_options(adapt, _DATA)
+    _model_options(adapt)
+
+    for each in (adapt, calibrate, run, bench, compare):
         _image_options(each)
     return root
 

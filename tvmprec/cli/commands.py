@@ -27,12 +27,12 @@ def _given(arguments: Namespace, kind: type) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _data(arguments: Namespace, path: str) -> Data:
+def data_of(arguments: Namespace, path: str) -> Data:
     options = _given(arguments, Images)
     return Images(path, **options) if options else path
 
 
-def _shapes(arguments: Namespace) -> list[dict[str, tuple[int, ...]]]:
+def shapes_of(arguments: Namespace) -> list[dict[str, tuple[int, ...]]]:
     """An input's nth shape belongs to the nth set. One that is named once is in them all."""
     listed = defaultdict(list)
     for name, shape in arguments.shape:
@@ -51,8 +51,8 @@ def _request(arguments: Namespace) -> dict[str, Any]:
         options.setdefault("ranges", "percentile")
     plain = ("precision", "target", "max_error", "plan", "logs", "threads")
     return {name: getattr(arguments, name) for name in plain} | {
-        "calibration": arguments.calibration and _data(arguments, arguments.calibration),
-        "shapes": _shapes(arguments),
+        "calibration": arguments.calibration and data_of(arguments, arguments.calibration),
+        "shapes": shapes_of(arguments),
         "overrides": dict(arguments.override),
         "quantization": Quantization(**options) if options else None,
         "outputs": arguments.tensor,
@@ -98,9 +98,9 @@ def calibrate_command(arguments: Namespace) -> None:
     def statistics(path: str) -> Statistics:
         if holds_statistics(path):
             return Statistics.load(path)
-        shapes, overrides = _shapes(arguments), dict(arguments.override)
+        shapes, overrides = shapes_of(arguments), dict(arguments.override)
         return tvmprec.calibrate(
-            arguments.model, _data(arguments, path), shapes=shapes, overrides=overrides
+            arguments.model, data_of(arguments, path), shapes=shapes, overrides=overrides
         )
 
     data = [path for path in arguments.calibration if not holds_statistics(path)]
@@ -111,7 +111,7 @@ def calibrate_command(arguments: Namespace) -> None:
 
 
 def run_command(arguments: Namespace) -> None:
-    inputs = _data(arguments, arguments.inputs)
+    inputs = data_of(arguments, arguments.inputs)
     shapes = run_to_file(arguments.library, inputs, arguments.output, arguments.threads)
     tables.print_table(
         ["Output", "Shape"], [[name, tables.shape_text(shape)] for name, shape in shapes.items()]
@@ -120,7 +120,7 @@ def run_command(arguments: Namespace) -> None:
 
 
 def bench_command(arguments: Namespace) -> None:
-    inputs = arguments.inputs and _data(arguments, arguments.inputs)
+    inputs = arguments.inputs and data_of(arguments, arguments.inputs)
     timing = tvmprec.bench(
         arguments.library,
         threads=arguments.threads,
@@ -137,7 +137,7 @@ def bench_command(arguments: Namespace) -> None:
 
 
 def inspect_command(arguments: Namespace) -> None:
-    described = tvmprec.inspect(arguments.file, shapes=next(iter(_shapes(arguments)), None))
+    described = tvmprec.inspect(arguments.file, shapes=next(iter(shapes_of(arguments)), None))
     if arguments.json:
         print(json.dumps(described, indent=1))
     elif "layers" in described:
@@ -147,7 +147,7 @@ def inspect_command(arguments: Namespace) -> None:
 
 
 def compare_command(arguments: Namespace) -> None:
-    inputs = _data(arguments, arguments.inputs)
+    inputs = data_of(arguments, arguments.inputs)
     tables.print_comparison(
         tvmprec.compare(arguments.model, arguments.library, inputs, report=arguments.report)
     )

@@ -1,15 +1,19 @@
 """Streams samples through the float32 model, and keeps statistics rather than activations."""
 
-from collections.abc import Container, Iterable, Iterator
-from contextlib import ExitStack
+import tempfile
+from collections.abc import Container, Hashable, Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from ..data import Sample
 from ..errors import Error
 from ..pipeline import Simplified
-from ..runtime.loader import Model
+from ..ranks import Crew
+from ..target import host_target
+from .observers import Observer, Probe, observations
+from .plan import Plan
 from .statistics import Statistics, TensorStatistics
 
 
@@ -31,7 +35,7 @@ def without_nan(samples: Iterable[Sample]) -> Iterator[Sample]:
 
 
 def collect_statistics(model: Simplified, samples: Iterable[Sample]) -> Statistics:
-    """Samples of all shapes add to the same statistics."""
+    """Samples of all shapes add to the same statistics. Under mpiexec the ranks share them out."""
     variants = {tuple(x.shape for x in each.inputs): each for each in model.variants}
     axes = {
         shapes: {x.name: each.layers.channel_axis(x) for x in each.layers.observed()}
@@ -39,15 +43,30 @@ def collect_statistics(model: Simplified, samples: Iterable[Sample]) -> Statisti
     }
     tensors = {name: TensorStatistics() for observed in axes.values() for name in observed}
     names, count = [x.name for x in model.inputs], 0
-    probes: dict[object, Model] = {}
-    with model.progress.step("Calibrating"), ExitStack() as stack:
+
+    def tasks(crew: Crew[Observer]) -> Iterator[tuple[Hashable, Sample]]:
+        nonlocal count
+        built = set()
         for sample in model.progress.track(samples, "Running samples"):
             count, shapes = count + 1, tuple(sample[name].shape for name in names)
             if not axes[shapes]:
                 continue
-            if shapes not in probes:
-                alone = replace(variants[shapes], others=[])
-                probes[shapes] = stack.enter_context(alone.on_host(exposed=list(axes[shapes])))
-            for name, values in probes[shapes].run(sample).items():
-                tensors[name].add(values, axes[shapes][name])
+            if shapes not in built:
+                built.add(shapes)
+                probe = Probe(shapes, _probe_library(variants[shapes], axes[shapes]), axes[shapes])
+                crew.each(Observer.learn, [probe] * crew.size)
+            yield shapes, sample
+
+    with model.progress.step("Calibrating"), Crew(Observer, None) as crew:
+        for observed in observations(crew, tasks(crew)):
+            for name, seen in observed.items():
+                tensors[name].absorb(seen)
     return Statistics(model.digest, count, tensors)
+
+
+def _probe_library(model: Simplified, exposed: Iterable[str]) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch:
+        path, _ = replace(model, others=[]).build(
+            Plan("fp32", {}), host_target(), Path(scratch), exposed=list(exposed)
+        )
+        return path.read_bytes()
