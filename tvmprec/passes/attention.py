@@ -76,7 +76,7 @@ def _is_product(graph: Graph, var: Var) -> bool:
 
 def _weighting(graph: Graph, scores: Var, may_join: Callable[[Var, Var], bool]) -> list[Var] | None:
     chain, shape = [scores], shape_of(scores)
-    while len(chain) < _MOST_WEIGHTING and not set(chain) & set(graph.outputs):
+    while len(chain) < _MOST_WEIGHTING and graph.returned.isdisjoint(chain):
         edges = [(var, user) for var in chain for user in graph.users[var] if user not in chain]
         if not edges or not all(may_join(*edge) for edge in edges):
             return None

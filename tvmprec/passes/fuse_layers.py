@@ -27,7 +27,7 @@ def _fuse(module: tvm.IRModule) -> tvm.IRModule:
         if graph.op(last) in ("reshape", ""):
             replaced[last] = emitter.bind(substitute(graph.values[last], new), last.name)
             continue
-        results = [v for v in group if v in graph.outputs or not set(graph.users[v]) <= set(group)]
+        results = [v for v in group if v in graph.returned or not set(graph.users[v]) <= set(group)]
         func, arguments = _extract(graph, group, results)
         kernel = builder.add_func(func.with_attr("Primitive", True), f"kernel{number}")
         call = emitter.bind(ir.Call(kernel, list(map(new, arguments))), last.name)

@@ -101,6 +101,7 @@ class Graph:
         }
         self.position = {var: at for at, var in enumerate(self.values)}
         self.outputs: list[Expr] = tensors_in(func.body.body)
+        self.returned = set(self.outputs)  # Calibration returns nearly every tensor.
         self._operands = {var: tensors_in(value) for var, value in self.values.items()}
         self.users: dict[Expr, list[Var]] = defaultdict(list)
         for var, operands in self._operands.items():
@@ -122,7 +123,9 @@ class Graph:
         return self._operands.get(var, [])
 
     def sole_user(self, var: Var) -> Var | None:
-        return self.users[var][0] if len(self.users[var]) == 1 and var not in self.outputs else None
+        return (
+            self.users[var][0] if len(self.users[var]) == 1 and var not in self.returned else None
+        )
 
     def viewed(self, value: Expr) -> Expr:
         """The tensor whose memory this one shares."""

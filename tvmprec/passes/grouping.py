@@ -55,7 +55,7 @@ class _Grouper:
         return {producer, user} <= self.free and self.may_fuse(producer, user)
 
     def _stays_inside(self, var: Var, members: set[Var]) -> bool:
-        return var not in self.graph.outputs and set(self.graph.users[var]) <= members
+        return var not in self.graph.returned and set(self.graph.users[var]) <= members
 
     def _feeds_only(self, var: Var, members: set[Var]) -> bool:
         users = self.graph.users[var]
