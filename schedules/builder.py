@@ -195,6 +195,10 @@ class Builder:
         call = tirx.call_llvm_intrin("void", "llvm.prefetch", pointer, read, locality, data)
         self.emit(tirx.Evaluate(call))
 
+    def carried(self) -> Memory:
+        """An int32 that starts at 0 in each thread, and lasts as long as the stage runs."""
+        return self.view(self._own, "int32").after(1)
+
     def fail(self) -> None:
         self.store(self.view(self._own, "int32"), 0, tirx.const(1, "int32"))
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from . import elementwise
-from .builder import Builder, Expr, Index, lanes_of, like, ravel_broadcast, splat, unravel
+from .builder import Builder, Expr, Index, Memory, lanes_of, like, ravel_broadcast, splat, unravel
 from .kernel import Tensor
 
 _COSTLY = ("divide", "erf", "exp", "gelu", "log", "sigmoid", "softplus", "sqrt", "tanh")
@@ -70,12 +70,12 @@ class BroadcastOperand:
 class EpilogueWriter:
     """Declares the epilogue's operands and the output as the stage's next parameters."""
 
-    def __init__(self, builder: Builder, epilogue: Epilogue) -> None:
+    def __init__(self, builder: Builder, epilogue: Epilogue, output: Memory | None = None) -> None:
         self._builder, self._epilogue = builder, epilogue
         self._operands = [
             BroadcastOperand(builder, x, epilogue.output.shape) for x in epilogue.operands
         ]
-        self.output = builder.argument(epilogue.output.dtype)
+        self.output = output or builder.argument(epilogue.output.dtype)
 
     def write(self, row: Expr, column: Index, accumulator: Expr) -> None:
         """Finish adjacent elements of the output."""

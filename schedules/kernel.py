@@ -51,7 +51,7 @@ class Stage:
     """`int32 f(pointers..., int32 *own, int64 begin, int64 end)` runs tasks begin to end.
 
     Tasks are independent. `own` is memory of the calling thread's: a task that meets an index out
-    of range sets its first word to 1, and the rest is for use within one call.
+    of range sets its first word to 1, and the rest lasts while the stage runs.
     """
 
     func: tirx.PrimFunc

@@ -74,8 +74,11 @@ def measure(
         LayerError(
             x.name,
             x.precision,
-            max((errors[n] for n in results.get(x.name, ())), default=0.0),
-            shares.get(x.name, 0.0),
+            max(
+                (errors[n] for node in {x.name, *x.nodes} for n in results.get(node, ())),
+                default=0.0,
+            ),
+            sum(shares.get(node, 0.0) for node in {x.name, *x.nodes}),
         )
         for x in info.layers
     ]

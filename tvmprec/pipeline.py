@@ -18,6 +18,7 @@ from .passes.assign_layers import AssignLayers
 from .passes.channels_last import ChannelsLast
 from .passes.drop_unread_rows import DropUnreadRows
 from .passes.fold_affine import FoldAffine
+from .passes.fold_transposes import FoldTransposes
 from .passes.fuse_layers import FuseLayers
 from .passes.graph import Expr, Graph, dtype_of, shape_of
 from .passes.lower_precision import LowerPrecision
@@ -156,6 +157,7 @@ class Simplified:
                 self.module
             )
             module = ChannelsLast()(module)
+            module = FoldTransposes(int8_weights=not avoid_saturation)(module)
             module = PadThinInputs()(module)
             return Fused(self, plan, FuseLayers()(module), exposed)
 

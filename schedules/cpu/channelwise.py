@@ -6,14 +6,28 @@ is loaded and widened once for all the taps that read it.
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tvm import tirx
 
-from ..builder import Builder, Expr, Index, cast, first_lanes, like, ravel, splat, unravel, within
+from ..builder import (
+    Builder,
+    Expr,
+    Index,
+    Memory,
+    cast,
+    first_lanes,
+    like,
+    ravel,
+    splat,
+    unravel,
+    within,
+)
 from ..elementwise import widen
 from ..epilogue import EpilogueWriter
-from ..kernel import Kernel, Stage, Tensor, ceil_div
+from ..kernel import PRECISION_OF, Kernel, Tensor, ceil_div
+from ..space import Space
 from ..specs import Channelwise
 from ..window import Window
 from .instructions import VectorUnit
@@ -21,6 +35,7 @@ from .instructions import VectorUnit
 # Wider windows, or ones that reach further, are looped over instead of written out.
 _MOST_UNROLLED_TAPS, _MOST_UNROLLED_REACH = 7, 16
 _FEWEST_TASKS = 32
+_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -33,18 +48,70 @@ class _Stretch:
     columns: tuple[int, ...]  # that exist, counted from the tile's first tap
 
 
-def channelwise(spec: Channelwise, unit: VectorUnit) -> Kernel:
+@dataclass(frozen=True)
+class WindowKnobs:
+    pixels: int  # of a tile
+    vectors: int
+
+
+def is_unrolled(spec: Channelwise) -> bool:
     size, dilation = spec.window.size[-1], spec.window.dilations[-1]
-    if size > _MOST_UNROLLED_TAPS or (size - 1) * dilation > _MOST_UNROLLED_REACH:
-        spec = _with_unit_axis(spec)
-    template = _Template(spec, unit)
-    name = "depthwise" if spec.kind == "depthwise" else f"{spec.kind} pool"
-    instruction = f" {unit.dots['float32'].name}" if spec.kind == "depthwise" else ""
-    return Kernel(
-        f"{name} {template.pixels}x{template.width}{instruction}",
-        (template.stage(),),
-        multiplies="float32" if instruction else None,
+    return size <= _MOST_UNROLLED_TAPS and (size - 1) * dilation <= _MOST_UNROLLED_REACH
+
+
+def window_space(spec: Channelwise, unit: VectorUnit) -> Space:
+    workload = f"{spec.kind} {spec.window} {spec.source} {spec.epilogue.summary()}"
+    spec = spec if is_unrolled(spec) else _with_unit_axis(spec)
+    row, lanes = spec.output_pixels[-1], _lanes(spec, unit)
+    room, all_vectors = (
+        unit.registers - spec.window.size[-1] - 2,
+        ceil_div(spec.source.shape[-1], lanes),
     )
+    sums = min(unit.registers // 2, room - 1)
+    pixels = ceil_div(row, ceil_div(row, min(sums, 8)))
+    default = WindowKnobs(pixels, min(1 << (min(sums // pixels, 4).bit_length() - 1), all_vectors))
+
+    def choices() -> list[WindowKnobs]:
+        lengths = sorted({ceil_div(row, ceil_div(row, most)) for most in range(2, room + 1)})
+        tiles = (WindowKnobs(n, v) for n in lengths for v in (1, 2, 3, 4) if v <= all_vectors)
+        return list(
+            dict.fromkeys([default, *(x for x in tiles if 4 <= x.pixels * x.vectors <= room)])
+        )
+
+    def features(knobs: WindowKnobs) -> list[float]:
+        sizes = [row, spec.source.nbytes, spec.source.shape[-1], spec.window.taps]
+        tile = [knobs.pixels, knobs.vectors, knobs.pixels * knobs.vectors]
+        return [
+            *sizes,
+            *tile,
+            spec.window.strides[-1],
+            row % knobs.pixels,
+            all_vectors % knobs.vectors,
+        ]
+
+    return Space(workload, PRECISION_OF[spec.source.dtype], _VERSION, default, choices, features)
+
+
+def channelwise(spec: Channelwise, knobs: WindowKnobs, unit: VectorUnit) -> Kernel:
+    spec, builder = spec if is_unrolled(spec) else _with_unit_axis(spec), Builder()
+    source = builder.argument(spec.source.dtype)
+    rows = WindowRows(builder, spec, knobs, unit, lambda at: source.after(at * _row_size(spec)))
+    count, full = math.prod(spec.output_pixels[:-1]), rows.channels // rows.width
+    per_part = ceil_div(full, ceil_div(_FEWEST_TASKS, count))
+    parts = ceil_div(full, per_part)
+    with builder.loop(builder.begin, builder.end) as task:
+        row, part = map(builder.let, unravel(task, (count, parts)))
+        rows.compute(row, part * per_part, tirx.min((part + 1) * per_part, full))
+    multiplies = "float32" if spec.kind == "depthwise" else None
+    return Kernel(rows.label, (builder.finish(count * parts),), multiplies=multiplies)
+
+
+def _row_size(spec: Channelwise) -> int:
+    return math.prod(spec.source.shape[-2:])
+
+
+def _lanes(spec: Channelwise, unit: VectorUnit) -> int:
+    return unit.lanes * (4 if spec.kind == "max" and spec.source.dtype == "uint8" else 1)
 
 
 def _with_unit_axis(spec: Channelwise) -> Channelwise:
@@ -57,41 +124,44 @@ def _with_unit_axis(spec: Channelwise) -> Channelwise:
     )
 
 
-class _Template:
-    def __init__(self, spec: Channelwise, unit: VectorUnit) -> None:
-        self.spec, self.builder = spec, Builder()
-        self.source = self.builder.argument(spec.source.dtype)
-        if spec.kind == "depthwise":
-            self.weights = self.builder.argument("float32")
-        self.writer = EpilogueWriter(self.builder, spec.epilogue)
-        self.in_bytes = spec.kind == "max" and spec.source.dtype == "uint8"
-        self.lanes = unit.lanes * (4 if self.in_bytes else 1)
-        self.channels, row = spec.source.shape[-1], spec.output_pixels[-1]
-        accumulators = min(unit.registers // 2, unit.registers - spec.window.size[-1] - 3)
-        self.pixels = ceil_div(row, ceil_div(row, min(accumulators, 8)))
-        vectors = 1 << (min(accumulators // self.pixels, 4).bit_length() - 1)
-        self.width = min(vectors * self.lanes, self.channels)
+class WindowRows:
+    """Declares all operands but the source, and the output, as the stage's next parameters.
 
-    def stage(self) -> Stage:
-        builder, spec = self.builder, self.spec
-        rows = math.prod(spec.output_pixels[:-1])
+    `source_row` says where a row of the source lies. Rows are counted across images.
+    """
+
+    def __init__(
+        self,
+        builder: Builder,
+        spec: Channelwise,
+        knobs: WindowKnobs,
+        unit: VectorUnit,
+        source_row: Callable[[Expr], Memory],
+    ) -> None:
+        self.spec, self.builder, self.source_row = spec, builder, source_row
+        if spec.kind == "depthwise":
+            self.weights = builder.argument("float32")
+        self.writer = EpilogueWriter(builder, spec.epilogue)
+        self.lanes, self.channels = _lanes(spec, unit), spec.source.shape[-1]
+        self.in_bytes = self.lanes > unit.lanes
+        self.pixels, self.width = knobs.pixels, min(knobs.vectors * self.lanes, self.channels)
+        tile, instruction = f"{self.pixels}x{self.width}", unit.dots["float32"].name
+        is_pool = spec.kind != "depthwise"
+        self.label = f"{spec.kind} pool {tile}" if is_pool else f"depthwise {tile} {instruction}"
+
+    def compute(self, row: Expr, first: Index, stop: Index) -> None:
+        """These blocks of channels in one row of the output. The last takes the rest with it."""
+        builder, window = self.builder, self.spec.window
         full, rest = divmod(self.channels, self.width)
-        per_part = ceil_div(full, ceil_div(_FEWEST_TASKS, rows))
-        parts = ceil_div(full, per_part)
-        step = spec.window.strides[-1]
-        with builder.loop(builder.begin, builder.end) as task:
-            row, part = map(builder.let, unravel(task, (rows, parts)))
-            for stretch in self._stretches():
-                with builder.loop(0, stretch.count) as number:
-                    pixel = builder.let(number * stretch.pixels + stretch.first)
-                    column = builder.let(pixel * step - spec.window.before[-1])
-                    place = (row, pixel, column)
-                    with builder.loop(part * per_part, tirx.min((part + 1) * per_part, full)) as at:
-                        self._tile(*place, stretch, at * self.width, self.width)
-                    if rest:
-                        with builder.when(part >= parts - 1):
-                            self._tile(*place, stretch, full * self.width, rest)
-        return builder.finish(rows * parts)
+        for stretch in self._stretches():
+            with builder.loop(0, stretch.count) as number:
+                pixel = builder.let(number * stretch.pixels + stretch.first)
+                place = row, pixel, builder.let(pixel * window.strides[-1] - window.before[-1])
+                with builder.loop(first, stop) as at:
+                    self._tile(*place, stretch, at * self.width, self.width)
+                if rest:
+                    with builder.when(stop >= full):
+                        self._tile(*place, stretch, full * self.width, rest)
 
     def _stretches(self) -> list[_Stretch]:
         window, row = self.spec.window, self.spec.output_pixels[-1]
@@ -132,11 +202,13 @@ class _Template:
                 within(at, n) for at, n in zip(source_row, spec.source.shape[1:], strict=False)
             ]
             with builder.when(tirx.all(*inside) if inside else True):
-                start = builder.let(ravel([image, *source_row, column, channel], spec.source.shape))
+                source = self.source_row(ravel([image, *source_row], spec.source.shape[:-2]))
+                start = builder.let(source.start + column * self.channels + channel)
+                source = Memory(source.buffer, start)
                 for vector, offset in enumerate(offsets):
                     weights = self._weights(line, channel + offset)
                     for read in stretch.columns:
-                        x = builder.let(self._load(start + read * self.channels + offset))
+                        x = builder.let(self._load(source, read * self.channels + offset))
                         for p, tap, met in self._reads(stretch.pixels):
                             if met == read:
                                 total = totals[p][vector]
@@ -152,8 +224,8 @@ class _Template:
         starts = [(line * taps + tap) * self.channels + channel for tap in range(taps)]
         return [self.builder.let(self.weights.load(start, self.lanes)) for start in starts]
 
-    def _load(self, at: Expr) -> Expr:
-        x = self.source.load(at, self.lanes)
+    def _load(self, source: Memory, at: int) -> Expr:
+        x = source.load(at, self.lanes)
         if self.spec.source.dtype == "uint8" and not self.in_bytes:
             x = cast(x, "int32")
             x = x - like(x, self.spec.zero_point) if self.spec.zero_point else x

@@ -9,7 +9,7 @@ from tvm import tirx
 from ..builder import Builder, Expr, Memory, index, ravel, unravel, within
 from ..elementwise import widen
 from ..epilogue import Epilogue, EpilogueWriter
-from ..kernel import Kernel, Stage, Tensor, ceil_div, stored_as
+from ..kernel import Kernel, Tensor, ceil_div, stored_as
 from ..window import Window
 from .accumulators import Accumulators, Weights, with_corrections
 from .instructions import Dot, VectorUnit
@@ -104,18 +104,30 @@ def convolution(spec: Convolution, knobs: Knobs, unit: VectorUnit) -> Kernel:
     dot, product = spec.dot, product_of(spec)
     name = "conv" if spec.window.size else "matmul"
     label = f"{name} {knobs.rows}x{knobs.vectors * unit.lanes} {dot.name}"
-    stage = _Template(spec, product, knobs, unit).stage()
-    return Kernel(label, (stage,), multiplies=dot.weight)
+    builder, grid = Builder(), TileGrid(product, knobs, unit)
+    tiles = ConvolutionTiles(builder, spec, knobs, unit)
+    for tile in grid.visit(builder):
+        tiles.compute(tile)
+    return Kernel(label, (builder.finish(grid.tasks),), multiplies=dot.weight)
 
 
-class _Template:
-    def __init__(self, spec: Convolution, product: Product, knobs: Knobs, unit: VectorUnit) -> None:
-        self.spec, self.product, self.knobs, self.unit = spec, product, knobs, unit
-        self.builder, self.dot = Builder(), spec.dot
+class ConvolutionTiles:
+    """Declares the operands, and the output unless one is given, as the stage's next parameters."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        spec: Convolution,
+        knobs: Knobs,
+        unit: VectorUnit,
+        output: Memory | None = None,
+    ) -> None:
+        self.spec, self.product, self.knobs, self.unit = spec, product_of(spec), knobs, unit
+        self.builder, self.dot = builder, spec.dot
         self.source = self.builder.argument(spec.source.dtype)
         self.weights = self.builder.argument(self.dot.weight)
         self.padding = self.builder.argument(spec.source.dtype)
-        self.writer = EpilogueWriter(self.builder, spec.epilogue)
+        self.writer = EpilogueWriter(self.builder, spec.epilogue, output)
         if spec.source.dtype != self.dot.activation:
             self.widened = self.builder.local(knobs.rows * spec.channels)
             self.widened_row = self.builder.register(index(-1))
@@ -124,13 +136,7 @@ class _Template:
         self.step_size = unit.lanes * self.dot.depth
         self.vector_size = self.runs * self.steps * self.step_size
 
-    def stage(self) -> Stage:
-        grid = TileGrid(self.product, self.knobs, self.unit)
-        for tile in grid.visit(self.builder):
-            self._compute(tile)
-        return self.builder.finish(grid.tasks)
-
-    def _compute(self, tile: Tile) -> None:
+    def compute(self, tile: Tile) -> None:
         builder, lanes = self.builder, self.unit.lanes
         vectors = ceil_div(self.product.columns, lanes)
         vector = tile.group * vectors + tirx.truncdiv(tile.column, lanes)

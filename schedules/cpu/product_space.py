@@ -51,7 +51,7 @@ def _cycles(spec: Convolution, knobs: Knobs, unit: VectorUnit) -> float:
     return product_cycles(product_of(spec), knobs, spec.dot, unit)
 
 
-def _tiles(product: Product, dot: Dot, unit: VectorUnit) -> list[Knobs]:
+def tile_choices(product: Product, dot: Dot, unit: VectorUnit) -> list[Knobs]:
     """With every inner loop that each can have."""
     heights = sorted({row_tiles(product.rows, rows)[1] for rows in range(1, _MOST_ROWS + 1)})
     widths = range(1, min(_MOST_VECTORS, ceil_div(product.columns, unit.lanes)) + 1)
@@ -66,7 +66,7 @@ def _tiles(product: Product, dot: Dot, unit: VectorUnit) -> list[Knobs]:
 
 def _direct(spec: Convolution, unit: VectorUnit) -> Iterator[Knobs]:
     product = product_of(spec)
-    for tile in _tiles(product, spec.dot, unit):
+    for tile in tile_choices(product, spec.dot, unit):
         count = ceil_div(product.rows, tile.rows)
         blocks = ceil_div(product.columns, tile.vectors * unit.lanes)
         mosts = (*_CHUNKS, count) if blocks * product.groups > 1 else (1,)
@@ -81,7 +81,7 @@ def _winograd(spec: Convolution, unit: VectorUnit) -> Iterator[Knobs]:
     if winograd.applies(spec):
         for chunk in sorted({winograd.even_chunk(spec, most) for most in _PATCHES}):
             product = Product(chunk, spec.epilogue.output.shape[-1], spec.channels)
-            for tile in _tiles(product, unit.dots["float32"], unit):
+            for tile in tile_choices(product, unit.dots["float32"], unit):
                 yield replace(tile, chunk=chunk, winograd=True)
 
 

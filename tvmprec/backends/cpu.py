@@ -10,11 +10,10 @@ from ..export.link import Engine
 from ..export.program import Program
 from ..export.source import c_table
 from ..lowering.backend import Weighted
-from ..lowering.launch import Launch, Operand, launch
+from ..lowering.launch import Launch, Operand
 from ..schedules.algorithm import Algorithm
 from ..schedules.cpu import copying
 from ..schedules.cpu.attention import attention
-from ..schedules.cpu.channelwise import channelwise
 from ..schedules.cpu.codegen import write_object
 from ..schedules.cpu.generic import generic
 from ..schedules.cpu.mapping import mapping
@@ -29,6 +28,7 @@ from ..schedules.space import Chooser
 from ..schedules.specs import Attention, BatchedMatmul, Channelwise, Planes, RowProgram
 from ..target import Target
 from .cpu_products import launch_product
+from .cpu_windows import launch_window
 
 _RUNTIME = ("cpu.h", "cpu_stages.h", "pool.h", "cpu.c", "cpu_engine.c", "pool.c")
 
@@ -41,14 +41,7 @@ class CpuBackend:
         return launch_product(product, self._unit, self._choose)
 
     def channelwise(self, spec: Channelwise, operands: list[Operand], operations: int) -> Launch:
-        return launch(
-            channelwise,
-            (spec, self._unit),
-            operands,
-            spec.epilogue.output,
-            operations=operations,
-            takes_pitch=True,
-        )
+        return launch_window(spec, operands, operations, self._unit, self._choose)
 
     def batched_matmul(self, spec: BatchedMatmul) -> Kernel:
         return batched_matmul(spec, self._unit)

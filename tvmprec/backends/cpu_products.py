@@ -15,32 +15,44 @@ from ..schedules.cpu.convolution import (
 )
 from ..schedules.cpu.instructions import VectorUnit
 from ..schedules.cpu.product_space import product_space
+from ..schedules.cpu.tiling import Knobs
 from ..schedules.cpu.winograd import winograd
 from ..schedules.kernel import Tensor
 from ..schedules.space import Chooser
 
 
 def launch_product(product: Weighted, unit: VectorUnit, choose: Chooser) -> Launch:
+    spec = convolution_of(product, unit)
+    pick = choose(product_space(spec, unit))
+    spec, operands = with_operands(product, spec, pick.choice, unit)
+    template = winograd if pick.choice.winograd else convolution
+    alone = launch(
+        template, (spec, pick.choice, unit), operands, product.epilogue.output,
+        operations=product.operations, pick=pick, takes_pitch=True,
+    )  # fmt: skip
+    # Whether its reader may absorb it must not depend on the tuning logs.
+    return alone if pick.space.default.winograd else replace(alone, work=product)
+
+
+def convolution_of(product: Weighted, unit: VectorUnit) -> Convolution:
     stored = tensor_of(product.source)
     dot = unit.dots[stored.dtype]
     spec = Convolution(
         Tensor(stored.shape, dot.activation), dot, product.window, product.groups, product.epilogue
     )
-    spec = without_saturation(product.weights, spec)
-    pick = choose(product_space(spec, unit))
-    knobs, padding = pick.choice, padding_row(spec, product.zero_point)
+    return without_saturation(product.weights, spec)
+
+
+def with_operands(
+    product: Weighted, spec: Convolution, knobs: Knobs, unit: VectorUnit
+) -> tuple[Convolution, list[Operand]]:
+    """A 16-bit source is widened by the kernel, or else ahead of it."""
+    stored, padding = tensor_of(product.source), padding_row(spec, product.zero_point)
     source: Operand = product.source
     if not knobs.winograd and spec.source != stored:
         if widens_its_rows(spec, knobs):
             spec = replace(spec, source=stored)
         else:
             source = product.widened_source()
-    return launch(
-        winograd if knobs.winograd else convolution,
-        (spec, knobs, unit),
-        [source, pack_weights(product.weights, spec, unit), padding, *product.epilogue_operands],
-        product.epilogue.output,
-        operations=product.operations,
-        pick=pick,
-        takes_pitch=True,
-    )
+    weights = pack_weights(product.weights, spec, unit)
+    return spec, [source, weights, padding, *product.epilogue_operands]

@@ -12,9 +12,17 @@ from ..errors import Error
 from ..runtime.info import LibraryInfo
 from .memory import MemoryPlan
 from .program import Program
-from .source import INFO_FILE, PLAN_FILE, WEIGHTS_FILE, program_source, runtime_file
+from .source import (
+    INFO_FILE,
+    PLAN_FILE,
+    WEIGHTS_FILE,
+    WEIGHTS_SECTION,
+    program_source,
+    runtime_file,
+)
 
-MOST_CONSTANT_BYTES = 2_000_000_000  # Code reaches its data through 32-bit offsets.
+# Code reaches its data through 32-bit offsets, so weights of any size must come after both.
+_LAYOUT = f"SECTIONS {{ {WEIGHTS_SECTION} : {{ *({WEIGHTS_SECTION}) }} }} INSERT AFTER .bss;\n"
 _OLDEST_GLIBC = "2.17"
 _RUNTIME = ("interface.h", "program.h", "engine.h", "model.c")
 
@@ -39,10 +47,6 @@ def link_library(
     folder: Path,
 ) -> Path:
     """Everything is written in `folder` under fixed names, so no user's text reaches a command."""
-    if memory.constant_bytes > MOST_CONSTANT_BYTES:
-        raise Error(
-            "The weights exceed 2 GB, which one library cannot hold. Use a lower precision."
-        )
     with (folder / WEIGHTS_FILE).open("wb") as file:
         for buffer in memory.constants:
             file.seek(memory.offset(buffer))
@@ -54,10 +58,12 @@ def link_library(
     sources[INFO_FILE] = info.to_json()
     exports = "; ".join((*_interface(info.prefix), *engine.exports))
     sources["exports.map"] = f"{{ global: {exports}; local: *; }};\n"
+    sources["layout.ld"] = _LAYOUT
     for name, text in sources.items():
         (folder / name).write_text(text)
     flags = ["-target", f"{engine.machine}-linux-gnu.{_OLDEST_GLIBC}", "-shared", "-fPIC", "-O2"]
     flags += ["-s", "-Wl,--version-script=exports.map", "-Wl,--gc-sections", "-Wl,-z,defs"]
+    flags += ["-Wl,-T,layout.ld"]
     files = [*(name for name in sources if name.endswith(".c")), *engine.written]
     libraries = [f"-l{name}" for name in ("m", *engine.libraries)]
     _zig_cc([*flags, *files, *libraries, "-o", "model.so"], folder)

@@ -11,7 +11,7 @@ from .memory import ALIGNMENT, MemoryPlan
 from .program import Buffer, Program
 
 WEIGHTS_FILE, INFO_FILE, PLAN_FILE = "weights.bin", "info.json", "plan.json.z"
-WEIGHTS_SECTION = ".rodata.weights"
+WEIGHTS_SECTION = ".weights"
 _PLAIN = set(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_ ./:-")
 
 

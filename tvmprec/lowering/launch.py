@@ -25,6 +25,7 @@ class Launch:
     settings: tuple[Any, ...] = ()  # the template's arguments
     # Its first setting has an epilogue, whose `pitch` it heeds.
     takes_pitch: bool = False
+    work: object = None  # what the back end was asked for, if a reader may absorb it
     # Given the launch that writes its first operand: one that does both, if that is faster.
     absorb: "Callable[[Launch], Launch | None] | None" = None
 

@@ -49,6 +49,7 @@ def lower_sites(
     """Views have no site, and neither has a call that its reader absorbed."""
     graph, conditions = Graph(module["main"]), branch_conditions(module)
     sites: dict[Var, Site] = {}
+    hosts: dict[str | None, str | None] = {}  # of the layers that joined their producers
     for var, value in progress.track(graph.values.items(), "Choosing kernels"):
         if isinstance(value, ir.TupleGetItem) or graph.op(var) == "reshape":
             continue
@@ -59,7 +60,9 @@ def lower_sites(
             sites[var] = Site(relower(backend), relower, arguments, layer, conditions[var])
             _absorb_producer(graph, sites, var)
             _place_parts(graph, sites, var, backend)
-    return sites
+        if sites[var].layer != layer:
+            hosts[layer] = sites[var].layer
+    return {var: replace(x, layer=hosts.get(x.layer, x.layer)) for var, x in sites.items()}
 
 
 def _layer(graph: Graph, var: Var) -> str | None:

@@ -17,7 +17,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { CACHE_LINE = 64, SPINS_PER_YIELD = 256, CLAIMED_FRACTION = 4 };
+enum { CACHE_LINE = 64, SPINS_PER_YIELD = 256, CLAIMED_FRACTION = 4, CARRIED = 1 };
 /* Long enough to span the gap between runs that come back to back. */
 static const double LINGER_SECONDS = 200e-6;
 
@@ -87,6 +87,8 @@ static uint32_t drain(rt_pool *pool, share *from, int32_t *memory, int is_owner)
 static void work(rt_pool *pool, int self) {
   uint32_t finished = 0;
   int32_t *memory = pool->shares[self].memory;
+  /* No later execution can begin while this thread has finished tasks that it has not counted. */
+  memory[CARRIED] = 0;
   for (int i = 0; i < pool->threads; i++)
     finished += drain(pool, &pool->shares[(self + i) % pool->threads], memory, i == 0);
   if (finished) pool->unfinished -= finished;
@@ -147,8 +149,10 @@ rt_pool *rt_pool_start(int threads, char *memory, size_t own_bytes) {
 }
 
 int rt_pool_execute(rt_pool *pool, rt_kernel *kernel, void *const *arguments, uint32_t tasks) {
-  if (pool->threads == 1 || tasks == 1)
+  if (pool->threads == 1 || tasks == 1) {
+    pool->shares[0].memory[CARRIED] = 0;
     return faults(kernel, arguments, pool->shares[0].memory, 0, tasks);
+  }
   pool->kernel = kernel;
   pool->arguments = arguments;
   pool->unfinished = tasks;

@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 /* Runs tasks [begin, end). `own` is the thread's memory; its first word is set to 1 if an index is
-   out of range. */
+   out of range. The second is 0 at first, and is then kept from call to call of one execution. */
 typedef void rt_kernel(void *const *arguments, int32_t *own, int64_t begin, int64_t end);
 
 typedef struct rt_pool rt_pool;

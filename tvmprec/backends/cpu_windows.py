@@ -1,0 +1,40 @@
+"""Launches a pool or a depthwise convolution, alone or with the convolution that feeds it."""
+
+from dataclasses import replace
+
+from ..lowering.backend import Weighted
+from ..lowering.launch import Launch, Operand, launch
+from ..passes.graph import dtype_of
+from ..schedules.cpu.chain import chain, chain_space, pays
+from ..schedules.cpu.channelwise import channelwise, window_space
+from ..schedules.cpu.instructions import VectorUnit
+from ..schedules.space import Chooser
+from ..schedules.specs import Channelwise
+from .cpu_products import convolution_of, with_operands
+
+
+def launch_window(
+    spec: Channelwise, operands: list[Operand], operations: int, unit: VectorUnit, choose: Chooser
+) -> Launch:
+    pick, result = choose(window_space(spec, unit)), spec.epilogue.output
+
+    def absorb(writer: Launch) -> Launch | None:
+        product = writer.work
+        # One layer of the report stands for both, so they must have one precision.
+        if not isinstance(product, Weighted) or dtype_of(product.source) != spec.source.dtype:
+            return None
+        if not pays(first := convolution_of(product, unit), spec, unit):
+            return None
+        own = choose(chain_space(first, spec, unit))
+        first, read = with_operands(product, first, own.choice, unit)
+        settings = spec, pick.space.default, first, own.choice, unit
+        return launch(
+            chain, settings, [*read, *operands[1:]], result,
+            operations=product.operations + operations, pick=own, takes_pitch=True,
+        )  # fmt: skip
+
+    alone = launch(
+        channelwise, (spec, pick.choice, unit), operands, result,
+        operations=operations, pick=pick, takes_pitch=True,
+    )  # fmt: skip
+    return replace(alone, absorb=absorb)
