@@ -76,7 +76,9 @@ def main() -> None:
     print("| --- " * 6 + "|")
     for shape in arguments.graphs:
         for precision in arguments.precisions:
-            seconds, sizes = zip(*(_measured(shape, precision, n) for n in (few, many)), strict=True)
+            seconds, sizes = zip(
+                *(_measured(shape, precision, n) for n in (few, many)), strict=True
+            )
             cells = [*(f"{x:.1f}" for x in seconds), *(f"{x:.0f}" for x in sizes)]
             print("|", " | ".join([shape, precision, *cells]), "|", flush=True)
 

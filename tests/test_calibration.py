@@ -10,6 +10,7 @@ from graphs import TOLERANCE, random_samples
 
 import tvmprec
 from tvmprec import Quantization, Statistics
+from tvmprec.precision.ranges import choose_range
 
 
 def one_product(rows=4096):
@@ -51,7 +52,7 @@ def test_each_method_finds_its_range(tmp_path, tailed, method):
         assert 6 < -low < 16 and 6 < high < 16
 
 
-@pytest.mark.parametrize("method", ["minmax", "percentile", "mse", "entropy"])
+@pytest.mark.parametrize("method", ["cautious", "minmax", "percentile", "entropy"])
 def test_each_method_copes_with_constant_sparse_and_negative_tensors(tmp_path, method):
     rng, size = np.random.default_rng(0), (64, 16)
     sample = {
@@ -68,6 +69,17 @@ def test_each_method_copes_with_constant_sparse_and_negative_tensors(tmp_path, m
     samples = [{name: x.astype("float32") for name, x in sample.items()}]
     _, errors = run(model, tmp_path, "int8", samples, quantization=Quantization(ranges=method))
     assert not beyond(errors, TOLERANCE["int8"])
+
+
+def test_the_default_range_spares_rare_strong_responses(tailed):
+    values, _, statistics = tailed
+    default, mse = (
+        choose_range(statistics.tensors["x"], options)
+        for options in (Quantization(), Quantization(ranges="mse"))
+    )
+    clipped = [np.square(values - values.clip(*ends)).sum() for ends in (default, mse)]
+    assert clipped[0] < clipped[1] / 4
+    assert squared_error(values, *default) <= squared_error(values, values.min(), values.max())
 
 
 def test_infinities_do_not_poison_a_range(tmp_path):

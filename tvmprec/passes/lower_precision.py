@@ -4,6 +4,7 @@ The result is plain Relax that computes in float32. Kernels later absorb the con
 the type that a product's operands are stored in picks its instruction.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 
 import ml_dtypes  # noqa: F401  Teaches NumPy "bfloat16".
@@ -86,6 +87,9 @@ class _Lowerer(Rewriter):
         self._by_row: dict[Expr, list[Expr]] = {}
         self._corrections: dict[Var, np.ndarray] = {}  # for the bias that follows a product
         self._ranges = SharedRanges(self._layers, plan)
+        # Each reader of a tensor asks these, and each answer looks at all of its readers.
+        self._channels = functools.cache(self._planned_channels)
+        self._is_only_stored_small = functools.cache(self._has_only_small_readers)
         # Storing these in uint8 loses nothing, so every reader takes them that way.
         self._on_grid = {
             tensor
@@ -153,7 +157,7 @@ class _Lowerer(Rewriter):
             wide if gains is None else op.multiply(wide, self._along_channels(operand, 1 / gains))
         )
 
-    def _is_only_stored_small(self, tensor: Expr, precision: str) -> bool:
+    def _has_only_small_readers(self, tensor: Expr, precision: str) -> bool:
         """A residual is read small only where that spares its producer from writing float32."""
         readers = list(map(self._entry, self._layers.readers[tensor]))
         return (
@@ -210,7 +214,7 @@ class _Lowerer(Rewriter):
             self._by_row[source] = list(self.helper(ir.Tuple(quantize_rows(x)), source.name).fields)
         return self._by_row[source]
 
-    def _channels(self, tensor: Expr, field: str) -> np.ndarray | None:
+    def _planned_channels(self, tensor: Expr, field: str) -> np.ndarray | None:
         values = getattr(self._plan.tensors.get(tensor.name), field, None)
         axis = self._layers.channel_axis(tensor)
         if (

@@ -1,5 +1,6 @@
 """What each layer reads and writes, and how well it takes a lower precision."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Container, Mapping
@@ -46,6 +47,7 @@ class Layers(dict[str, Layer]):
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.grids = graph, find_grids(graph)
+        self.channel_axis = functools.cache(self._channel_axis)
         members = defaultdict(list)
         for var in reversed(graph.values):
             members[graph.layer(var) or ""].append(var)
@@ -78,7 +80,7 @@ class Layers(dict[str, Layer]):
         ]
         return list(dict.fromkeys([*self.readers, *views]))
 
-    def channel_axis(self, tensor: Expr) -> int | None:
+    def _channel_axis(self, tensor: Expr) -> int | None:
         """The axis that products sum over, if they agree on one."""
         graph, rank = self.graph, len(shape_of(tensor))
         products = [user for user in graph.users[tensor] if kinds.has_weights(graph, user)]
@@ -110,15 +112,16 @@ class Layers(dict[str, Layer]):
 
     def makes_angles(self, layer: Layer) -> bool:
         """Whether a sine reads its result. Rounding a large position would turn it to noise."""
-        graph, waiting, seen = self.graph, list(layer.members), set(layer.members)
-        while waiting:
-            var = waiting.pop()
-            if graph.op(var) in ("sin", "cos"):
-                return True
-            users = [x for x in graph.users[var] if graph.op(x) in _KEEP_ANGLES and x not in seen]
-            seen.update(users)
-            waiting += users
-        return False
+        return not self._angles.isdisjoint(layer.members)
+
+    @functools.cached_property
+    def _angles(self) -> set[Expr]:
+        graph, angles = self.graph, set()
+        for var in reversed(graph.values):
+            passes_on = graph.op(var) in _KEEP_ANGLES and var in angles
+            if passes_on or graph.op(var) in ("sin", "cos"):
+                angles.update([var, *graph.operands(var)])
+        return angles
 
     def has_token_rows(self, layer: Layer) -> bool:
         return self.graph.op(layer.product) == "matmul" and len(shape_of(layer.product)) > 2

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..errors import Error, quoted
 
 CHOICES = {
-    "ranges": ("mse", "minmax", "percentile", "entropy"),
+    "ranges": ("cautious", "mse", "minmax", "percentile", "entropy"),
     "activations": ("uint8", "int8", "auto"),
     "weights": ("per-channel", "per-tensor"),
 }
@@ -13,7 +13,7 @@ CHOICES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Quantization:
-    ranges: str = "mse"
+    ranges: str = "cautious"
     percentile: float = 99.999
     # uint8 fits the range as it is, int8 is symmetric, and auto is int8 where values are negative.
     activations: str = "uint8"

@@ -151,7 +151,7 @@ class Planner:
                 continue
             readers = [name for result in layer.results for name in layers.readers.get(result, [])]
             producers = [layers.producer(tensor) for tensor in layer.operands]
-            if layers.outputs & set(layer.results) or any(
+            if layers.outputs.intersection(layer.results) or any(
                 differs(name, precision) or decided[name].scales_rows for name in readers
             ):
                 reason = "its result is needed in another precision"

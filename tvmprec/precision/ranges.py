@@ -11,6 +11,9 @@ SMALLEST_SCALE = 1e-30  # Its inverse is still finite in float32.
 _FRACTIONS = np.geomspace(1, 1 / 32, 81)
 _ZERO = 1e-38
 _ENTROPY_BINS = 2048
+# Rounding errors cancel in the next layer's sums. Clipping errors add up, and fall on the rare
+# strong responses that a detector lives on.
+_CAUTIOUS_CLIPPING_WEIGHT = 16
 
 
 def scale_and_zero_point(low: float, high: float) -> tuple[float, int]:
@@ -23,8 +26,8 @@ def scale_and_zero_point(low: float, high: float) -> tuple[float, int]:
 def choose_range(seen: TensorStatistics, options: Quantization) -> Range:
     low, high = min(seen.low, 0.0), max(seen.high, 0.0)
     if high - low > _ZERO and options.ranges != "minmax":
-        method = {"entropy": _entropy, "mse": _least_squares, "percentile": _percentile}
-        low, high = method[options.ranges](seen, low, high, options)
+        method = {"entropy": _entropy, "percentile": _percentile}
+        low, high = method.get(options.ranges, _least_squares)(seen, low, high, options)
     if options.activations == "int8" or (options.activations == "auto" and low < 0):
         reach = max(-low, high)
         low, high = -reach * 128 / 127, reach
@@ -47,16 +50,17 @@ def _percentile(seen: TensorStatistics, low: float, high: float, options: Quanti
     return min(float(lower[first]), 0.0), max(float(upper[last]), 0.0)
 
 
-def _least_squares(seen: TensorStatistics, low: float, high: float, _: Quantization) -> Range:
+def _least_squares(seen: TensorStatistics, low: float, high: float, options: Quantization) -> Range:
     """The least error from rounding and clipping together, one end at a time."""
     lower, upper, counts = seen.histogram()
     values, full = (lower + upper) / 2, (low, high)
     rounded = counts[np.abs(values) > _ZERO].sum()  # Zeros are exact.
+    weight = _CAUTIOUS_CLIPPING_WEIGHT if options.ranges == "cautious" else 1
 
     def best(lows: np.ndarray, highs: np.ndarray) -> Range:
         lows, highs = np.broadcast_arrays(lows, highs)
         clipping = ((values - values.clip(lows[:, None], highs[:, None])) ** 2 * counts).sum(1)
-        at = np.argmin(clipping + rounded * ((highs - lows) / STEPS) ** 2 / 12)
+        at = np.argmin(weight * clipping + rounded * ((highs - lows) / STEPS) ** 2 / 12)
         return float(lows[at]), float(highs[at])
 
     for _round in range(2):

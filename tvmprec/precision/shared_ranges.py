@@ -12,21 +12,35 @@ class SharedRanges:
         self._tensors, self._grids = plan.tensors, layers.grids
         self._tied: dict[Expr, set[Expr]] = {}
         self._selected: set[Expr] = set()  # Their operands' ranges cover them.
+        self._known: dict[Expr, tuple[float, int]] = {}
         for name, entry in plan.layers.items():
             if name in layers and layers[name].role is Role.SELECTION and entry.precision == "int8":
                 layer = layers[name]
                 tensors = [*layer.operands, *layer.weights, *layer.members]
-                merged = set(tensors).union(*(self._tied.get(tensor, ()) for tensor in tensors))
-                self._tied.update(dict.fromkeys(merged, merged))
+                self._tie(tensors)
                 self._selected.update(layer.members)
+
+    def _tie(self, tensors: list[Expr]) -> None:
+        """Into the largest set, or a long chain of selections would take quadratic time."""
+        merged = max((self._tied.setdefault(x, {x}) for x in tensors), key=len)
+        for tensor in tensors:
+            if (other := self._tied[tensor]) is not merged:
+                merged |= other
+                self._tied.update(dict.fromkeys(other, merged))
 
     def of(self, tensor: Expr) -> tuple[float, int]:
         """The scale and the zero point. A quantized model's own come before the plan's ranges."""
-        for tied in self._tied.get(tensor, [tensor]):
+        if tensor not in self._known:
+            tensors = self._tied.get(tensor, {tensor})
+            self._known.update(dict.fromkeys(tensors, self._shared(tensors)))
+        return self._known[tensor]
+
+    def _shared(self, tensors: set[Expr]) -> tuple[float, int]:
+        for tied in tensors:
             if grid := self._grids.get(tied):
                 return grid.scale, grid.zero_point
         ends: list[float] = []
-        for tied in self._tied.get(tensor, [tensor]):
+        for tied in tensors:
             if is_constant(tied):
                 ends += [float(array_of(tied).min()), float(array_of(tied).max())]
             elif tied.name in self._tensors:
