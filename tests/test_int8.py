@@ -109,7 +109,8 @@ def test_convolutions_that_feed_a_concatenation_share_its_scale(tmp_path, axis):
     model = net.model(net.conv(joined, 8))
     report, errors = run(model, tmp_path, "int8")
     assert not beyond(errors, INT8)
-    assert list(precisions(report).values()) == ["int8"] * 4
+    assert list(precisions(report).values()) == ["int8"] * 3
+    assert any("Concat" in layer.fused for layer in report.layers)
     graph = lowered(model, report.plan)
     quantized = [graph.operands(var)[0].name for var in graph.values if graph.op(var) == "quantize"]
     assert sorted(quantized) == sorted(["x", *parts])

@@ -60,7 +60,7 @@ def built(qdq, tmp_path_factory):
 
 def test_qdq_fuses_with_no_glue(built):
     layers = {layer.name: layer for layer in built.layers}
-    assert set(layers) == {*PRODUCTS, "pooled", "joined", "mean"}
+    assert set(layers) == {*PRODUCTS, "pooled", "mean"}
     assert set(precisions(built).values()) == {"int8"}
     # That one is an output too, so it is widened.
     assert [x.name for x in built.layers if "generic" in x.kernel] == ["features"]
@@ -98,6 +98,33 @@ def test_compare_finds_no_loss_and_inspect_no_obstacle(qdq, built, tmp_path):
     (tmp_path / "model.onnx").write_bytes(qdq.SerializeToString())
     described = tvmprec.inspect(tmp_path / "model.onnx")
     assert (described["unsupported"], described["refusal"]) == ({}, None)
+
+
+def test_the_rarer_operators_of_onnx_runtime(tmp_path):
+    model = graphs.model(
+        """g (float[1,4,6,16] x) => (
+            float[1,4,6,16] a, float[1,4,6,16] b, float[1,4,2,5] c,
+            float[1,4,6,8] fused, float[1,4,6,8] scaled
+        ) {
+            q = QuantizeLinear(x, s, z)
+            soft = com.microsoft.QLinearSoftmax<axis=-1, opset=13>(q, s, z, unit, zero)
+            chosen = com.microsoft.QLinearWhere(mask, q, s, z, soft, unit, zero, other, z)
+            mean = com.microsoft.QLinearAveragePool<kernel_shape=[3,3], strides=[3,3]>(
+                q, s, z, other, z
+            )
+            a = DequantizeLinear(soft, unit, zero)
+            b = com.microsoft.DequantizeLinear(chosen, other, z)
+            c = DequantizeLinear(mean, other, z)
+            fused = com.microsoft.DynamicQuantizeMatMul(x, w, scales, zeros, bias)
+            scaled = com.microsoft.MatMulIntegerToFloat(q, w, s, scales, z, zeros, bias)
+        }""",
+        s=0.0311, other=0.0237, unit=1 / 256, z=np.uint8(120), zero=np.uint8(0),
+        mask=np.arange(16) % 3 == 0, w=np.random.default_rng(0).integers(0, 256, (16, 8), "uint8"),
+        scales=np.linspace(0.01, 0.02, 8), zeros=np.uint8(range(100, 108)), bias=weights(8),
+    )  # fmt: skip
+    model.opset_import.add(domain="com.microsoft", version=1)
+    found = precisions(check(model, tmp_path, samples=graphs.random_samples(model)))
+    assert (found["fused"], found["scaled"]) == ("int8", "int8")
 
 
 PARTLY = graphs.model(

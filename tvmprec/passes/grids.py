@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import ir
 
+from ..errors import Error
 from . import kinds
 from .graph import Expr, Graph, Var, array_of, constant, dtype_of, is_constant
 
@@ -32,6 +33,10 @@ class Grid:
     def of(graph: Graph, var: Var) -> "Grid":
         """Of a `quantize`, a `dequantize` or a `snap`. int8 is uint8 with a higher zero point."""
         _, scale, zero_point = graph.operands(var)
+        if not all(is_constant(x) and array_of(x).size == 1 for x in (scale, zero_point)) or (
+            dtype_of(zero_point) not in ("int8", "uint8", "float32")
+        ):  # The frontend writes none such, but a Relax module of the user's may have one.
+            raise Error(f"{var.name!r} needs one constant scale and an 8-bit zero point.")
         shift = 128 if dtype_of(zero_point) == "int8" else 0
         return Grid(array_of(scale).item(), int(array_of(zero_point).item()) + shift)
 
