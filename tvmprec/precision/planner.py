@@ -29,7 +29,11 @@ class Planner:
         pinned: Mapping[str, str],
         statistics: Mapping[str, TensorStatistics] | None = None,
         options: Quantization | None = None,
+        *,
+        keep_halves: bool = True,
     ) -> None:
+        """With `keep_halves`, asking for fp32 leaves the weights of a 16-bit model as they are."""
+        self._keep_halves = keep_halves
         self._layers, self._pinned = layers, layers.pins(pinned)
         self._statistics, self._options = statistics or {}, options or Quantization()
         self._tensors = plan_tensors(layers, self._statistics, self._options)
@@ -52,7 +56,7 @@ class Planner:
                 return LayerPlan("fp32", reason)
             return LayerPlan("int8", None if wanted == "int8" else "the model is quantized there")
         entry = self._decide(layer, wanted, precision)
-        if wanted == "fp32" and (half := self._own_half(layer)):
+        if wanted == "fp32" and self._keep_halves and (half := self._own_half(layer)):
             return LayerPlan(half, f"the model stores its weights in {half}")
         if entry.precision == "fp32" and not entry.reason and not self._given.is_int8(name):
             return replace(entry, reason=self._given.why_not_int8(layer))

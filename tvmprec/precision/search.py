@@ -109,7 +109,7 @@ def search(
         raise Error(
             "precision='auto' holds samples out of calibration. Give at least two, and better 100."
         )
-    planner = Planner(model.layers, model.pinned, statistics.tensors, options)
+    planner = Planner(model.layers, model.pinned, statistics.tensors, options, keep_halves=False)
     pins = model.layers.pins(model.pinned)
     weighted = [name for name, layer in model.layers.items() if layer.role is Role.WEIGHTED]
     free = [name for name in weighted if name not in pins and not planner.is_given(name)]
