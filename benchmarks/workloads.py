@@ -5,6 +5,7 @@ import platform
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -32,16 +33,13 @@ class Workload:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: array.shape for name, array in self.feeds("calib", self.batch)[0].items()}
 
-    def compile(self, precision: str, library: Path, target: str = "native") -> None:
+    def options(self, precision: str) -> dict[str, Any]:
+        """For `compile` and `tune`."""
         calibration = self.feeds("calib") if precision == "int8" else None
-        tvmprec.compile(
-            self.model,
-            library,
-            precision=precision,
-            calibration=calibration,
-            shapes=self.shapes,
-            target=target,
-        )
+        return {"precision": precision, "calibration": calibration, "shapes": self.shapes}
+
+    def compile(self, precision: str, library: Path, **options: Any) -> None:
+        tvmprec.compile(self.model, library, **self.options(precision), **options)
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

@@ -12,9 +12,8 @@ from ..backends import backend_for
 from ..data import Sample
 from ..errors import Error
 from ..lowering.sites import lower_sites
-from ..pipeline import Fused
-from ..progress import Progress
-from ..request import Settled
+from ..pipeline import Fused, Simplified
+from ..precision.plan import Plan
 from ..schedules.space import by_rule
 from ..target import Target
 from ..timing import made_up
@@ -32,13 +31,12 @@ _LOWERINGS_TO_CONFIRM = 8
 
 
 class Job:
-    def __init__(self, settled: Settled, target: Target, threads: int, progress: Progress) -> None:
-        self.progress = progress
-        self._variants = [
-            variant.fused(plan, target.limits_pairs)
-            for variant, plan in settled.model.planned(settled.plan)
-        ]
-        self._inputs = [_inputs(variant, settled.evidence.first) for variant in self._variants]
+    def __init__(
+        self, model: Simplified, plan: Plan, samples: Sequence[Sample], target: Target, threads: int
+    ) -> None:
+        self.progress = progress = model.progress
+        self._variants = [x.fused(own, target.limits_pairs) for x, own in model.planned(plan)]
+        self._inputs = [_inputs(variant, samples) for variant in self._variants]
         backend, start = backend_for(target, by_rule), time.monotonic()
         sites = [list(lower_sites(x.module, backend, progress).values()) for x in self._variants]
         self._lowering_seconds = time.monotonic() - start

@@ -93,7 +93,7 @@ def tune(
         log, fleet = Log(logs, chosen.name), Fleet(farm, stack)
         runner = fleet.runners()[0]
         settled = request.settle(chosen, progress, scratch, keep_samples=True)
-        job = Job(settled, chosen, threads, progress)
+        job = Job(settled.model, settled.plan, settled.evidence.first, chosen, threads)
         machine = job.bench.probe(min(job.tasks, key=lambda task: task.operations), runner, scratch)
         tuner = Tuner(job.tasks, job.bench, CostModelSearch(), log, machine)
         lookup = Lookup(logs, chosen.name, machine)

@@ -73,7 +73,10 @@ class Tuner:
         return sum(len(task.ratios) for task in self.tasks)
 
     def search(
-        self, runners: Sequence[Runner], time_left: Callable[[], float], tick: Callable[[], None]
+        self,
+        runners: Sequence[Runner],
+        time_left: Callable[[], float],
+        tick: Callable[[], None] = lambda: None,
     ) -> None:
         """Each device has a thread, which builds its own candidates."""
         with ThreadPoolExecutor(len(runners)) as pool:
