@@ -1,4 +1,4 @@
-"""Our search against random search at equal trials, and against stock MetaSchedule at equal time."""
+"""Our search beside random search at equal trials, and stock MetaSchedule at equal time."""
 
 import argparse
 import logging

@@ -1,5 +1,6 @@
 """Time to the first result and peak memory, each in a new process; then idle and excess threads."""
 
+import compileall
 import json
 import statistics
 import subprocess
@@ -9,6 +10,8 @@ import time
 from pathlib import Path
 
 import numpy as np
+
+import tvmprec
 
 from .engines import open_engine
 from .peers import peers
@@ -58,6 +61,8 @@ def main() -> None:
     options.add_argument("--precisions", nargs="+", default=["fp32", "int8"])
     arguments = options.parse_args()
     workloads = prepare(arguments)
+    # As pip does when it installs. An editable install may never have been compiled.
+    compileall.compile_dir(Path(tvmprec.__file__).parent, quiet=1)
     print_heads(
         "Model", "Precision", "ms", "Quickest peer's ms", "Ratio", "MB", "Smallest peer's MB"
     )

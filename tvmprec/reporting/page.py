@@ -73,12 +73,13 @@ def _summary(report: dict[str, Any]) -> str:
 def _row(at: int, layer: dict[str, Any], slowest: float, worst: float, culprits: list[str]) -> str:
     operators = escape(" + ".join([layer["op"], *layer["fused"]]))
     reason = f"<small>{escape(layer['reason'])}</small>" if layer["reason"] else ""
+    origin = f", from the {layer['schedule']}" if layer["schedule"] else ""
     precision = escape(layer["precision"])
     share = f"{layer['share']:.1%}" if layer["share"] else ""
     return (
         f'<tr id="layer{at}" class="{"culprit" if layer["name"] in culprits else ""}">'
         f"<td class=name>{escape(layer['name'])}<small>{operators}</small>"
-        f"<small>{escape(layer['kernel'])}</small>"
+        f"<small>{escape(layer['kernel'] + origin)}</small>"
         f'<td><span class="tag {precision}">{precision}</span>{reason}'
         f"<td class=number>{_milliseconds(layer['seconds'])}{_bar(layer['seconds'], slowest)}"
         f"<td class=number>{_error(layer['error'])}"
