@@ -14,6 +14,7 @@ from .workloads import Workload, parser, prepare, print_heads, print_row, signal
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "Default": {},
+    "mse": {"ranges": "mse"},
     **{method: {"ranges": method} for method in ("minmax", "percentile", "entropy")},
     "No bias correction": {"bias_correction": False},
     "No equalization": {"equalization": False},
