@@ -165,7 +165,7 @@ class GpuBuilder(Builder):
     def each(self, count: int) -> Iterator[Expr]:
         """This thread's item, if each thread of the grid has one."""
         item = self.let(self.block * self.threads + self.thread)
-        with self.when(count % self.threads == 0 or item < count):
+        with self.when(count == round_up(count or 1, self.threads) or item < count):
             yield item
 
     def read(

@@ -60,8 +60,14 @@ def cuda_source(stages: Mapping[str, GpuStage], gpu: Gpu) -> str:
         module = tvm.get_global_func("target.build.cuda")(tvm.IRModule({name: func}), target)
         # TVM's preamble needs the toolkit's headers.
         definition = module.inspect_source().rpartition(_KERNEL)[2]
-        parts.append(f"{_KERNEL}__launch_bounds__({stage.threads}) {definition}")
+        parts.append(f"{_KERNEL}__launch_bounds__({_bounds(stage, gpu)}) {definition}")
     return "\n".join(parts)
+
+
+def _bounds(stage: GpuStage, gpu: Gpu) -> str:
+    """Unless told that one block will do, ptxas serializes loads to make room for many."""
+    is_roomy = stage.own_bytes or stage.tasks * stage.threads <= 512 * gpu.multiprocessors
+    return f"{stage.threads}, 1" if is_roomy else f"{stage.threads}"
 
 
 def _without_fp16_library(call: ir.Call) -> Expr:

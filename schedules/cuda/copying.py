@@ -32,7 +32,7 @@ def concatenate(rows: int, row_bytes: Sequence[int]) -> Kernel:
     builder, blocks = spread_over(rows * total // width)
     *sources, output = (builder.buffer("uint8") for _ in range(len(row_bytes) + 1))
     with builder.each(rows * total // width) as item:
-        row, piece = builder.unravel(item, (rows, total // width))
+        row, piece = builder.unravel(item, (rows, max(total // width, 1)))
         starts = itertools.accumulate(row_bytes, initial=0)
         for source, length, start in zip(sources, row_bytes, starts, strict=False):
             at = builder.let(piece * width - start)

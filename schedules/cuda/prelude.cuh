@@ -98,7 +98,7 @@ template <int Pending> gpu_inline void gpu_wait() {}
 #endif
 
 // Starts to move N bytes to shared memory. Unless `inside`, it writes the word `Fill` there.
-template <int N, uint Fill, class Pointer>
+template <int N, uint Fill, bool Fresh, class Pointer>
 gpu_inline void gpu_fetch(int to, Pointer base, int at, bool inside) {
   uint words[4] = {Fill, Fill, Fill, Fill};
 #if __CUDA_ARCH__ >= 800
@@ -109,7 +109,7 @@ gpu_inline void gpu_fetch(int to, Pointer base, int at, bool inside) {
   } else
 #endif
   {
-    if (inside) gpu_load<N>(words, base, at);
+    if (inside) Fresh ? gpu_load_fresh<N>(words, base, at) : gpu_load<N>(words, base, at);
     gpu_store_shared<N>(words, to);
   }
 }

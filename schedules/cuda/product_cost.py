@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from dataclasses import dataclass
 
 from ..kernel import ceil_div
@@ -118,5 +119,4 @@ def cycles(product: Product, knobs: Knobs, gpu: Gpu) -> float:
     if knobs.splits > 1:
         latency += 2 * _LATENCY + knobs.splits * area * 4 / _L2_BYTES
     rounds = ceil_div(blocks, resident_blocks(product, knobs, gpu))
-    times = blocks * throughput, rounds * latency
-    return max(times) + min(times) / 2
+    return math.hypot(blocks * throughput, rounds * latency)

@@ -12,8 +12,18 @@ from tvm import tirx
 from ..builder import Expr, Index, Memory
 from ..elementwise import widen
 from ..kernel import ceil_div
-from .builder import WIDEST, Condition, Global, GpuBuilder, address, divide, element, int32
-from .builder import item_bytes as bytes_of
+from .builder import (
+    WIDEST,
+    Condition,
+    Global,
+    GpuBuilder,
+    address,
+    choose,
+    divide,
+    element,
+    int32,
+    item_bytes,
+)
 from .devices import WARP, Instruction
 
 STEP_BYTES = 32  # of the reduction, in one instruction
@@ -80,27 +90,28 @@ class TileProduct:
         slots, slot_bytes = min(knobs.stages, steps), left_bytes + knobs.columns * knobs.depth
         builder.reserve(self._start + slots * slot_bytes)
 
-        def slot_of(step: Expr) -> Expr:
-            return builder.let(divide(step, slots)[1] * slot_bytes + self._start)
+        last = self._start + (slots - 1) * slot_bytes
+        full, free = builder.array(1, "int32", self._start), builder.array(1, "int32", last)
 
-        def fetch(step: Expr) -> None:
-            slot = slot_of(step)
+        def fetch(step: Expr, slot: Expr) -> None:
             if isinstance(left, Fetched):
                 self._fetch(left, knobs.rows, slot, step + first)
             self._fetch(right, knobs.columns, slot + left_bytes, step + first)
 
         with builder.repeat(ahead) as step:
             with builder.when(ahead <= steps or step < steps):
-                fetch(step)
+                fetch(step, step * slot_bytes + self._start)
             builder.call("gpu_commit")
         with builder.repeat(steps, unrolled=False) as step:
             builder.call(f"gpu_wait<{ahead - 1}>")
             builder.barrier()
             if steps > ahead:
                 with builder.when(step < steps - ahead):
-                    fetch(step + ahead)
+                    fetch(step + ahead, builder.let(free.load(0)))
             builder.call("gpu_commit")
-            slot = slot_of(step)
+            slot = builder.let(full.load(0))
+            builder.store(free, 0, slot)
+            builder.store(full, 0, choose(slot < last, slot + slot_bytes, self._start))
             sides = (
                 _Rows(slot, knobs.depth, True)
                 if isinstance(left, Fetched)
@@ -125,7 +136,7 @@ class TileProduct:
         return (fragment * self._wide + across) * 4 + half * 2
 
     def _fetch(self, side: Fetched, rows: int, slot: Expr, step: Expr) -> None:
-        builder, depth, size = self._builder, self._knobs.depth, bytes_of(side.memory.dtype)
+        builder, depth, size = self._builder, self._knobs.depth, item_bytes(side.memory.dtype)
         width = side.run * size
         per_row = depth // width
         with builder.repeat(ceil_div(rows * per_row, builder.threads)) as turn:
@@ -144,7 +155,7 @@ class TileProduct:
                     row, builder.let(step * (depth // size) + place * side.run)
                 )
                 builder.call(
-                    f"gpu_fetch<{width}, {side.fill * 0x01010101}u>",
+                    f"gpu_fetch<{width}, {side.fill * 0x01010101}u, {int(side.memory.fresh)}>",
                     _Rows(slot, depth, True).at(row, place * width),
                     side.memory.pointer,
                     at,
@@ -186,7 +197,7 @@ class TileProduct:
 
     def _dot(self, at: Expr, a: Memory, b: Memory, dtype: str) -> None:
         total = self.sums.load(at)
-        for lane in range(WIDEST // bytes_of(dtype)):
+        for lane in range(WIDEST // item_bytes(dtype)):
             x, w = (widen(element(words, lane, dtype)) for words in (a, b))
             total = tirx.call_pure_extern("float32", "fmaf", x, w, total)
         self._builder.store(self.sums, at, total)

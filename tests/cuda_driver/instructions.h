@@ -43,12 +43,16 @@ gpu_inline unsigned gpu_count(unsigned *at, unsigned last) {
   return old;
 }
 
-template <int N, class T> gpu_inline void gpu_load(unsigned *w, Buffer<T> base, int at) {
+template <int N, class T> gpu_inline void gpu_load_fresh(unsigned *w, Buffer<T> base, int at) {
   w[0] = 0;
   memcpy(w, base.span(at, N), N);
 }
-#define gpu_load_fresh gpu_load
+template <int N, class T> gpu_inline void gpu_load(unsigned *w, Buffer<T> base, int at) {
+  machine_use_buffer(base.number, 0);
+  gpu_load_fresh<N>(w, base, at);
+}
 template <int N, class T> gpu_inline void gpu_store(const unsigned *w, Buffer<T> base, int at) {
+  machine_use_buffer(base.number, 1);
   memcpy(base.span(at, N), w, N);
 }
 template <int N> gpu_inline void gpu_load_shared(unsigned *w, int at) {

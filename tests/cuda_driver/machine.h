@@ -20,6 +20,7 @@ const char *machine_launch(const machine_kernel *, void **parameters, int blocks
 /* For kernels. */
 extern int machine_thread, machine_block;
 __attribute__((noreturn, format(printf, 1, 2))) void machine_fault(const char *format, ...);
+void machine_use_buffer(int number, int is_write); /* Unless it is a write, it is `__ldg`. */
 int machine_barrier(int flag);
 void machine_read_shared(void *to, int at, int bytes);
 void machine_write_shared(const void *from, int at, int bytes);

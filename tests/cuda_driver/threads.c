@@ -4,6 +4,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <ucontext.h>
 
 #include "machine.h"
@@ -26,7 +27,7 @@ static jmp_buf scheduler, launcher;
 static const machine_kernel *kernel;
 static void **parameters;
 static int threads, at_barrier, flags, any_flag;
-static char message[512];
+static char message[512], buffer_uses[512];
 
 void machine_fault(const char *format, ...) {
   int used = snprintf(message, sizeof message, "%s, block %d, thread %d: ", kernel->name,
@@ -36,6 +37,11 @@ void machine_fault(const char *format, ...) {
   vsnprintf(message + used, sizeof message - used, format, values);
   va_end(values);
   _longjmp(launcher, 1);
+}
+
+void machine_use_buffer(int number, int is_write) {
+  if ((buffer_uses[number] |= 1 << is_write) == 3)
+    machine_fault("buffer %d is written, but also read as if constant", number);
 }
 
 static void pause_in(state waiting) {
@@ -112,6 +118,8 @@ const char *machine_launch(const machine_kernel *launched, void **values, int bl
                            int shared_bytes) {
   static unsigned launches;
   kernel = launched, parameters = values, threads = count, launches++;
+  if (!strncmp(kernel->name, "peak", 4)) blocks = 1; /* It writes nothing, and would take hours. */
+  memset(buffer_uses, 0, sizeof buffer_uses);
   if (_setjmp(launcher)) {
     for (int i = 0; i < MOST_THREADS; i++) free(fibers[i].stack), fibers[i].stack = NULL;
     return message;

@@ -12,7 +12,9 @@ from pathlib import Path
 from elftools.elf.elffile import ELFFile
 
 HERE = Path(__file__).parent
-KERNEL = re.compile(r'extern "C" __global__ void __launch_bounds__\((\d+)\) (\w+)\((.*)\) \{')
+KERNEL = re.compile(
+    r'extern "C" __global__ void __launch_bounds__\((\d+)(?:, 1)?\) (\w+)\((.*)\) \{'
+)
 
 
 def section(library, name):

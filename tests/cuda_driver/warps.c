@@ -23,6 +23,9 @@ float machine_shuffle_xor(float x, int mask) {
 /* Lane 8m + r names row r of matrix m, and lanes 4r to 4r + 3 get that row's words. */
 static void load_all(void **lanes) {
   matrix_load **all = (matrix_load **)lanes;
+  unsigned banks = 0; /* A conflict is no error on a GPU, but our layouts promise none. */
+  for (int lane = 0; lane < WARP; lane++) banks |= 1u << (lane / 8 * 8 + all[lane]->at / 16 % 8);
+  if (~banks) machine_fault("the rows of a matrix share banks");
   for (int lane = 0; lane < WARP; lane++) {
     unsigned row[4];
     machine_read_shared_together(row, all[lane]->at, sizeof row);

@@ -1,0 +1,105 @@
+"""What every generic schedule does first and last, and how it reads a function's loop nests."""
+
+import math
+
+import tvm_ffi
+from tvm import ir, s_tir, tirx
+
+from .kernel import Tensor
+
+SPATIAL = 0  # tirx.IterVar.DataPar
+LOWERING = [
+    s_tir.transform.LowerInitBlock(),
+    s_tir.transform.ConvertBlocksToOpaque(),
+    s_tir.transform.LowerOpaqueBlock(),
+    tirx.transform.FlattenBuffer(),
+    tirx.transform.ConvertSSA(),
+    tirx.transform.VectorizeLoop(),
+]
+
+
+def prepared(func: tirx.PrimFunc) -> s_tir.Schedule:
+    # `rfactor` knows a maximum or minimum only if it starts from the last finite number.
+    schedule = s_tir.Schedule(_with_starts(func, infinite=False))
+    _inline(schedule)
+    for block in blocks_of(schedule):
+        if not schedule.get_loops(block):  # `rfactor` trips over a neighbour that is in no loop.
+            schedule.add_unit_loop(block)
+    return schedule
+
+
+def finished(schedule: s_tir.Schedule) -> tuple[list[ir.Var], list[tirx.For], tuple[Tensor, ...]]:
+    """Every stage's buffers, each stage's nest, and which of those buffers are scratch."""
+    func = _with_starts(schedule.mod["main"], infinite=True)
+    root = func.body.block
+    # Inner buffers become parameters, so that they live in the arena.
+    buffers = [*func.params, *root.alloc_buffers]
+    nests = list(root.body.seq) if isinstance(root.body, tirx.SeqStmt) else [root.body]
+    scratch = (Tensor(tuple(map(int, b.shape)), str(b.dtype)) for b in root.alloc_buffers)
+    return buffers, nests, tuple(scratch)
+
+
+def _with_starts(func: tirx.PrimFunc, infinite: bool) -> tirx.PrimFunc:
+    def restarted(block: s_tir.SBlock) -> s_tir.SBlock:
+        store = block.init
+        if not isinstance(store, tirx.BufferStore) or not isinstance(store.value, tirx.FloatImm):
+            return block
+        start, dtype = store.value.value, str(store.value.ty.dtype)
+        if dtype not in ("float32", "float64") or abs(start) < tirx.max_value(dtype).value:
+            return block
+        size = math.inf if infinite else tirx.max_value(dtype).value
+        value = tirx.const(math.copysign(size, start), dtype)
+        parts = block.iter_vars, block.reads, block.writes, block.name_hint, block.body
+        return s_tir.SBlock(*parts, tirx.BufferStore(store.buffer, value, store.indices))
+
+    return func.with_body(tvm_ffi.structural_map(func.body, (s_tir.SBlock, restarted)))
+
+
+def blocks_of(schedule: s_tir.Schedule) -> list[s_tir.schedule.SBlockRV]:
+    return list(schedule.get_child_blocks(schedule.get_sblock("root")))
+
+
+def work_of(block: s_tir.SBlock) -> int:
+    return math.prod(int(axis.dom.extent) for axis in block.iter_vars)
+
+
+def _count(node: object, kind: type) -> int:
+    found: list[object] = []
+    tvm_ffi.structural_walk(node, (kind, found.append))
+    return len(found)
+
+
+def _inline(schedule: s_tir.Schedule) -> None:
+    """A block is inlined unless that would repeat much arithmetic."""
+    for block in blocks_of(schedule):
+        node, readers = schedule.get(block), list(map(schedule.get, schedule.get_consumers(block)))
+        if not readers or any(axis.iter_type != SPATIAL for axis in node.iter_vars):
+            continue
+        written, loads = node.writes[0].source, []
+        for reader in readers:
+            found: list[ir.TensorLoad] = []
+            tvm_ffi.structural_walk(reader.body, (ir.TensorLoad, found.append))
+            loads += [work_of(reader) for load in found if load.source.same_as(written)]
+        operations = _count(node.body, ir.Call) + _count(node.body, ir.TensorLoad)
+        repeats = sum(loads) / work_of(node)
+        if (repeats <= 2 and operations * len(loads) <= 64) or operations <= 2:
+            schedule.compute_inline(block)
+
+
+def loops_of(schedule: s_tir.Schedule, block: s_tir.schedule.SBlockRV) -> tuple[list, list]:
+    """The spatial loops, then the reduction loops."""
+    loops = list(schedule.get_loops(block))
+    reduced: list[ir.Var] = []
+    realize = schedule.get(loops[-1]).body if loops else None
+    for axis, value in zip(
+        schedule.get(block).iter_vars, realize.iter_values if realize else [], strict=False
+    ):
+        if axis.iter_type != SPATIAL:
+            tvm_ffi.structural_walk(value, (ir.Var, reduced.append))
+    is_reduced = [any(schedule.get(loop).loop_var.same_as(v) for v in reduced) for loop in loops]
+    spatial = [loop for loop, flag in zip(loops, is_reduced, strict=True) if not flag]
+    return spatial, [loop for loop, flag in zip(loops, is_reduced, strict=True) if flag]
+
+
+def extent_of(schedule: s_tir.Schedule, loop: s_tir.schedule.LoopRV) -> int:
+    return int(schedule.get(loop).extent)
