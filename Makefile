@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TYPED := tvmprec examples $(if $(wildcard benchmarks/*.py),benchmarks)
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench gpu-check clean
 .NOTPARALLEL: # Two installs into one environment would corrupt it.
 
 # Compiles a pretrained ResNet-18 in three precisions, and classifies a photo with each.
@@ -23,6 +23,10 @@ lint: $(VENV)/test.installed $(VENV)/demo.installed
 # make bench BENCH=--help
 bench: $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks.race $(BENCH)
+
+# make gpu-check GPU_CHECK="--targets cuda-sm87"
+gpu-check: $(VENV)/test.installed
+	$(BIN)/python -m benchmarks.gpu_check $(GPU_CHECK)
 
 clean:
 	rm -rf .venv build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache

@@ -71,7 +71,8 @@ def compile(
     machine, library = find_target(target), Path(output)
     _check_destinations(library, report, prefix, (model, calibration, plan))
     check_threads(threads)
-    lookup = Lookup(logs, machine.name, this_machine(threads))
+    # Asking for a GPU's name starts its driver, so that is done only where a log may need it.
+    lookup = Lookup(logs, machine.name, this_machine(threads, bool(machine.gpu and logs)))
     with show_progress() as progress, tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch:
         settled = request.settle(machine, progress, Path(scratch), keep_samples=report is not None)
         simplified, chosen, evidence = settled.model, settled.plan, settled.evidence

@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..runtime.gpu import visible_gpu
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -28,7 +30,9 @@ def cpu_model(cpuinfo: str) -> str:
     return f"{values('model name') or 'CPU'} ({values('cpu family')}/{values('model')})"
 
 
-def this_machine(threads: int = 0) -> Machine:
+def this_machine(threads: int = 0, on_gpu: bool = False) -> Machine:
+    if on_gpu and (gpu := visible_gpu()):
+        return Machine(gpu.name, 0)
     try:
         cpuinfo, cores = Path("/proc/cpuinfo").read_text(), len(os.sched_getaffinity(0))
     except (OSError, AttributeError):
