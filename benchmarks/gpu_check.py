@@ -41,7 +41,8 @@ def fill(
         onnx.save(model, folder / f"{name}.onnx")
         (wanted,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
         arrays: dict[str, Any] = {x.name: numpy_helper.to_array(x) for x in model.graph.initializer}
-        np.savez(folder / f"{name}.npz", wanted=wanted, **arrays | feed)
+        arrays.update(feed, wanted=wanted)
+        np.savez(folder / f"{name}.npz", **arrays)
         limits = {}
         for precision in precisions:
             print(f"Compiling {name} in {precision}", flush=True)

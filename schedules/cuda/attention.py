@@ -15,7 +15,8 @@ from ..specs import Attention, Strided
 from .builder import Condition, Global, GpuBuilder, Shared, both, choose, int32, widest
 from .devices import SPLIT_TF32, Gpu
 from .rows import RowTeam
-from .tiles import Fetched, Knobs, Resident, TileProduct
+from .staging import Fetched
+from .tiles import Knobs, Resident, TileProduct
 
 _THREADS, _DEPTH = 128, 128
 
@@ -26,7 +27,7 @@ def attention(spec: Attention, gpu: Gpu) -> Kernel:
 
 class _Template:
     def __init__(self, spec: Attention, gpu: Gpu) -> None:
-        self.spec, self.instruction = spec, gpu.instruction(SPLIT_TF32)
+        self.spec, self.gpu, self.instruction = spec, gpu, gpu.instruction(SPLIT_TF32)
         *batch_shape, self.rows, self.length = spec.weighting.shape
         # Four warps of 16x16 make 16x64 or 32x32.
         self.strip = 16 if spec.width > 32 else 32
@@ -86,7 +87,7 @@ class _Template:
         queries = self._side(self.queries, spec.queries, True, self.first, self.rows, spec.depth)
         with builder.repeat(ceil_div(self.length, width), unrolled=False) as part:
             keys = self._side(self.keys, spec.keys, False, part * width, self.length, spec.depth)
-            tile = TileProduct(builder, self.scoring, self.instruction, self.start)
+            tile = TileProduct(builder, self.scoring, self.instruction, self.gpu, self.start)
             tile.add(queries, keys, 0, ceil_div(4 * spec.depth, _DEPTH))
             for row, column, pair in tile.pairs():
                 column = builder.let(part * width + column)
@@ -117,7 +118,7 @@ class _Template:
         with builder.repeat(ceil_div(spec.width, width), unrolled=False) as part:
             first = part * width
             values = self._side(self.values, spec.values, False, first, spec.width, self.length)
-            tile = TileProduct(builder, self.mixing, self.instruction, self.start)
+            tile = TileProduct(builder, self.mixing, self.instruction, self.gpu, self.start)
             tile.add(weights, values, 0, 4 * self.padded // _DEPTH)
             count = widest(2, spec.width, spec.result.offset, *spec.result.strides[:-1])
             for row, column, pair in tile.pairs():

@@ -53,6 +53,10 @@ def item_bytes(dtype: str) -> int:
     return Tensor((), dtype).nbytes
 
 
+def words_of(count: int, dtype: str) -> int:
+    return ceil_div(count * item_bytes(dtype), 4)
+
+
 def int32(value: Index) -> Expr:
     return tirx.const(value, "int32") if isinstance(value, int) else value
 
@@ -172,11 +176,17 @@ class GpuBuilder(Builder):
         self, memory: Global | Shared, at: Index, count: int, inside: Condition = True
     ) -> list[Expr]:
         """Adjacent elements, aligned to their power-of-two count. Zeros unless `inside`."""
-        size = item_bytes(memory.dtype)
-        words = self.array(ceil_div(count * size, 4), "uint32", None if inside is True else 0)
+        words = self.array(words_of(count, memory.dtype), "uint32", None if inside is True else 0)
         with self.when(inside):
-            self._move("gpu_load", words, memory, at, count)
-        return [self.let(element(words, lane, memory.dtype)) for lane in range(count)]
+            self.read_words(words, memory, at, count)
+        return self.unpack(words, count, memory.dtype)
+
+    def read_words(self, words: Memory, memory: Global | Shared, at: Index, count: int) -> None:
+        """The thread does not wait for them until it unpacks them."""
+        self._move("gpu_load", words, memory, at, count)
+
+    def unpack(self, words: Memory, count: int, dtype: str) -> list[Expr]:
+        return [self.let(element(words, lane, dtype)) for lane in range(count)]
 
     def write(self, memory: Global | Shared, at: Index, values: Sequence[Expr]) -> None:
         packed = _words(values, item_bytes(memory.dtype))

@@ -26,6 +26,10 @@ class Gpu:
     fp32_rate: int
     fp16_rate: int
 
+    def copies_async(self, nbytes: int) -> bool:
+        """Whether it moves a word of this size to shared memory without a thread's registers."""
+        return self.capability >= 80 and nbytes >= 4
+
     def instruction(self, weight_type: str) -> Instruction:
         plain, tensor = self.fp32_rate, self.fp16_rate
         if weight_type == "int8":

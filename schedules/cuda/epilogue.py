@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 
 from .. import elementwise
-from ..builder import Expr, Index, like
+from ..builder import Expr, Index, Memory, like
 from ..epilogue import Epilogue, Operand, Result, Value
 from ..kernel import Tensor
-from .builder import Condition, GpuBuilder, item_bytes, offset_of, widest
+from .builder import Condition, GpuBuilder, item_bytes, offset_of, widest, words_of
 
 
 def vector_length(output: Tensor, *counts: int) -> int:
@@ -22,16 +22,27 @@ class GpuOperand:
         self._builder, self._is_bool, self._shape = builder, tensor.dtype == "bool", shape
         self._memory = builder.buffer(tensor.dtype)
         *self._leading, self.columns = tensor.shape or (1,)
+        self.rows = math.prod(self._leading)
 
     def load(self, row: Expr, column: Index, count: int, inside: Condition = True) -> list[Expr]:
-        builder, rows = self._builder, math.prod(self._leading)
-        if rows != math.prod(self._shape[:-1]):
-            position = builder.unravel(row, self._shape[:-1]) if rows > 1 else []
-            row = offset_of(position, self._leading if rows > 1 else [])
-        if self.columns == 1:
-            values = builder.read(self._memory, row, 1) * count
-        else:
-            values = builder.read(self._memory, row * self.columns + column, count, inside)
+        words = self._builder.array(self.words(count), "uint32", None if inside is True else 0)
+        with self._builder.when(self.columns == 1 or inside):
+            self.fetch(words, row, column, count)
+        return self.values(words, count)
+
+    def words(self, count: int) -> int:
+        return words_of(min(count, self.columns), self._memory.dtype)
+
+    def fetch(self, words: Memory, row: Expr, column: Index, count: int) -> None:
+        if self.rows != math.prod(self._shape[:-1]):
+            position = self._builder.unravel(row, self._shape[:-1]) if self.rows > 1 else []
+            row = offset_of(position, self._leading if self.rows > 1 else [])
+        at = row * self.columns + column if self.columns > 1 else row
+        self._builder.read_words(words, self._memory, at, min(count, self.columns))
+
+    def values(self, words: Memory, count: int) -> list[Expr]:
+        values = self._builder.unpack(words, min(count, self.columns), self._memory.dtype)
+        values *= count // len(values)
         return [x > like(x, 0) for x in values] if self._is_bool else values
 
 
@@ -42,15 +53,41 @@ class GpuEpilogue:
         self._builder, self._epilogue = builder, epilogue
         self._operands = [GpuOperand(builder, x, epilogue.output.shape) for x in epilogue.operands]
         self.output = builder.buffer(epilogue.output.dtype)
+        self._early: dict[GpuOperand, Memory] = {}
 
-    def write(self, row: Expr, column: Index, sums: Sequence[Expr]) -> None:
+    def plan_early(self, turns: int, count: int, registers: int) -> None:
+        """Sets aside registers for operands that `fetch_early` then loads ahead of a long wait.
+
+        A thread finishes `count` elements in each of its turns, always of the same columns.
+        """
+        for operand in self._operands:
+            words = operand.words(count) * (turns if operand.rows > 1 else 1)
+            if words <= registers:
+                self._early[operand] = self._builder.array(words, "uint32", 0)
+                registers -= words
+
+    def fetch_early(self, row: Expr, column: Expr, count: int, turn: Expr) -> None:
+        for operand in self._early:
+            with self._builder.when(operand.rows > 1 or turn < 1):
+                operand.fetch(self._words(operand, count, turn), row, column, count)
+
+    def _words(self, operand: GpuOperand, count: int, turn: Index) -> Memory:
+        return self._early[operand].after(turn * operand.words(count) if operand.rows > 1 else 0)
+
+    def write(self, row: Expr, column: Index, sums: Sequence[Expr], turn: Index = 0) -> None:
         at = row * self._epilogue.output.shape[-1] + column
-        self._builder.write(self.output, at, self.finished(row, column, sums))
+        self._builder.write(self.output, at, self.finished(row, column, sums, turn))
 
-    def finished(self, row: Expr, column: Index, sums: Sequence[Expr]) -> list[Expr]:
+    def finished(
+        self, row: Expr, column: Index, sums: Sequence[Expr], turn: Index = 0
+    ) -> list[Expr]:
         known: dict[Value, Sequence[Expr]] = {Result(0): sums}
         for position, operand in enumerate(self._operands):
-            known[Operand(position)] = operand.load(row, column, len(sums))
+            known[Operand(position)] = (
+                operand.values(self._words(operand, len(sums), turn), len(sums))
+                if operand in self._early
+                else operand.load(row, column, len(sums))
+            )
         for number, step in enumerate(self._epilogue.steps, 1):
             arguments = [known.get(x) or [x] * len(sums) for x in step.arguments]
             known[Result(number)] = [

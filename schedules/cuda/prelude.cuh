@@ -61,6 +61,15 @@ gpu_inline bool gpu_is_last(uint *tickets, int at, int count) {
 }
 
 #if __CUDA_ARCH__ >= 800
+// Starts to move N bytes to shared memory. Unless `inside`, it writes the word `Fill` there.
+template <int N, uint Fill, class Pointer>
+gpu_inline void gpu_fetch(int to, Pointer base, int at, bool inside) {
+  uint words[4] = {Fill, Fill, Fill, Fill};
+  if constexpr (!Fill) gpu_copy_async<N>(to, base, inside ? at : 0, inside);
+  else if (inside) gpu_copy_async<N>(to, base, at, true);
+  else gpu_store_shared<N>(words, to);
+}
+
 // The high parts are rounded to TF32. The instruction ignores the last 13 bits of the low ones.
 template <int N> gpu_inline void gpu_split(uint *high, uint *low, const uint *x) {
 #pragma unroll
@@ -97,19 +106,10 @@ gpu_inline void gpu_commit() {}
 template <int Pending> gpu_inline void gpu_wait() {}
 #endif
 
-// Starts to move N bytes to shared memory. Unless `inside`, it writes the word `Fill` there.
+// Reads N bytes into registers, or else gives them the word `Fill`.
 template <int N, uint Fill, bool Fresh, class Pointer>
-gpu_inline void gpu_fetch(int to, Pointer base, int at, bool inside) {
-  uint words[4] = {Fill, Fill, Fill, Fill};
-#if __CUDA_ARCH__ >= 800
-  if constexpr (N >= 4) {
-    if constexpr (!Fill) gpu_copy_async<N>(to, base, inside ? at : 0, inside);
-    else if (inside) gpu_copy_async<N>(to, base, at, true);
-    else gpu_store_shared<N>(words, to);
-  } else
-#endif
-  {
-    if (inside) Fresh ? gpu_load_fresh<N>(words, base, at) : gpu_load<N>(words, base, at);
-    gpu_store_shared<N>(words, to);
-  }
+gpu_inline void gpu_hold(uint *words, Pointer base, int at, bool inside) {
+#pragma unroll
+  for (int i = 0; i < (N + 3) / 4; i++) words[i] = Fill;
+  if (inside) Fresh ? gpu_load_fresh<N>(words, base, at) : gpu_load<N>(words, base, at);
 }

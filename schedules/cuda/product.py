@@ -1,7 +1,7 @@
 """Convolution as an implicit matrix product, and products of matrices."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,7 @@ from tvm import tirx
 
 from ..builder import Expr, Index
 from ..epilogue import Epilogue
-from ..kernel import Kernel, Tensor, ceil_div, round_up
+from ..kernel import Kernel, Tensor, round_up
 from ..specs import BatchedMatmul
 from ..window import Window
 from .builder import (
@@ -27,9 +27,10 @@ from .builder import (
 from .devices import Gpu
 from .epilogue import GpuEpilogue, vector_length
 from .product_cost import SUM_PADDING, Product, best_knobs
-from .tiles import Fetched, Knobs, TileProduct
+from .staging import Fetched
+from .tiles import Knobs, TileProduct
 
-_MOST_UNROLLED = 4
+_MOST_UNROLLED, _EARLY_REGISTERS = 4, 40
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def pack_weights(weights: np.ndarray) -> np.ndarray:
 
 def convolution(spec: Convolution, knobs: Knobs, gpu: Gpu) -> Kernel:
     product, size = spec.product(gpu), item_bytes(spec.source.dtype)
-    block = _Block(product, knobs)
+    block = _Block(product, knobs, gpu)
     source, weights = map(block.builder.buffer, (spec.source.dtype, spec.weight_type))
     pitch = round_up(product.reduction, WIDEST // size)
 
@@ -118,7 +119,7 @@ def batched_matmul(spec: BatchedMatmul, gpu: Gpu) -> Kernel:
     length, instruction = spec.left.shape[-1], gpu.instruction("float32")
     run = widest(4, length)
     product = Product(rows, columns, length, math.prod(batch_shape), 4 * run, instruction)
-    block = _Block(product, best_knobs(product, gpu))
+    block = _Block(product, best_knobs(product, gpu), gpu)
     left, right = block.builder.buffer("float32"), block.builder.buffer("float32")
     batch = block.builder.unravel(block.batch, batch_shape)
 
@@ -137,7 +138,8 @@ def batched_matmul(spec: BatchedMatmul, gpu: Gpu) -> Kernel:
 class _Block:
     """Rows and columns past the end repeat the last one, and their sums are dropped."""
 
-    def __init__(self, product: Product, knobs: Knobs) -> None:
+    def __init__(self, product: Product, knobs: Knobs, gpu: Gpu) -> None:
+        self._gpu = gpu
         self.builder, self._product, self._knobs = GpuBuilder(knobs.threads), product, knobs
         self._tiles, self._steps = product.tiles(knobs), product.steps(knobs)
         grid = (self._tiles, knobs.splits)
@@ -167,7 +169,15 @@ class _Block:
         """`corner` is where this block's batch or group starts in the output."""
         builder, knobs, instruction = self.builder, self._knobs, self._product.instruction
         writer, dtype = GpuEpilogue(builder, epilogue), instruction.accumulator
-        tile = TileProduct(builder, knobs, instruction)
+        count = vector_length(epilogue.output, self._product.columns)
+        top, side = self._row + corner[0], self._column + corner[1]
+        # A small tile takes little longer than one load, so its bias and residual start first.
+        turns = knobs.rows * knobs.columns // count // knobs.threads
+        if turns <= _MOST_UNROLLED and knobs.threads * count % knobs.columns == 0:
+            writer.plan_early(turns, count, _EARLY_REGISTERS)
+            for row, column, turn in self._pieces(count):
+                writer.fetch_early(top + row, side + column, count, turn)
+        tile = TileProduct(builder, knobs, instruction, self._gpu)
         tile.add(left, right, self._split * self._steps, self._steps)
 
         # Going through shared memory gives each thread adjacent columns, to load and store whole.
@@ -176,52 +186,43 @@ class _Block:
         for row, column, pair in tile.pairs():
             builder.write(sums, row * pitch + column, pair)
         builder.barrier()
-        count = vector_length(epilogue.output, self._product.columns)
-
-        def own(row: Expr, column: Expr) -> list[Expr]:
-            return builder.read(sums, row * pitch + column, count)
-
-        def finish(row: Expr, column: Expr, values: Sequence[Expr]) -> None:
-            writer.write(self._row + row + corner[0], self._column + column + corner[1], values)
-
         label = f"{name} {knobs.rows}x{knobs.columns} {instruction.name}"
         if knobs.splits == 1:
-            self._each(count, lambda row, column: finish(row, column, own(row, column)))
+            for row, column, turn in self._pieces(count):
+                values = builder.read(sums, row * pitch + column, count)
+                writer.write(top + row, side + column, values, turn)
             return Kernel(label, (builder.finish(self._tiles),), multiplies=weight_type)
-        self._combine(builder.buffer(dtype, fresh=True), count, own, finish)
+
+        parts = builder.buffer(dtype, fresh=True)
+        for row, column, _ in self._pieces(count):
+            values = builder.read(sums, row * pitch + column, count)
+            builder.write(parts, self._part(self._split, row, column), values)
+        is_last = builder.result("bool", "gpu_is_last", builder.tickets, self._tile, knobs.splits)
+        with builder.when(is_last):
+            for row, column, turn in self._pieces(count):
+                writer.write(top + row, side + column, self._total(parts, row, column, count), turn)
         scratch = Tensor((self._tiles, knobs.splits, knobs.rows, knobs.columns), dtype)
         stage = builder.finish(self._tiles * knobs.splits)
         return Kernel(f"{label} split {knobs.splits}", (stage,), (scratch,), weight_type)
 
-    def _combine(
-        self,
-        parts: Global,
-        count: int,
-        own: Callable[[Expr, Expr], list[Expr]],
-        finish: Callable[[Expr, Expr, Sequence[Expr]], None],
-    ) -> None:
-        """The tile's last block adds up all parts in one order, so results never vary."""
-        builder, knobs = self.builder, self._knobs
+    def _part(self, split: Expr, row: Expr, column: Expr) -> Expr:
+        knobs = self._knobs
+        return ((self._tile * knobs.splits + split) * knobs.rows + row) * knobs.columns + column
 
-        def at(split: Expr, row: Expr, column: Expr) -> Expr:
-            return ((self._tile * knobs.splits + split) * knobs.rows + row) * knobs.columns + column
+    def _total(self, parts: Global, row: Expr, column: Expr, count: int) -> list[Expr]:
+        """Whichever block comes last adds the parts in one order, so results never vary."""
+        builder = self.builder
+        totals = builder.array(count, parts.dtype, 0)
+        with builder.repeat(self._knobs.splits) as split:
+            for lane, x in enumerate(builder.read(parts, self._part(split, row, column), count)):
+                builder.store(totals, lane, totals.load(lane) + x)
+        return [totals.load(lane) for lane in range(count)]
 
-        def add_up(row: Expr, column: Expr) -> None:
-            totals = builder.array(count, parts.dtype, 0)
-            with builder.repeat(knobs.splits) as split:
-                for lane, x in enumerate(builder.read(parts, at(split, row, column), count)):
-                    builder.store(totals, lane, totals.load(lane) + x)
-            finish(row, column, [totals.load(lane) for lane in range(count)])
-
-        self._each(count, lambda *to: builder.write(parts, at(self._split, *to), own(*to)))
-        is_last = builder.result("bool", "gpu_is_last", builder.tickets, self._tile, knobs.splits)
-        with builder.when(is_last):
-            self._each(count, add_up)
-
-    def _each(self, count: int, visit: Callable[[Expr, Expr], None]) -> None:
+    def _pieces(self, count: int) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """Yields, inside a loop, a row and a column that the thread finishes, and which turn."""
         builder, knobs, product = self.builder, self._knobs, self._product
         per_row = knobs.columns // count
-        turns = ceil_div(knobs.rows * per_row, knobs.threads)
+        turns = knobs.rows * per_row // knobs.threads
         with builder.repeat(turns, unrolled=turns <= _MOST_UNROLLED) as turn:
             if knobs.threads % per_row == 0:  # The column's bias and scale are then loaded once.
                 row, vector = builder.unravel(builder.thread, (knobs.rows, per_row))
@@ -235,7 +236,7 @@ class _Block:
                 product.columns % knobs.columns == 0 or self._column + column < product.columns,
             )
             with builder.when(exists):
-                visit(row, column)
+                yield row, column, turn
 
 
 def _clamped(at: Expr, extent: int, tile: int) -> Expr:

@@ -15,6 +15,7 @@ _SIDES, _WARP_SIDES = (16, 32, 64, 128, 256), (16, 32, 64)
 _DEPTHS, _STAGES, _SPLITS = (32, 64, 128), (2, 3, 4, 6), (1, 2, 3, 4, 6, 8, 12, 16)
 _MOST_THREADS, _REGISTERS = 256, 65536
 _MOST_FETCHES = 16  # in one thread and stage. Each keeps an address in registers.
+_MOST_HELD = 128  # bytes in one thread
 _LATENCY, _STEP_OVERHEAD = 700, 60  # cycles: of device memory, and of a barrier and its loop
 _L2_BYTES, _SHARED_BYTES = 32, 128  # that reach a multiprocessor in a cycle
 
@@ -62,11 +63,15 @@ def all_knobs(product: Product, gpu: Gpu) -> list[Knobs]:
         total, tiles = product.steps(whole), product.tiles(whole)
         if product.fetches(whole) > _MOST_FETCHES * (2 if product.run_bytes < 4 else 1):
             continue
+        # What passes through registers takes room there, and gains nothing from more stages.
+        if not gpu.copies_async(WIDEST) and whole.staged_bytes(1) > _MOST_HELD * whole.threads:
+            continue
+        counts = _STAGES if gpu.copies_async(product.run_bytes) else _STAGES[:1]
         for splits in _SPLITS:
             steps = ceil_div(total, splits)
             is_needed = tiles * splits <= min(4 * gpu.multiprocessors, TICKETS)
             if splits == 1 or (is_needed and steps > 1 and steps * (splits - 1) < total):
-                stages = {min(count, steps + 1) for count in _STAGES}
+                stages = {min(count, steps + 1) for count in counts}
                 found += [Knobs(*tile, depth, count, splits) for count in sorted(stages)]
     return [knobs for knobs in found if product.shared_bytes(knobs) <= gpu.shared_bytes]
 
@@ -112,8 +117,7 @@ def cycles(product: Product, knobs: Knobs, gpu: Gpu) -> float:
 
     # Each warp has a quarter of the multiprocessor's arithmetic.
     own = arithmetic * max(1, 4 / warps) + 2 * fetching + _STEP_OVERHEAD
-    is_async = gpu.capability >= 80 and product.run_bytes >= 4
-    waiting = _LATENCY / (knobs.stages - 1) if is_async else own + _LATENCY
+    waiting = _LATENCY / (knobs.stages - 1)
     latency = 2 * _LATENCY + steps * own + max(0, steps - knobs.stages + 1) * max(0, waiting - own)
     latency += 12 * area / knobs.threads
     if knobs.splits > 1:

@@ -4,30 +4,26 @@ Both operands lie there as rows along the reduction. Counted in bytes, the tenso
 are then the same for every type: 16 rows by 8 columns by 32 bytes.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tvm import tirx
 
 from ..builder import Expr, Index, Memory
 from ..elementwise import widen
-from ..kernel import ceil_div
 from .builder import (
     WIDEST,
-    Condition,
-    Global,
     GpuBuilder,
     address,
     choose,
     divide,
     element,
-    int32,
     item_bytes,
 )
-from .devices import WARP, Instruction
+from .devices import WARP, Gpu, Instruction
+from .staging import Copy, Fetched, Rows
 
 STEP_BYTES = 32  # of the reduction, in one instruction
-_BANK_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -49,18 +45,6 @@ class Knobs:
 
 
 @dataclass(frozen=True)
-class Fetched:
-    """An operand in device memory."""
-
-    memory: Global
-    # From a row of the tile and a place in the reduction, to an element and whether it exists.
-    locate: Callable[[Expr, Expr], tuple[Expr, Condition]]
-    run: int  # elements that are adjacent and aligned along the reduction
-    rows_are_adjacent: bool = False
-    fill: int = 0  # the byte that stands for what does not exist
-
-
-@dataclass(frozen=True)
 class Resident:
     """A left operand that is in shared memory already, with zeros after its last column."""
 
@@ -72,10 +56,10 @@ class TileProduct:
     """Uses shared memory from `start` on."""
 
     def __init__(
-        self, builder: GpuBuilder, knobs: Knobs, instruction: Instruction, start: int = 0
+        self, builder: GpuBuilder, knobs: Knobs, instruction: Instruction, gpu: Gpu, start: int = 0
     ) -> None:
         self._builder, self._knobs, self._instruction = builder, knobs, instruction
-        self._start, self._wide = start, knobs.warp_columns // 8
+        self._gpu, self._start, self._wide = gpu, start, knobs.warp_columns // 8
         shape = (knobs.rows // knobs.warp_rows, knobs.columns // knobs.warp_columns, WARP)
         down, across, self._lane = builder.unravel(builder.thread, shape)
         self._row, self._column = down * knobs.warp_rows, across * knobs.warp_columns
@@ -93,35 +77,41 @@ class TileProduct:
         last = self._start + (slots - 1) * slot_bytes
         full, free = builder.array(1, "int32", self._start), builder.array(1, "int32", last)
 
-        def fetch(step: Expr, slot: Expr) -> None:
-            if isinstance(left, Fetched):
-                self._fetch(left, knobs.rows, slot, step + first)
-            self._fetch(right, knobs.columns, slot + left_bytes, step + first)
+        copies = [Copy(builder, self._gpu, right, knobs.columns, knobs.depth, left_bytes)]
+        if isinstance(left, Fetched):
+            copies.insert(0, Copy(builder, self._gpu, left, knobs.rows, knobs.depth, 0))
 
         with builder.repeat(ahead) as step:
             with builder.when(ahead <= steps or step < steps):
-                fetch(step, step * slot_bytes + self._start)
+                for copy in copies:
+                    copy.start(step + first, step * slot_bytes + self._start)
+                for copy in copies:
+                    copy.finish(step * slot_bytes + self._start)
             builder.call("gpu_commit")
         with builder.repeat(steps, unrolled=False) as step:
             builder.call(f"gpu_wait<{ahead - 1}>")
             builder.barrier()
-            if steps > ahead:
+            refilled = builder.let(free.load(0))
+            for copy in copies if steps > ahead else ():
                 with builder.when(step < steps - ahead):
-                    fetch(step + ahead, builder.let(free.load(0)))
+                    copy.start(step + ahead + first, refilled)
             builder.call("gpu_commit")
             slot = builder.let(full.load(0))
             builder.store(free, 0, slot)
             builder.store(full, 0, choose(slot < last, slot + slot_bytes, self._start))
             sides = (
-                _Rows(slot, knobs.depth, True)
+                Rows(slot, knobs.depth, True)
                 if isinstance(left, Fetched)
-                else _Rows(step * knobs.depth + left.start, left.pitch, False),
-                _Rows(slot + left_bytes, knobs.depth, True),
+                else Rows(step * knobs.depth + left.start, left.pitch, False),
+                Rows(slot + left_bytes, knobs.depth, True),
             )
             if self._instruction.helper:
                 self._on_tensor_cores(self._instruction.helper, *sides)
             else:
                 self._in_float32(right.memory.dtype, *sides)
+            for copy in copies if steps > ahead else ():
+                with builder.when(step < steps - ahead):
+                    copy.finish(refilled)
         builder.barrier()
 
     def pairs(self) -> Iterator[tuple[Expr, Expr, list[Expr]]]:
@@ -135,34 +125,7 @@ class TileProduct:
         fragment, half = divide(eighth, 2)
         return (fragment * self._wide + across) * 4 + half * 2
 
-    def _fetch(self, side: Fetched, rows: int, slot: Expr, step: Expr) -> None:
-        builder, depth, size = self._builder, self._knobs.depth, item_bytes(side.memory.dtype)
-        width = side.run * size
-        per_row = depth // width
-        with builder.repeat(ceil_div(rows * per_row, builder.threads)) as turn:
-            piece = builder.let(turn * builder.threads + builder.thread)
-            if side.rows_are_adjacent:  # A warp takes 8 rows by 4 words: whole sectors, all banks.
-                four, eight, place, row = builder.unravel(piece, (per_row // 4, rows // 8, 4, 8))
-                row, place = eight * 8 + row, four * 4 + place
-            elif builder.threads % per_row == 0:  # Each thread keeps its place along the row.
-                row, place = divide(builder.thread, per_row)
-                row += turn * (builder.threads // per_row)
-            else:
-                row, place = divide(piece, per_row)
-            row, place = builder.let(row), builder.let(place)
-            with builder.when(rows * per_row % builder.threads == 0 or piece < rows * per_row):
-                at, inside = side.locate(
-                    row, builder.let(step * (depth // size) + place * side.run)
-                )
-                builder.call(
-                    f"gpu_fetch<{width}, {side.fill * 0x01010101}u, {int(side.memory.fresh)}>",
-                    _Rows(slot, depth, True).at(row, place * width),
-                    side.memory.pointer,
-                    at,
-                    tirx.const(True, "bool") if inside is True else inside,
-                )
-
-    def _on_tensor_cores(self, helper: str, left: "_Rows", right: "_Rows") -> None:
+    def _on_tensor_cores(self, helper: str, left: Rows, right: Rows) -> None:
         builder, knobs = self._builder, self._knobs
         tall, wide = knobs.warp_rows // 16, knobs.warp_columns // 16
         # Each lane names one row of one of the four 8 by 16-byte matrices that a load brings.
@@ -181,7 +144,7 @@ class TileProduct:
                 sums = address(self.sums, (i * self._wide + j) * 4)
                 builder.call(helper, sums, address(a, i * 4), address(b, j * 2))
 
-    def _in_float32(self, dtype: str, left: "_Rows", right: "_Rows") -> None:
+    def _in_float32(self, dtype: str, left: Rows, right: Rows) -> None:
         """Each thread makes the same sums as the tensor cores would give it."""
         builder, tall = self._builder, self._knobs.warp_rows // 8
         with builder.repeat(self._knobs.depth // WIDEST) as chunk:
@@ -201,17 +164,3 @@ class TileProduct:
             x, w = (widen(element(words, lane, dtype)) for words in (a, b))
             total = tirx.call_pure_extern("float32", "fmaf", x, w, total)
         self._builder.store(self.sums, at, total)
-
-
-@dataclass(frozen=True)
-class _Rows:
-    start: Expr
-    pitch: int
-    swizzled: bool
-
-    def at(self, row: Expr, byte: Expr) -> Expr:
-        """The swizzle puts a chunk of eight rows in different banks, and repeats every eight."""
-        if self.swizzled:
-            line = divide(row, _BANK_BYTES // self.pitch)[0]
-            byte = int32(byte) ^ (divide(line, self.pitch // WIDEST)[1] * WIDEST)
-        return self.start + (row * self.pitch + byte)
