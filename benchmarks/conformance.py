@@ -108,7 +108,8 @@ def table(verdicts: Mapping[str, Counter[str]]) -> str:
         f"Of {total.total()} tests, {total['passed']} pass, {total['refused']} are refused and "
         f"{total['wrong']} give a wrong result\n(onnx {onnx.__version__}, ONNX Runtime "
         f"{onnxruntime.__version__}).\n\n"
-        f"| Tests that pass | Operators, with their number of tests |\n| --- | --- |\n{''.join(rows)}"
+        "| Tests that pass | Operators, with their number of tests |\n"
+        f"| --- | --- |\n{''.join(rows)}"
     )
 
 

@@ -96,6 +96,18 @@ def test_absurd_sizes(refuses, body, constants, message):
     refuses(message, model(f"g (float[2] x) => (y) {{ {body} }}", 19, **constants))
 
 
+def test_only_the_constants_that_are_held_count(refuses, monkeypatch, tmp_path):
+    def chain(step):
+        steps = " ".join(f"c{n + 1} = {step.format(n)}" for n in range(20))
+        text = f"g (int64 i) => (float y) {{ c0 = ConstantOfShape(n) {steps} y = Gather(c20, i) }}"
+        return model(text, n=[1000])
+
+    monkeypatch.setattr("tvmprec.frontend.folding.MOST_COMPUTED", 5000)
+    refuses("'c2'.*constants that grow", chain("Concat<axis=0>(c{0}, c{0})"))
+    library = tvmprec.compile(chain("Cos(c{0})"), tmp_path / "model.so").library
+    assert np.isclose(results(library, [{"i": 999}])[0], 0.7389378, atol=1e-3)
+
+
 def test_weights_that_claim_a_size_they_lack(refuses):
     for dims in ((2**40, 4), (-8, -4), (-1, 4)):
         (source := model(DENSE, w=weights(8, 4))).graph.initializer[0].dims[:] = dims

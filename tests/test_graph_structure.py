@@ -64,7 +64,8 @@ def test_an_index_is_checked_at_run_time_only_where_it_is_used(tmp_path):
 
 def test_loops_scans_and_sequences(tmp_path):
     looping = model(
-        """g (float[3,4] x, bool p) => (float[4] sum, float[4,3] every, float[3,4] y, float[9,4] all) {
+        """g (float[3,4] x, bool p)
+            => (float[4] sum, float[4,3] every, float[3,4] y, float[9,4] all) {
             sum, every = Scan(zeros, x) <
                 num_scan_inputs = 1, scan_input_directions = [1], scan_output_axes = [1],
                 body = step (float[4] before, float[4] row) => (float[4] after, float[4] shown) {

@@ -66,6 +66,14 @@ def test_a_precision_or_an_override_wins(tmp_path):
     assert relative_error(got.astype("f4"), want) < 0.03
 
 
+def test_auto_leaves_16_bits_where_its_bound_needs_that(tmp_path):
+    half = model("g (float16[4,32] x) => (float16[4,8] y) { h = Tanh(x) y = MatMul(h, w) }")
+    half.graph.initializer.append(numpy_helper.from_array(weights(32, 8).astype("f2"), "w"))
+    options = {"precision": "auto", "max_error": 1e-6, "calibration": [{"x": normal(4, 32)}] * 2}
+    report = tvmprec.compile(half, tmp_path / "model.so", **options)
+    assert report.layers[-1].precision == "fp32"
+
+
 def test_casts_round_and_inner_values_keep_their_range(tmp_path):
     text = """g (float[4] x, float16[4] h) => (float[4] a, float[4] b, float16[4] h, float16[4] c) {
         small = Cast<to=10>(x)

@@ -11,7 +11,7 @@ from tvm import relax
 
 from ..passes.graph import Emitter, Expr
 from .flatten import is_branch
-from .node import CONVERTERS, ONNX_DOMAINS, Node
+from .node import CONVERTERS, ONNX_DOMAINS, Node, Unsupported
 from .values import MOST_ELEMENTS, Held
 from .weights import read_weight
 
@@ -30,6 +30,27 @@ _MISEVALUATED = {
     ),
     *("DFT", "STFT", "LSTM", "GRU", "RNN", "DequantizeLinear", "QuantizeLinear"),
 }
+
+MOST_COMPUTED = 2**28
+
+
+class Room:
+    """How many elements the computed constants may still have at once."""
+
+    def __init__(self) -> None:
+        self._left = MOST_COMPUTED
+
+    def allow_for(self, weights: int) -> None:
+        """The model's own weights may be transposed, cast or joined."""
+        self._left += 4 * weights
+
+    def take(self, elements: int) -> None:
+        if elements > self._left:
+            raise Unsupported(f"constants that grow by over {MOST_COMPUTED} elements when computed")
+        self._left -= elements
+
+    def free(self, elements: int) -> None:
+        self._left += elements
 
 
 def can_fold(node: onnx.NodeProto) -> bool:

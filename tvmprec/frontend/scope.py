@@ -15,14 +15,12 @@ from ..runtime.tensors import DTYPE_CODES
 from . import bounded, loops, sequences
 from .expansion import can_expand, definition
 from .flatten import FlatGraph, FlatNode, is_branch
-from .folding import can_fold, fold
+from .folding import MOST_COMPUTED, Room, can_fold, fold
 from .inference import Expected, infer
 from .node import CONVERTERS, Node, Unsupported, name_of, operator_of
 from .values import HALVES, MOST_ELEMENTS, Entry, Held, type_of
 from .weights import read_weight
 
-# How many more elements the constants that are computed may have than their operands, in all.
-MOST_GROWTH = 2**28
 MOST_UNROLLED_NODES = 20_000
 READ_ONLY_SHAPES = ("EyeLike", "Shape", "Size")
 # For these ONNX's shape inference rounds differently from its specification, in some opsets.
@@ -34,7 +32,7 @@ class Conversion:
     """What a model's graphs share."""
 
     emitter: Emitter
-    growth: int = 0
+    room: Room = field(default_factory=Room)
     unrolled_nodes: int = 0
     # By the first output of a node: the names of its parts, and the precision of its weights.
     parts: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -78,9 +76,12 @@ class Scope:
         self.conversion, self.graph, self.opset, self.serves = conversion, graph, opset, serves
         self.values = dict(values)
         self.readers: dict[str, set[str]] = {}  # operator types, and "" for the graph's outputs
+        self._read: set[str] = set()  # weights
+        self._passing: set[str] = set()  # computed constants that only other ones have needed
 
     def run(self, nodes: Sequence[FlatNode], outputs: Sequence[str]) -> None:
         self.readers = {name: {""} for name in outputs}
+        last_readers = {name: flat for flat in nodes for name in flat.reads}
         for flat in nodes:
             for name in flat.reads:
                 self.readers.setdefault(name, set()).add(flat.proto.op_type)
@@ -97,6 +98,11 @@ class Scope:
                     if name in self.readers and name not in results:
                         raise Unsupported(f"its output {name!r}")
             self.values.update(results)
+            if self._passing.isdisjoint(node.output):
+                self._passing.difference_update(flat.reads)
+            for name in self._passing.intersection(flat.reads):
+                if last_readers[name] is flat and "" not in self.readers[name]:
+                    self.conversion.room.free(sequences.tensor(self.values.pop(name)).declared.size)
 
     def value(self, name: str, reader: str) -> Entry | None:
         if name in self.values:
@@ -104,8 +110,13 @@ class Scope:
         if name not in self.graph.weights:
             raise Error(f"{reader} reads {name!r}, which nothing defines. Export the model again.")
         weight = self.graph.weights[name]
-        array = read_weight(weight, MOST_GROWTH - self.conversion.growth)
-        self.conversion.growth += array.size if isinstance(weight, onnx.SparseTensorProto) else 0
+        array = read_weight(weight, MOST_COMPUTED)
+        if isinstance(weight, onnx.SparseTensorProto):
+            with _blaming(helper.make_node("Constant", [], [name]), is_inner=False):
+                self.conversion.room.take(array.size)
+        elif name not in self._read:
+            self._read.add(name)
+            self.conversion.room.allow_for(array.size)
         return Held(array)
 
     def _rules_out(self, condition: str, taken: bool) -> bool:
@@ -176,13 +187,15 @@ class Scope:
     def _folded(
         self, node: onnx.NodeProto, operands: list[Held | None], expected: dict[str, Expected]
     ) -> dict[str, Held]:
-        made = sum(math.prod(x.shape or ()) for x in expected.values())
-        given = sum(x.declared.size for x in operands if x and node.op_type != "EyeLike")
-        if node.op_type != "Constant" or node.attribute[0].name == "sparse_value":
-            self.conversion.growth += max(0, made - given)
-        if self.conversion.growth > MOST_GROWTH:
-            raise Unsupported(f"constants that grow by over {MOST_GROWTH} elements when computed")
-        arrays = fold(node, self.opset, operands)
+        room, made = self.conversion.room, sum(math.prod(x.shape or ()) for x in expected.values())
+        if node.op_type == "Constant" and node.attribute[0].name != "sparse_value":
+            arrays = fold(node, self.opset, operands)
+            room.allow_for(made)
+        else:
+            room.take(made)
+            arrays = fold(node, self.opset, operands)
+            room.take(sum(array.size for array in arrays.values()) - made)  # ONNX did not know.
+            self._passing.update(arrays)
         return {  # NumPy may widen.
             name: Held(array.astype(expected[name].dtype or array.dtype, copy=False))
             for name, array in arrays.items()
