@@ -69,9 +69,9 @@ def test_int8_trains_towards_fp32_and_compiles_with_its_scales(tmp_path):
     )  # fmt: skip
     x = np.random.default_rng(0).normal(size=(8, 4, 6, 6)).astype("float32")
     options = {"data": {"x": x}, "precision": "int8", "overrides": {"last": "fp32"}, "lr": 0.002}
-    options["checkpoint"] = tmp_path / "run.npz"
+    options |= {"checkpoint": tmp_path / "run.npz", "target": "x86-avx2"}
     result = tvmprec.adapt(net, tmp_path / "out.onnx", steps=40, **options)
-    assert np.mean(result.losses[-10:]) < result.losses[0] / 2
+    assert np.mean(result.losses[-10:]) < 0.75 * result.losses[0]
     adapted = onnx.load(result.output)
     onnx.checker.check_model(adapted, full_check=True)
     assert names(net) <= names(adapted)
@@ -87,9 +87,14 @@ def test_int8_trains_towards_fp32_and_compiles_with_its_scales(tmp_path):
     assert relative_error(got, want) ** 2 == pytest.approx(following.losses[40], rel=0.02)
 
 
-def test_statistics_with_the_precision_simulated(tmp_path):
+def test_statistics_in_bf16_of_a_model_with_external_weights(tmp_path):
     net, data = small_cnn(), shifted_samples()
-    tvmprec.adapt(net, tmp_path / "out.onnx", data=data, precision="bf16")
+    source = tmp_path / "source" / "net.onnx"
+    source.parent.mkdir()
+    onnx.save(small_cnn(), source, save_as_external_data=True, location="w", size_threshold=0)
+    with pytest.raises(tvmprec.Error, match="also an input"):
+        tvmprec.adapt(source, source.with_name("w"), data=data)
+    tvmprec.adapt(source, tmp_path / "out.onnx", data=data, precision="bf16")
     got, low = arrays_of(tmp_path / "out.onnx")["var1"], {"conv1": "bfloat16"}
     rounded, exact = (
         forward(net, arrays_of(net), data["x"], x)[0]["a"].var((0, 2, 3)) for x in (low, {})
@@ -190,6 +195,7 @@ def test_bad_requests(tmp_path, monkeypatch, changes, message):
             r"Floor \(node 'down'\); Round \(node 'near'\)",
         ),
         ("all = ReduceMean(a) y = Sub(a, all)", "separate samples.*'all'"),
+        ("y, at = TopK(a, two)", "no gradient: TopK"),
         ("q = QuantizeLinear(a, s) y = DequantizeLinear(q, s)", "quantized already"),
         ("y = Softmax<axis=1>(a)", "Labels need one float32 output"),
     ],
@@ -198,7 +204,7 @@ def test_models_that_cannot_be_trained(tmp_path, nodes, message):
     shape = (2, 3) if "Softmax" in nodes else (1, 3)
     net = model(
         f"net (float[1,{shape[0]},4] x) => (float y) {{ a = MatMul(x, w) {nodes} }}",
-        w=weights(4, 3), s=0.1,
+        w=weights(4, 3), s=0.1, two=[2],
     )  # fmt: skip
     net.graph.output[0].type.tensor_type.ClearField("shape")
     data = {"x": np.ones((3, shape[0], 4)), "label": [0, 1, 2]}

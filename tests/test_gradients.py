@@ -128,9 +128,10 @@ def test_every_form_of_window(tmp_path):
 
 
 def test_activations_and_joins(tmp_path):
-    fixed = {"zero": 0.0, "one": 1.0, "pads": [0, 0, 1, 0, 0, 0, 0, 1], "w_up": weights(6, 2, 2, 2)}
+    fixed = {"zero": 0.0, "one": 1.0, "pads": [0, 0, 1, 0, 0, 0, 0, 1]}
     fixed |= {"starts": [4, 1], "ends": [0, 4], "axes": [2, 3], "steps": [-2, 1]}
-    fixed |= {"mean": weights(3), "var": np.ones(3)}
+    fixed |= {"mean": weights(3), "var": np.ones(3), "pixel_axes": [1, 2]}
+    fixed |= {"gain": weights(2), "offset": weights(2, seed=1)}
     net = model(
         """net (float[1,2,4,4] x) => (float[1,3] y) {
             a = Conv(x, w1)
@@ -140,12 +141,16 @@ def test_activations_and_joins(tmp_path):
             pooled = GlobalAveragePool(swish)
             gate = Sigmoid(pooled)
             gated = Mul(swish, gate)
-            soft = Softplus(clipped)
+            slopes = Unsqueeze(slope, pixel_axes)
+            leaky = PRelu(n, slopes)
+            joined = Add(clipped, leaky)
+            soft = Softplus(joined)
             both = Concat<axis=1>(gated, soft)
             padded = Pad(both, pads)
             cut = Slice(padded, starts, ends, axes, steps)
             up = ConvTranspose<strides=[2,2]>(cut, w_up)
-            bent = Erf(up)
+            even = InstanceNormalization(up, gain, offset)
+            bent = Erf(even)
             most = ReduceMax<axes=[2]>(bent)
             flat = Flatten(most)
             product = MatMul(flat, w2)
@@ -153,6 +158,7 @@ def test_activations_and_joins(tmp_path):
         }""",
         **norm_weights("", 3) | fixed,
         w1=weights(3, 2, 1, 1), w2=weights(12, 3), b2=weights(3, seed=1),
+        w_up=weights(6, 2, 2, 2), slope=weights(3, seed=2),
     )  # fmt: skip
-    with pytest.warns(UserWarning, match="'up' stay as they are"):
+    with pytest.warns(UserWarning, match="'even' stay as they are"):
         check_against_differences(net, labelled(2, 3, 2, 4, 4), tmp_path, fixed)

@@ -27,15 +27,15 @@ from ..target import find_target
 from .checkpoint import State
 from .dataset import Dataset
 from .forward import Loss, check_trainable
-from .network import Network
+from .network import NORM, WEIGHTED, Network
 from .objectives import classification, imitation
 from .result import Adaptation
 from .simulation import Simulation
 from .training import Trainer
 
 _DEFAULT_BATCH, _MOST_CALIBRATION_SAMPLES = 32, 256
-# Training does what these do, and a file of QuantizeLinear nodes has no place for them.
-_PLAIN_INT8 = Quantization(bias_correction=False, equalization=False, row_scales=False)
+# A file of QuantizeLinear nodes has no place for these.
+_PLAIN_INT8 = Quantization(equalization=False, row_scales=False)
 
 
 def adapt(
@@ -133,8 +133,12 @@ class _Adapter:
         )  # fmt: skip
 
     def _check_model(self) -> None:
-        network = self._network
-        if self._request.steps is None:
+        network, request = self._network, self._request
+        for path in filter(None, (request.output, request.checkpoint)):
+            check_writable(path, tuple(network.files))
+        if fixed := network.left_alone((NORM,) if request.steps is None else WEIGHTED):
+            warnings.warn(f"The weights of {quoted(fixed)} stay as they are.", stacklevel=1)
+        if request.steps is None:
             if not network.norms:
                 raise Error(
                     "The model has no BatchNormalization to re-estimate; its exporter may have "
@@ -145,8 +149,6 @@ class _Adapter:
         if not network.results:
             raise Error("Fine-tuning needs a float32 output. Export the model with its scores.")
         check_trainable(network, Loss(dict.fromkeys(network.results, 1.0)))
-        if untrained := network.untrained():
-            warnings.warn(f"The weights of {quoted(untrained)} stay as they are.", stacklevel=1)
 
     def _batch(self) -> int:
         count, workers = self._dataset.count, team().size
@@ -172,8 +174,6 @@ class _Adapter:
         else:
             state, resumed = self._fine_tune(state, request.steps)
         model = self._trainer.simulation.exported(state.arrays, state.scales)
-        if model.ByteSize() > onnx.checker.MAXIMUM_PROTOBUF:
-            raise Error("The adapted model exceeds 2 GB, which one ONNX file cannot hold.")
         with replacing(request.output) as draft:
             draft.write_bytes(model.SerializeToString())
         arrays = self._network.arrays

@@ -108,8 +108,8 @@ class _Forward(Rewriter):
         except Error as error:
             raise _fixed_batch(share, str(error)) from None
         # A tensor that does not grow with the batch has mixed its samples.
-        named = {name for node in network.nodes for name in node.output}
-        for var in (var for var in graph.values if var.name in named & network.shapes.keys()):
+        named = {name for node in network.nodes for name in node.output} & network.shapes.keys()
+        for var in (var for var in graph.values if var.name in named):
             shape, own = shape_of(var), network.shapes[var.name]
             is_first = var not in graph.outputs or shape[:1] == (share,)
             if math.prod(shape) * network.batch != math.prod(own) * share or not is_first:
@@ -159,7 +159,7 @@ class _Forward(Rewriter):
 
     def _loss(self, loss: Loss) -> Expr:
         graph, share, terms = self.graph, self._spec.share, []
-        for name, output in zip(self._network.results, graph.outputs, strict=True):
+        for name, output in zip(self._network.results, graph.outputs, strict=False):
             rows = (share, math.prod(shape_of(output)[1:]))
             target = op.reshape(self._params[worker.TARGET + name], rows)
             if loss.powers:
@@ -184,16 +184,15 @@ def _rounded(how: Rounding, x: Expr) -> Expr:
 
 def _free_the_batch(model: onnx.ModelProto, network: Network) -> None:
     """Exporters write a fixed batch into each Reshape."""
-    nodes, known = [], network.shapes
+    known = network.shapes
     for node in model.graph.node:
         shape = known.get(node.output[0], ()) if node.op_type == "Reshape" else ()
-        if shape[:1] == (network.batch,):
+        if shape[:1] == (network.batch,) and known.get(node.input[0], ())[:1] == shape[:1]:
             name = f"tvmprec:shape:{node.output[0]}"
-            nodes.append(
+            model.graph.initializer.append(
                 helper.make_tensor(name, onnx.TensorProto.INT64, [len(shape)], [-1, *shape[1:]])
             )
             node.input[1] = name
-    model.graph.initializer.extend(nodes)
 
 
 def _fixed_batch(share: int, cause: str) -> Error:

@@ -173,7 +173,8 @@ def _on_the_way(graph: Graph, loss: Var, weights: Iterable[Var]) -> set[Expr]:
     """The floats that depend on a weight, and that the loss depends on through floats."""
     moved: set[Expr] = set(weights)
     for var in graph.values:
-        if "float" in dtype_of(var) and moved.intersection(graph.operands(var)):
+        holds_floats = "float" in dtype_of(var) or not dtype_of(var)  # A tuple may.
+        if holds_floats and moved.intersection(graph.operands(var)):
             moved.add(var)
     needed = {loss} & moved
     for var in reversed(graph.values):

@@ -1,36 +1,41 @@
 """The ONNX model that is adapted: which of its tensors change, and the file that results."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx.inliner
 import onnx.version_converter
 from onnx import TensorProto, helper, numpy_helper
+from onnx.external_data_helper import uses_external_data
 
 from ..errors import Error
 from ..frontend.flatten import FlatGraph
 from ..frontend.importer import import_model
 from ..frontend.model import Shapes, declared_inputs, opset_of, resolve_inputs
+from ..frontend.nesting import graphs_in
 from ..frontend.node import name_of
+from ..frontend.weights import stored_bytes, stored_size
 from ..passes.graph import Graph, dtype_of, shape_of
 from ..passes.origins import Origins
 from ..runtime.tensors import TensorInfo
 
 PRODUCTS = ("Conv", "Gemm", "MatMul")
-_NORM = "BatchNormalization"
+NORM = "BatchNormalization"
 # The inputs that are trained, or for batch norm estimated.
 _CHANGING = {
-    "Conv": (1, 2),
-    "Gemm": (1, 2),
-    "MatMul": (1,),
-    "PRelu": (1,),
-    _NORM: (1, 2, 3, 4),
-    "LayerNormalization": (1, 2),
+    **dict.fromkeys(("Conv", "ConvTranspose", "Gemm", "LayerNormalization"), (1, 2)),
+    **dict.fromkeys(("MatMul", "PRelu"), (1,)),
+    NORM: (1, 2, 3, 4),
 }
+WEIGHTED = (*_CHANGING, "GroupNormalization", "InstanceNormalization")
+_VALUES_READ = {"CastLike": 1, "Shape": 0, "Size": 0}  # Of other inputs they read only the type.
+_VIEWS = ("Reshape", "Squeeze", "Unsqueeze")
 _PER_CHANNEL_OPSET = 13
+_MOST_WEIGHT_BYTES = 2_000_000_000
 
 
 @dataclass(frozen=True)
@@ -50,22 +55,26 @@ class Network:
     """A copy of the model in which every tensor that changes is an initializer."""
 
     def __init__(self, source: onnx.ModelProto, shapes: Shapes | None, quantizes: bool) -> None:
-        self.model = _plain_copy(source, quantizes)
+        self.model, self.files = _plain_copy(source, quantizes)
         self.declared = resolve_inputs(self.model, _with_batch(self.model, shapes))
         self.outputs = [value.name for value in self.model.graph.output]
         graph = Graph(import_model(self.model, self.declared, self.outputs)["main"])
         self.origins = Origins.of(graph)
-        self.shapes = {name: shape_of(var) for name, var in graph.by_name().items()}
+        self.shapes = {
+            name: shape_of(var) for name, var in graph.by_name().items() if dtype_of(var)
+        }
         self.inputs = self._one_sample()
         # For one sample. They are the outputs that a loss can be taken of.
         self.results = {
             name: (1, *shape_of(x)[1:])
-            for name, x in zip(self.outputs, graph.outputs, strict=True)
+            for name, x in zip(self.outputs, graph.outputs, strict=False)
             if dtype_of(x) == "float32" and x in graph.values
         }
         self.nodes = [node for node in self.model.graph.node if node.output[0] in self.shapes]
         self._names = FlatGraph(self.model).names | set(self.origins.nodes)
         self.arrays = self._claim_weights()
+        if quantizes:
+            self._add_biases()
         self.norms = [_norm(node) for node in self.nodes if self.is_norm(node)]
         statistics = {name for norm in self.norms for name in (norm.mean, norm.variance)}
         self.trainable = [name for name in self.arrays if name not in statistics]
@@ -75,18 +84,22 @@ class Network:
         return self.declared[0].shape[0]
 
     def is_norm(self, node: onnx.NodeProto) -> bool:
-        return node.op_type == _NORM and all(name in self.arrays for name in node.input[1:])
+        return node.op_type == NORM and all(name in self.arrays for name in node.input[1:])
 
-    def untrained(self) -> list[str]:
-        """The nodes with weights that stay as they are."""
-        return [
-            name_of(node)
-            for node in self.nodes
-            if node.op_type
-            in (*PRODUCTS, "ConvTranspose", "GroupNormalization", "InstanceNormalization")
-            and node.input[1] not in self.arrays
-            and node.input[1] not in self.shapes
-        ]
+    def left_alone(self, op_types: Container[str]) -> list[str]:
+        """Such nodes whose weights do not change: computed, not in float32, or in a subgraph."""
+        main, *inner = graphs_in(self.model)
+        producers = {name: node for node in main.node for name in node.output}
+
+        def is_fixed(node: onnx.NodeProto) -> bool:
+            if node.op_type == NORM:
+                return not self.is_norm(node)
+            reader, at = _first_reader(node, 1, producers)
+            return reader.input[at] not in self.arrays and node.input[1] not in self.shapes
+
+        fixed = [node for node in self.nodes if node.op_type in op_types and is_fixed(node)]
+        fixed += [node for graph in inner for node in graph.node if node.op_type in op_types]
+        return list(map(name_of, fixed))
 
     def with_arrays(self, arrays: Mapping[str, np.ndarray]) -> onnx.ModelProto:
         model = onnx.ModelProto()
@@ -104,6 +117,19 @@ class Network:
             )
         return [TensorInfo(x.name, x.dtype, (1, *x.shape[1:])) for x in self.declared]
 
+    def _add_biases(self) -> None:
+        """What rounding the weights takes away on average is put back there."""
+        for node in self.nodes:
+            if (
+                node.op_type in ("Conv", "Gemm")
+                and node.input[1] in self.arrays
+                and not any(node.input[2:])
+            ):
+                name = unused_name(f"{name_of(node)}/bias", self._names)
+                self.arrays[name] = zeros = np.zeros(self.shapes[node.output[0]][1], "float32")
+                self.model.graph.initializer.append(numpy_helper.from_array(zeros, name))
+                node.input[2:] = [name]
+
     def _claim_weights(self) -> dict[str, np.ndarray]:
         """Exporters store equal tensors once. Only products' weights are taken to be tied."""
         graph, arrays = self.model.graph, {}
@@ -111,10 +137,11 @@ class Network:
         producers = {name: node for node in graph.node for name in node.output}
         readers = defaultdict(list)
         for node in graph.node:
-            for at, name in enumerate(node.input):
+            for at, name in enumerate(node.input[: _VALUES_READ.get(node.op_type)]):
                 readers[name].append(node.op_type in PRODUCTS and at == 1)
-        for node in self.nodes:
-            for at in _changing_inputs(node, producers):
+        for user in self.nodes:
+            for position in _changing_inputs(user, producers):
+                node, at = _first_reader(user, position, producers)
                 name = node.input[at]
                 tensor = _constant(name, stored, producers)
                 if tensor is None or tensor.data_type != TensorProto.FLOAT:
@@ -141,6 +168,16 @@ def _changing_inputs(node: onnx.NodeProto, producers: Mapping[str, onnx.NodeProt
     return [at for at in _CHANGING.get(node.op_type, ()) if at < len(node.input)]
 
 
+def _first_reader(
+    node: onnx.NodeProto, at: int, producers: Mapping[str, onnx.NodeProto]
+) -> tuple[onnx.NodeProto, int]:
+    """Exporters reshape a slope or a bias on its way. What is rounded must be read directly."""
+    if node.op_type != NORM and (node.op_type not in PRODUCTS or at != 1):
+        while (source := producers.get(node.input[at])) and source.op_type in _VIEWS:
+            node, at = source, 0
+    return node, at
+
+
 def _constant(
     name: str, stored: Mapping[str, TensorProto], producers: Mapping[str, onnx.NodeProto]
 ) -> TensorProto | None:
@@ -158,8 +195,11 @@ def _norm(node: onnx.NodeProto) -> Norm:
     return Norm(node.output[0], scale, shift, mean, variance, epsilon, momentum)
 
 
-def _plain_copy(source: onnx.ModelProto, quantizes: bool) -> onnx.ModelProto:
-    for node in (flat.proto for flat in FlatGraph(source).nodes):
+def _plain_copy(source: onnx.ModelProto, quantizes: bool) -> tuple[onnx.ModelProto, set[Path]]:
+    """With its weights inside it. Also gives the files that they were in."""
+    if sum(map(stored_size, source.graph.initializer)) > _MOST_WEIGHT_BYTES:
+        raise Error("The weights exceed 2 GB, which the adapted file cannot hold. Adapt a part.")
+    for node in (node for graph in graphs_in(source) for node in graph.node):
         if "uantizeLinear" in node.op_type or node.op_type.startswith("QLinear"):
             raise Error(
                 f"The model is quantized already (node {name_of(node)!r}). Adapt the float32 model "
@@ -167,6 +207,7 @@ def _plain_copy(source: onnx.ModelProto, quantizes: bool) -> onnx.ModelProto:
             )
     model = onnx.ModelProto()
     model.CopyFrom(source)
+    files = _embed_weights(model)
     if model.functions:
         model = onnx.inliner.inline_local_functions(model, convert_version=True)
     if quantizes and opset_of(model) < _PER_CHANNEL_OPSET:
@@ -181,7 +222,19 @@ def _plain_copy(source: onnx.ModelProto, quantizes: bool) -> onnx.ModelProto:
             model.ir_version, helper.find_min_ir_version_for(model.opset_import, True)
         )
     model.ir_version = max(model.ir_version, 4)  # Before it, initializers had to be inputs too.
-    return model
+    return model, files
+
+
+def _embed_weights(model: onnx.ModelProto) -> set[Path]:
+    files = set()
+    for graph in (x for x in graphs_in(model) if isinstance(x, onnx.GraphProto)):
+        sparse = [part for x in graph.sparse_initializer for part in (x.values, x.indices)]
+        for tensor in filter(uses_external_data, [*graph.initializer, *sparse]):
+            entries = {entry.key: entry.value for entry in tensor.external_data}
+            files.add(Path(entries["basepath"], entries["location"]))
+            tensor.raw_data, tensor.data_location = bytes(stored_bytes(tensor)), TensorProto.DEFAULT
+            del tensor.external_data[:]
+    return files
 
 
 def _with_batch(model: onnx.ModelProto, shapes: Shapes | None) -> Shapes | None:

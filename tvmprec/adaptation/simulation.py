@@ -28,6 +28,7 @@ class Simulation:
         # By a node's first output, and the position of its input.
         self._reads: dict[tuple[str, int], Rounding] = {}
         self._weights: dict[str, tuple[str, onnx.NodeProto]] = {}  # a precision, and a reader
+        self._means: list[tuple[onnx.NodeProto, np.ndarray]] = []  # of the channels that it reads
 
     def follow(self, plan: Plan, layers: Layers) -> None:
         """Products read their operands rounded, and so do residuals that are only stored small."""
@@ -56,6 +57,9 @@ class Simulation:
             how = rounding(layer.operands[0].name, precision)
             self._reads[node.output[0], 0] = how
             self._weights.setdefault(node.input[1], (precision, node))
+            if precision == "int8" and _has_plain_bias(node, network):
+                source = plan.tensors[graph.operands(layer.product)[0].name]
+                self._means += [(node, np.array(source.means, "float32"))] if source.means else []
             readers = layers.readers.get(variables.get(node.input[0]), [])
             if {precision_of(reader) for reader in readers} == {precision}:
                 sources[node.input[0]] = how
@@ -72,6 +76,7 @@ class Simulation:
         """The weights that a pass computes with. It updates the int8 `scales`.
 
         A scale only grows, and only if it must, since any change rounds all its weights anew.
+        Biases are corrected for the rounding, as `compile` does.
         """
         rounded = dict(arrays)
         for name, (precision, node) in self._weights.items():
@@ -88,6 +93,9 @@ class Simulation:
             scales[name] = quantize_weights(rows, True, avoids, scales.get(name)).scales
             step = scales[name].reshape(-1, *[1] * (weights.ndim - 1 - axis))
             rounded[name] = np.rint(weights / step) * step
+        for node, means in self._means:
+            _, name, bias = node.input
+            rounded[bias] = arrays[bias] + _response(node, arrays[name] - rounded[name], means)
         return rounded
 
     def with_stand_ins(self) -> tuple[onnx.ModelProto, dict[str, Rounding]]:
@@ -105,8 +113,9 @@ class Simulation:
 
     def exported(self, arrays: Arrays, scales: Arrays) -> onnx.ModelProto:
         """QuantizeLinear and DequantizeLinear record each rounding to int8."""
-        editor = _Editor(self._network.with_arrays(arrays))
-        self.rounded(arrays, scales)
+        rounded = self.rounded(arrays, scales)
+        biases = {node.input[2]: rounded[node.input[2]] for node, _ in self._means}
+        editor = _Editor(self._network.with_arrays(arrays | biases))
         reads: dict[tuple[str, int], Grid | int] = {
             place: how for place, how in self._reads.items() if isinstance(how, Grid)
         }
@@ -135,6 +144,21 @@ def _attribute(node: onnx.NodeProto, name: str) -> int:
 
 def _filter_axis(node: onnx.NodeProto) -> int:
     return 0 if node.op_type == "Conv" or _attribute(node, "transB") else 1
+
+
+def _has_plain_bias(node: onnx.NodeProto, network: Network) -> bool:
+    is_scaled = any(x.name in ("alpha", "beta") and x.f != 1 for x in node.attribute)
+    filters = network.arrays[node.input[1]].shape[_filter_axis(node)]
+    bias = network.arrays.get(node.input[2]) if node.input[2:] else None
+    return not is_scaled and bias is not None and bias.shape[-1:] == (filters,)
+
+
+def _response(node: onnx.NodeProto, weights: np.ndarray, means: np.ndarray) -> np.ndarray:
+    """Each filter's, to an input that is constant in each channel."""
+    first = np.moveaxis(weights, _filter_axis(node), 0)
+    groups, channels = _attribute(node, "group") or 1, first.shape[1]
+    grouped = first.reshape(groups, len(first) // groups, channels, -1)
+    return np.einsum("gfct,gc->gf", grouped, means.reshape(groups, channels)).reshape(-1)
 
 
 class _Editor:
