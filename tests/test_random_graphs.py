@@ -56,3 +56,9 @@ def test_random_quantized_graph(seed, tmp_path):
         size = max(np.linalg.norm(want), want.size**0.5)
         allowed = 1.5 * np.linalg.norm(want - exact) + TOLERANCE["fp32"] * size
         assert np.linalg.norm(got - want) <= allowed, output.name
+
+
+def test_a_long_run_of_transcendental_functions_compiles(tmp_path):
+    steps = "\n".join(f"a{n} = Add(x{n}, shift)  x{n + 1} = Tanh(a{n})" for n in range(12))
+    text = f"g (float[16,8,8] x0) => (float[16,8,8] x12) {{ {steps} }}"
+    graphs.check(graphs.model(text, shift=graphs.weights(8)), tmp_path, tolerance=1e-5)
