@@ -21,7 +21,9 @@ def ship(log: Path) -> None:
         if x.kind == KEPT
     }
     with replacing(shipped) as draft:
-        draft.write_bytes(b"".join(latest[key].to_line() for key in sorted(latest)))
+        draft.write_bytes(
+            b"".join(latest[key].to_line() for key in sorted(latest) if latest[key].ratio < 1)
+        )
 
 
 def main() -> None:

@@ -7,6 +7,8 @@ from tvm import ir, s_tir, tirx
 
 from .kernel import Tensor
 
+# Code generation all but hangs where four of these are nested in one expression.
+_SERIES, _MOST_SERIES = ("erf", "exp", "gelu", "sigmoid", "softplus", "tanh"), 2
 SPATIAL = 0  # tirx.IterVar.DataPar
 LOWERING = [
     s_tir.transform.LowerInitBlock(),
@@ -69,11 +71,19 @@ def _count(node: object, kind: type) -> int:
     return len(found)
 
 
+def _series(node: object) -> int:
+    found: list[ir.Call] = []
+    tvm_ffi.structural_walk(node, (ir.Call, found.append))
+    return sum(getattr(call.op, "name", "").rpartition(".")[2] in _SERIES for call in found)
+
+
 def _inline(schedule: s_tir.Schedule) -> None:
     """A block is inlined unless that would repeat much arithmetic."""
     for block in blocks_of(schedule):
         node, readers = schedule.get(block), list(map(schedule.get, schedule.get_consumers(block)))
         if not readers or any(axis.iter_type != SPATIAL for axis in node.iter_vars):
+            continue
+        if _series(node.body) >= _MOST_SERIES:
             continue
         written, loads = node.writes[0].source, []
         for reader in readers:

@@ -107,6 +107,70 @@ def test_ranges_cover_the_samples_of_every_shape(tmp_path):
     assert_right(cnn(), report.library, samples[1:], "int8")
 
 
+def test_a_shape_without_samples_is_pointed_out(tmp_path):
+    shapes = [{"x": (1, 5, 64)}, {"x": (3, 5, 64)}, {"x": (1, 9, 64)}]
+    with pytest.warns(UserWarning, match="No calibration sample is like 'x' 1x9x64") as caught:
+        tvmprec.calibrate(encoder(), [tokens(1, 5)], shapes=shapes)
+    assert len(caught) == 1  # Another batch of the same samples has the same ranges.
+
+
+def test_shapes_agree_on_merging_the_projections_of_attention(tmp_path):
+    """Only the longer one is recognized as attention, and the values do not fit fp16."""
+    net = model(
+        """g (float[1,length,32] x) => (float[1,length,32] y) {
+            q = MatMul(x, wq)  k = MatMul(x, wk)  v = MatMul(x, wv)
+            qh = Reshape(q, heads)  kh = Reshape(k, heads)  vh = Reshape(v, heads)
+            qt = Transpose<perm=[0,2,1,3]>(qh)  kt = Transpose<perm=[0,2,3,1]>(kh)
+            vt = Transpose<perm=[0,2,1,3]>(vh)
+            s = MatMul(qt, kt)  p = Softmax(s)  o = MatMul(p, vt)
+            ot = Transpose<perm=[0,2,1,3]>(o)  y = Reshape(ot, rows)
+        }""",
+        wq=weights(32, 32) / 4,
+        wk=weights(32, 32, seed=1),
+        wv=weights(32, 32, seed=2) * 1e6,
+        heads=[1, -1, 2, 16],
+        rows=[1, -1, 32],
+    )
+    shapes, rng = [{"x": (1, 4, 32)}, {"x": (1, 16, 32)}], np.random.default_rng(0)
+    report = tvmprec.compile(net, tmp_path / "m.so", precision="fp16", shapes=shapes)
+    assert_right(
+        net, report.library, [{"x": rng.random(x["x"], "float32")} for x in shapes], "fp16"
+    )
+    assert tvmprec.inspect(report.library)["weight_bytes"] < 32 * 32 * (2 + 2 + 4) + 1024
+
+
+def test_a_node_may_do_nothing_at_the_first_shape(tmp_path):
+    net = model(
+        """g (float[1,length,64] x) => (float[1,kept,8] y) {
+            h = MatMul(x, w)  s = Slice(h, start, stop, axis)  y = MatMul(s, v)
+        }""",
+        w=weights(64, 16),
+        v=weights(16, 8),
+        start=[0],
+        stop=[6],
+        axis=[1],
+    )
+    samples, static = (
+        [{"x": tokens(1, n)["x"]} for n in (4, 9)],
+        tvmprec.Quantization(row_scales=False),
+    )
+    options = {"precision": "int8", "calibration": samples, "quantization": static}
+    assert_right(net, tvmprec.compile(net, tmp_path / "m.so", **options).library, samples, "int8")
+
+
+def test_axis_0_is_not_always_the_batch(tmp_path):
+    def compiled(axis):
+        net = model(
+            f"g (float[{axis},1,4] x) => (float[{axis},1,4] y) {{ y = Softmax<axis=0>(x) }}"
+        )
+        data = {"x": np.ones((10, 1, 4), "float32")}
+        return tvmprec.compile(net, tmp_path / "m.so", calibration=data).shapes
+
+    assert compiled("seq_len") == [{"x": (10, 1, 4)}]
+    with pytest.warns(UserWarning, match="--shape x=10x1x4"):
+        assert compiled("unk__7") == [{"x": (1, 1, 4)}]
+
+
 def test_a_file_of_rows_gives_a_batch_of_one_and_photos_their_crop(tmp_path):
     np.savez(tmp_path / "rows.npz", **tokens(6, 10))
     rows = tvmprec.compile(encoder(), tmp_path / "m.so", calibration=tmp_path / "rows.npz")

@@ -20,7 +20,7 @@ from tvmprec.backends import cpu_products
 from tvmprec.cli import main
 from tvmprec.schedules.builder import Builder, index
 from tvmprec.tuning import runner, tuner
-from tvmprec.tuning.confirmation import beats
+from tvmprec.tuning.confirmation import beats, loses
 from tvmprec.tuning.records import read_records
 from tvmprec.tuning.search import CostModelSearch
 from tvmprec.tuning.tasks import Task, most_promising
@@ -100,7 +100,7 @@ def test_a_crash_a_hang_and_a_wrong_result_each_cost_one_trial(tmp_path, monkeyp
     assert "Segmentation fault" in errors[2] and "no answer" in errors[3]
     assert "differs" in errors[4] and "no such kernel" in errors[5]
     assert errors[6] is errors[7] is None
-    assert {x.knobs["chunk"] for x in logged(tmp_path) if x.kind == "kept"} <= {6, 7}
+    assert {x.knobs["chunk"] for x in logged(tmp_path) if x.kind == "kept"} <= {1, 6, 7}
     assert [layer.name for layer in tuning.layers] == ["h", "y"]
 
 
@@ -114,25 +114,24 @@ def test_only_a_winner_of_the_rerun_is_kept(tmp_path, monkeypatch, few_choices, 
         timings = measure(self, library, request, *rest)
         is_alone = request.info.layers[0].name == "kernel"
         factor = 0.5 if is_alone or in_model else 1.5
-        totals = np.tile([factor if at else 1 for at in request.inputs], (9, 1))
+        totals = np.tile([factor if at else 1 for at in request.inputs], (12, 1))
         layers = totals[..., None].repeat(len(request.info.layers), -1)
         return dataclasses.replace(timings, layers=layers, totals=totals)
 
     monkeypatch.setattr(runner.Runner, "measure", staged)
     tuning = tvmprec.tune(twins(), tmp_path / "logs", minutes=5)
-    assert [x.kind for x in logged(tmp_path / "logs")] == [
-        "trial",
-        "kept" if in_model else "rejected",
-    ]
+    verdicts = {(x.kind, x.knobs["chunk"]) for x in logged(tmp_path / "logs")} - {("trial", 2)}
+    assert verdicts == ({("kept", 2)} if in_model else {("kept", 1), ("rejected", 2)})
     assert tuning.after / tuning.before == (0.5 if in_model else 1)
     for layer in check(twins(), tmp_path, logs=tmp_path / "logs").layers:
-        assert layer.schedule.startswith("log " if in_model else "cost rule")
+        assert layer.schedule.startswith("log ")
 
 
 def test_noise_is_no_win():
     noise = np.random.default_rng(0).lognormal(0, 0.1, (200, 2, 50))
     assert sum(beats(a, b) for a, b in noise) < 12
     assert sum(beats(0.9 * a, b) for a, b in noise) > 190
+    assert not any(loses(2 * a[:3], b[:3]) or loses(0.8 * a, b) for a, b in noise)
 
 
 def test_a_killed_run_resumes_with_every_finished_trial(tmp_path, capsys):

@@ -165,24 +165,30 @@ def test_cores_of_two_kinds_name_one_machine():
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
-@pytest.mark.parametrize("seed", range(2))
-def test_any_knobs_give_the_right_result(tmp_path, monkeypatch, precision, seed):
+def test_any_knobs_give_the_right_result(tmp_path, monkeypatch, precision):
     """Equal layers get different knobs here."""
     net = model(
-        """g (float[2,19,13,11] x) => (
+        """g (float[2,19,13,11] x, float[1,4,80,90] image) => (
             float[2,67,13,11] a, float[2,67,13,11] b, float[2,67,13,11] c,
-            float[2,96,7,6] d, float[2,192,13,11] e, float[2,192,13,11] f
+            float[2,96,7,6] d, float[2,192,13,11] e, float[2,192,13,11] f,
+            float[2,192,7,6] pooled, float[2,67,13,11] filtered, float[1,40,78,88] chained
         ) {
             a = Conv<pads=[1,1,1,1]>(x, w)  b = Conv<pads=[1,1,1,1]>(x, v)
             c = Conv<pads=[1,1,1,1]>(x, u)  e = Conv(x, p)  f = Conv(x, q)
             d = Conv<strides=[2,2], group=2>(e, r)
+            pooled = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(f)
+            filtered = Conv<group=67, pads=[2,2,2,2]>(a, s)
+            wide = Conv(image, t)  chained = Conv<group=40>(wide, k)
         }""",
         **{name: weights(67, 19, 3, 3, seed=at) for at, name in enumerate("wvu")},
         **{name: weights(192, 19, 1, 1, seed=at) for at, name in enumerate("pq")},
         r=weights(96, 96, 1, 1),
+        s=weights(67, 1, 5, 5),
+        t=weights(40, 4, 1, 1),
+        k=weights(40, 1, 3, 3),
     )
-    generator = random.Random(f"{precision}{seed}")
+    generator = random.Random(precision)
     chooser = Chooser(lambda space: Pick(space, generator.choice(space.choices()), "chance"))
     monkeypatch.setattr(compiler, "Lookup", lambda *_: chooser)
     report = check(net, tmp_path, precision, tolerance=2e-5 if precision == "fp32" else None)
-    assert [layer.schedule for layer in report.layers].count("chance") == 6
+    assert [layer.schedule for layer in report.layers].count("chance") == 9

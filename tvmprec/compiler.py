@@ -1,5 +1,6 @@
 """`compile` and `calibrate`: check the destinations, and write the results."""
 
+import os
 import re
 import shutil
 import tempfile
@@ -68,6 +69,8 @@ def compile(
         model, precision, calibration, shapes, overrides, max_error, metric, max_drop, plan,
         quantization, outputs,
     )  # fmt: skip
+    if not isinstance(output, str | os.PathLike):
+        raise Error(f"The output is {output!r}. Give the path of a file, such as model.so.")
     machine, library = find_target(target), Path(output)
     _check_destinations(library, report, prefix, (model, calibration, plan))
     check_threads(threads)

@@ -1,7 +1,7 @@
 """The path of a model. This is the only file that knows the order of the passes."""
 
 import tempfile
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,7 +22,7 @@ from .passes.fold_transposes import FoldTransposes
 from .passes.fuse_layers import FuseLayers
 from .passes.graph import Expr, Graph, dtype_of, shape_of
 from .passes.lower_precision import LowerPrecision
-from .passes.merge_projections import MergeProjections
+from .passes.merge_projections import MergeProjections, mergeable
 from .passes.origins import Origins
 from .passes.pad_thin_inputs import PadThinInputs
 from .passes.recognize_gelu import RecognizeGelu
@@ -60,20 +60,35 @@ def simplify(
             plan.check_model(digest)
         variants = resolve_variants(model, shapes, examples)
         constants: dict[Hashable, Expr] = {}
-        simplified: list[Simplified] = []
+        modules, pins = [], []
         for inputs in variants:
             module = import_model(model, inputs, outputs)
             if inputs is variants[-1]:
                 del model  # The passes need its memory.
-            pinned = resolve_overrides(overrides, Origins.of(Graph(module["main"])))
-            module = simplified_layers(module, precision, pinned, plan)
-            module = ShareConstants(constants)(module) if len(variants) > 1 else module
-            simplified.append(Simplified(module, list(outputs), digest, pinned, progress))
-    simplified[0].others = simplified[1:]
-    return simplified[0]
+            pins.append(resolve_overrides(overrides, Origins.of(Graph(module["main"]))))
+            module = _layered(module, precision, pins[-1], plan)
+            modules.append(ShareConstants(constants)(module) if variants[1:] else module)
+        del module
+        # One plan serves all shapes, so they must agree on which layers become one.
+        shared = set.intersection(*map(mergeable, modules)) if variants[1:] else None
+        for at, pinned in enumerate(pins):
+            modules[at] = _merged(modules[at], precision, pinned, plan, shared)
+            modules[at] = ShareConstants(constants)(modules[at]) if variants[1:] else modules[at]
+    first, *others = (
+        Simplified(module, list(outputs), digest, pinned, progress)
+        for module, pinned in zip(modules, pins, strict=True)
+    )
+    first.others = others
+    return first
 
 
 def simplified_layers(
+    module: tvm.IRModule, precision: str, pinned: Mapping[str, str], plan: Plan | None
+) -> tvm.IRModule:
+    return _merged(_layered(module, precision, pinned, plan), precision, pinned, plan)
+
+
+def _layered(
     module: tvm.IRModule, precision: str, pinned: Mapping[str, str], plan: Plan | None
 ) -> tvm.IRModule:
     module = RecognizeQuantization()(module)
@@ -83,14 +98,24 @@ def simplified_layers(
         # An entry that was added by hand may name a node that would have been fused.
         known = set(Graph(AssignLayers(splits=plan.splits)(module)["main"]).layers.values())
         precision, splits = plan.precision, [*plan.splits, *(plan.layers.keys() - known)]
-
-    def may_merge(layers: Sequence[str]) -> bool:
-        is_planned_apart = plan is not None and any(name in plan.layers for name in layers[1:])
-        return not is_planned_apart and len({pinned.get(name, precision) for name in layers}) == 1
-
     module = AssignLayers(precision, pinned, splits)(module)
     module = FoldAffine()(module)
-    module = RecognizeGelu()(module)
+    return RecognizeGelu()(module)
+
+
+def _merged(
+    module: tvm.IRModule,
+    precision: str,
+    pinned: Mapping[str, str],
+    plan: Plan | None,
+    only: Container[tuple[str, ...]] | None = None,
+) -> tvm.IRModule:
+    def may_merge(layers: Sequence[str]) -> bool:
+        if plan is not None and any(name in plan.layers for name in layers[1:]):
+            return False
+        wanted = {pinned.get(name, plan.precision if plan else precision) for name in layers}
+        return len(wanted) == 1 and (only is None or tuple(layers) in only)
+
     return MergeProjections(may_merge)(module)
 
 

@@ -17,6 +17,7 @@ from .precision.options import Quantization
 from .precision.plan import Plan, check_precision
 from .precision.planner import Planner, replay
 from .precision.prequantized import is_quantized
+from .precision.recovery import plan_tensors
 from .precision.search import Bound, Metric, search
 from .precision.statistics import Statistics, holds_statistics
 from .progress import Progress
@@ -69,6 +70,7 @@ class Request:
             plan, summary = _decide(
                 model, evidence, self.precision, bound, self.quantization, target
             )
+            plan = _with_ranges_of_all_shapes(plan, model, evidence.statistics, self.quantization)
         return Settled(model, replace(plan, model=model.digest), summary, evidence)
 
 
@@ -122,6 +124,19 @@ def _decide(
         check_needs_no_data(wanted)
     tensors = evidence.statistics.tensors if evidence.statistics else {}
     return Planner(model.layers, model.pinned, tensors, options).plan(precision), None
+
+
+def _with_ranges_of_all_shapes(
+    plan: Plan, model: Simplified, statistics: Statistics | None, options: Quantization | None
+) -> Plan:
+    """A node that does nothing at the first shape has tensors only at others."""
+    tensors = plan.tensors
+    for other in model.others if statistics else ():
+        assert statistics is not None
+        tensors = (
+            plan_tensors(other.layers, statistics.tensors, options or Quantization()) | tensors
+        )
+    return replace(plan, tensors=tensors)
 
 
 def _saved_plan(

@@ -1,6 +1,8 @@
 """The sets of input shapes that a library is compiled for: given, or found in the data."""
 
 import os
+import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,12 +11,15 @@ import numpy as np
 import onnx
 
 from .data import Data, array_shapes
-from .errors import Error
+from .errors import Error, shape_text
 from .frontend.model import Declared, Shapes, declared_inputs, resolve_inputs
 from .images import Images, photos_in
 from .runtime.tensors import TensorInfo
 
 MOST_VARIANTS = 32
+# What exporters call a dynamic axis 0.
+_BATCH = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)
+_SEQUENCE = re.compile(r"^(?!.*batch).*(seq|time|len|step|frame)|^[tl]$", re.IGNORECASE)
 
 
 class Examples:
@@ -91,7 +96,15 @@ def _sample_shape(value: Declared, given: tuple[int, ...], is_whole: bool) -> Se
         return given[1:] if stacked else (1, *given) if lacks_batch else None
     if given and isinstance(value.shape[0], int):
         return (value.shape[0], *given[1:])
-    return (1, *given[1:]) if is_whole and given else given
+    if not is_whole or not given or _SEQUENCE.search(str(value.shape[0])):
+        return given
+    if given[0] > 1 and not _BATCH.search(str(value.shape[0])):
+        warnings.warn(
+            f"Taking axis 0 of {value.name!r} for the batch, and compiling for a batch of 1. If it "
+            f"is not, give --shape {value.name}={shape_text(given)} or shapes=.",
+            stacklevel=1,
+        )
+    return (1, *given[1:])
 
 
 def _image_shapes(images: Images, inputs: Sequence[Declared]) -> Shapes:

@@ -38,8 +38,8 @@ def bench(
     peaks: bool = False,
 ) -> Timing:
     """Runs the first sample of `inputs`, or else made-up values, for about `seconds`."""
-    if not 0 <= seconds < math.inf:
-        raise Error(f"Cannot run for {seconds} seconds. Give a positive time.")
+    if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
+        raise Error(f"Cannot run for {seconds!r} seconds. Give a positive time.")
     with load(library, threads) as model:
         default = {tensor.name: made_up(tensor) for tensor in model.inputs}
         choices = {tuple(x.shape for x in each.inputs): each for each in model.variants}

@@ -30,6 +30,18 @@ def MergeProjections(may_merge: Callable[[Sequence[str]], bool]) -> tvm.transfor
     return function_pass("MergeProjections", lambda graph: _Merger(graph, may_merge).merged())
 
 
+def mergeable(module: tvm.IRModule) -> set[tuple[str, ...]]:
+    """The sets of layers that the pass would ask about."""
+    found: set[tuple[str, ...]] = set()
+
+    def note(layers: Sequence[str]) -> bool:
+        found.add(tuple(layers))
+        return False
+
+    _Merger(Graph(module["main"]), note)
+    return found
+
+
 class _Merger(Rewriter):
     def __init__(self, graph: Graph, may_merge: Callable[[Sequence[str]], bool]) -> None:
         super().__init__(graph)

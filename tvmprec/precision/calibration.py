@@ -1,13 +1,14 @@
 """Streams samples through the float32 model, and keeps statistics rather than activations."""
 
 import tempfile
+import warnings
 from collections.abc import Container, Hashable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from ..data import Sample
+from ..data import Sample, shapes_text
 from ..errors import Error
 from ..pipeline import Simplified
 from ..ranks import Crew
@@ -43,12 +44,14 @@ def collect_statistics(model: Simplified, samples: Iterable[Sample]) -> Statisti
     }
     tensors = {name: TensorStatistics() for observed in axes.values() for name in observed}
     names, count = [x.name for x in model.inputs], 0
+    met: set[Hashable] = set()  # Shapes without their batch, which changes no range.
 
     def tasks(crew: Crew[Observer]) -> Iterator[tuple[Hashable, Sample]]:
         nonlocal count
         built = set()
         for sample in model.progress.track(samples, "Running samples"):
             count, shapes = count + 1, tuple(sample[name].shape for name in names)
+            met.add(tuple(shape[1:] for shape in shapes))
             if not axes[shapes]:
                 continue
             if shapes not in built:
@@ -61,6 +64,13 @@ def collect_statistics(model: Simplified, samples: Iterable[Sample]) -> Statisti
         for observed in observations(crew, tasks(crew)):
             for name, seen in observed.items():
                 tensors[name].absorb(seen)
+    for shapes, variant in variants.items():
+        if tuple(shape[1:] for shape in shapes) not in met:
+            warnings.warn(
+                f"No calibration sample is like {shapes_text(variant.inputs)}, so that shape gets "
+                "the others' ranges, and its error is unknown. Add samples of it.",
+                stacklevel=1,
+            )
     return Statistics(model.digest, count, tensors)
 
 

@@ -21,6 +21,7 @@ from .tasks import Task
 Setting = Mapping[Task, Choice]
 
 _MOST_ROUNDS, _MOST_TIMINGS = 4000, 1_000_000
+ENOUGH_ROUNDS = 10
 _LEAST_GAIN = 0.005
 _SURE = 2.0  # standard deviations of a sign test
 _SLOWEST_OPERATIONS_A_SECOND = 2e8
@@ -36,10 +37,15 @@ class Times:
     kernels: dict[str, str]  # by layer
 
 
-def beats(challenger: np.ndarray, holder: np.ndarray, by: float = _LEAST_GAIN) -> bool:
+def beats(challenger: np.ndarray, holder: np.ndarray) -> bool:
     wins, rounds = np.sum(challenger < holder), len(holder)
     is_sure = wins - rounds / 2 >= _SURE * math.sqrt(rounds) / 2
-    return bool(is_sure and ratio(challenger, holder) < 1 - by)
+    return bool(is_sure and ratio(challenger, holder) < 1 - _LEAST_GAIN)
+
+
+def loses(challenger: np.ndarray, holder: np.ndarray) -> bool:
+    """A race that was too short, or that it may have won, does not count against it."""
+    return len(holder) >= ENOUGH_ROUNDS and ratio(challenger, holder) >= 1 - _LEAST_GAIN
 
 
 def ratio(seconds: np.ndarray, base: np.ndarray) -> float:

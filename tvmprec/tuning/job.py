@@ -26,6 +26,7 @@ from .tuner import Outcome, Tuner
 # Winners are confirmed this often, so that a long run that is killed has something to show.
 _ROUND_SECONDS = 600
 _RACE_SHARE, _SHORTEST_RACE, _LONGEST_RACE = 0.08, 0.5, 40.0
+_RUNS_TO_CONFIRM, _LARGEST_RACE_SHARE = 120, 0.35
 # Confirming lowers the model for each setting, and hashes, writes and links its weights.
 _LOWERINGS_TO_CONFIRM = 8
 
@@ -42,7 +43,9 @@ class Job:
         self._lowering_seconds = time.monotonic() - start
         self.tasks = find_tasks(sites)
         if not self.tasks:
-            raise Error("There is nothing to tune: the model has no convolution or matrix product.")
+            raise Error(
+                "There is nothing to tune: no layer is a convolution, pool or product with weights."
+            )
         self._kernels = len({site.launch.key for each in sites for site in each})
         constants = (
             x for site in sites[0] for x in site.launch.operands if isinstance(x, np.ndarray)
@@ -69,19 +72,24 @@ class Job:
     ) -> tuple[Outcome, float]:
         """Also gives how long confirming took."""
         start, runners = time.monotonic(), fleet.runners()
-        race = min(max(span * _RACE_SHARE, _SHORTEST_RACE), _LONGEST_RACE)
+
+        def race() -> float:
+            """A slow model needs longer for enough rounds."""
+            run = sum((task.default_seconds or 0) * len(task.layers) for task in self.tasks)
+            usual = min(max(span * _RACE_SHARE, _SHORTEST_RACE), _LONGEST_RACE)
+            return max(usual, min(run * _RUNS_TO_CONFIRM, span * _LARGEST_RACE_SHARE))
 
         def left() -> float:
             return start + span - time.monotonic()
 
         def race_seconds() -> float:
             """Racing takes up what the estimates were off by."""
-            return min(max(left(), race / 3), race * (1 if self._is_exhausted() else 3))
+            return min(max(left(), race() / 3), race() * (1 if self._is_exhausted() else 3))
 
         with self.progress.step("Tuning", math.ceil(span)) as bar:
             tuner.search(
                 runners,
-                lambda: left() - race - self._building_seconds(tuner, holders),
+                lambda: left() - race() - self._building_seconds(tuner, holders),
                 lambda: self.progress.update(bar, span - left(), f"{tuner.trials} trials"),
             )
         searched = time.monotonic()

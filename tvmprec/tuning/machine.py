@@ -37,4 +37,13 @@ def this_machine(threads: int = 0, on_gpu: bool = False) -> Machine:
         cpuinfo, cores = Path("/proc/cpuinfo").read_text(), len(os.sched_getaffinity(0))
     except (OSError, AttributeError):
         cpuinfo, cores = "", os.cpu_count() or 1
-    return Machine(cpu_model(cpuinfo), threads or cores)
+    return Machine(cpu_model(cpuinfo), threads or min(cores, _quota() or cores))
+
+
+def _quota() -> int:
+    """A container's, in cores, as runtime/cpu.c reads it."""
+    try:
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+    except (OSError, ValueError):
+        return 0
+    return -(-quota // period)

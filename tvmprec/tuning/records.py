@@ -138,7 +138,11 @@ class Log:
         for own in (SHIPPED, SHIPPED.parent):
             if self.path.resolve().is_relative_to(own.resolve()):
                 raise Error(f"{os.fspath(folder)!r} is part of tvmprec. Keep your logs elsewhere.")
-        self.append([])
+        nearest = next(each for each in self.path.absolute().parents if each.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise Error(
+                f"Cannot write tuning logs in {os.fspath(folder)!r}. Name a writable folder."
+            )
 
     def append(self, records: Iterable[Record]) -> None:
         lines = b"".join(record.to_line() for record in records)

@@ -60,7 +60,7 @@ class Runner:
         self._farm = farm
         self._process: subprocess.Popen[bytes] | None = None
         self._opened: Path | None = None
-        self._is_stopped = False
+        self.is_stopped = False
 
     def count_devices(self) -> int:
         if self._farm is None:
@@ -111,7 +111,7 @@ class Runner:
 
     def stop(self) -> None:
         """For good, from any thread."""
-        self._is_stopped = True
+        self.is_stopped = True
         self._end_process()
 
     def _open(self, library: Path, farm: tuple[object, ...] | None) -> None:
@@ -121,7 +121,7 @@ class Runner:
             self._opened = library
 
     def _call(self, name: str, limit: int, *arguments: object) -> Any:
-        if self._is_stopped:
+        if self.is_stopped:
             raise _Lost("tuning has stopped")
         process = self._process = self._process or _start_worker()
         assert process.stdin and process.stdout

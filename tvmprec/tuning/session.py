@@ -96,6 +96,7 @@ def tune(
         job = Job(settled.model, settled.plan, settled.evidence.first, chosen, threads)
         machine = job.bench.probe(min(job.tasks, key=lambda task: task.operations), runner, scratch)
         tuner = Tuner(job.tasks, job.bench, CostModelSearch(), log, machine)
+        log.append([])  # The folder then exists.
         lookup = Lookup(logs, chosen.name, machine)
         resumed = tuner.resume(lookup)
         outcome = job.run(tuner, {x: lookup(x.space).choice for x in job.tasks}, fleet, end)

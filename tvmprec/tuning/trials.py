@@ -65,7 +65,7 @@ class Bench:
         try:
             path, info, inputs, result = self._build(task, choices, folder)
         except (Error, RuntimeError, TypeError, ValueError) as cause:
-            if not choices:
+            if not choices or runner.is_stopped:  # Ctrl-C ends the linker too.
                 raise
             if len(choices) == 1:
                 self._build(task, [], folder)  # A full disk is not the candidate's fault.

@@ -1,5 +1,6 @@
 """The tuning loop: search for a while, confirm the winners, and go on while time is left."""
 
+import itertools
 import math
 import threading
 import time
@@ -13,7 +14,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from ..schedules.space import Choice
-from .confirmation import Arena, Setting, Times, beats, ratio
+from .confirmation import ENOUGH_ROUNDS, Arena, Setting, Times, beats, loses, ratio
 from .lookup import Lookup
 from .machine import Machine
 from .records import FAILED, KEPT, REJECTED, TRIAL, Log, Record
@@ -41,6 +42,7 @@ class Tuner:
         self._bench, self._search, self._log, self._machine = bench, search, log, machine
         self._lock, self._is_stopped = threading.Lock(), False
         self._busy_seconds = 0.0
+        self._kept: dict[Task, Choice] = {}  # what the logs say for this very machine
 
     @property
     def trial_seconds(self) -> float:
@@ -64,6 +66,7 @@ class Tuner:
                 task.rejected.add(choice)
             elif record.kind == KEPT:
                 task.rejected.discard(choice)
+                self._kept[task] = choice
             else:
                 self._note(task, choice, record)
         if outdated:
@@ -180,39 +183,53 @@ class Tuner:
         defaults = {task: task.space.default for task in holders}
         rivals = [defaults, *self.challengers(holders)]
         machine, (held, *raced) = arena.race([holders, *rivals], runner, lambda: 0.6 * seconds())
-        winners, verdicts = dict(holders), []
-        for task, holder in holders.items():
-            default = raced[0].tasks[task]
-            entries = {rival[task]: x.tasks[task] for rival, x in zip(rivals, raced, strict=True)}
-            entries.pop(holder, None)
-            better = [
-                choice
-                for choice, own in entries.items()
-                if beats(own, held.tasks[task])
-                and (choice == defaults[task] or beats(own, default))
-            ]
-            winners[task] = min(better, key=lambda x: ratio(entries[x], default), default=holder)
-            verdicts += [(task, choice, own, default) for choice, own in entries.items()]
-
+        if len(held.total) < ENOUGH_ROUNDS:
+            warnings.warn(
+                f"The whole model ran only {len(held.total)} times, which can confirm little. "
+                "Tune again with more minutes.",
+                stacklevel=1,
+            )
+        entries = {
+            task: {
+                x[task]: times.tasks[task]
+                for x, times in zip([*rivals, holders], [*raced, held], strict=True)
+            }
+            for task in holders
+        }
+        winners = {task: _winner(task, holders[task], entries[task]) for task in holders}
         _, (before, held, after) = arena.race([first, holders, winners], runner, seconds)
         if ratio(after.total, held.total) >= 1:
             winners, after = dict(holders), held
-        self._log.append(list(self._verdicts(verdicts, winners, machine)))
+        verdicts = (self._verdicts(x, winners[x], entries[x], machine) for x in holders)
+        self._log.append(itertools.chain(*verdicts))
         return Outcome(before, after, winners)
 
     def _verdicts(
-        self,
-        raced: Iterable[tuple[Task, Choice, np.ndarray, np.ndarray]],
-        winners: Setting,
-        machine: Machine,
+        self, task: Task, winner: Choice, entries: Mapping[Choice, np.ndarray], machine: Machine
     ) -> Iterable[Record]:
-        for task, choice, own, default in raced:
-            is_kept, each = winners[task] == choice, float(np.median(default)) / len(task.layers)
-            if not is_kept and choice == task.space.default:
-                continue
-            task.rejected |= set() if is_kept else {choice}
-            kind = KEPT if is_kept else REJECTED
-            yield self._line(kind, task, choice, machine, each * ratio(own, default), each)
+        """A default that held its place is logged too, or another machine's winner would apply."""
+        default = entries[task.space.default]
+        each = float(np.median(default)) / len(task.layers)
+        if not each or not (entries.keys() - {winner} or task.ratios):  # Not run, or not tried.
+            return
+        for choice, own in entries.items():
+            times = each * ratio(own, default), each
+            if choice == winner and self._kept.get(task) != choice:
+                self._kept[task] = choice
+                yield self._line(KEPT, task, choice, machine, *times)
+            elif choice not in (winner, task.space.default) and loses(own, entries[winner]):
+                task.rejected.add(choice)
+                yield self._line(REJECTED, task, choice, machine, *times)
+
+
+def _winner(task: Task, holder: Choice, entries: Mapping[Choice, np.ndarray]) -> Choice:
+    default = entries[task.space.default]
+    better = [
+        choice
+        for choice, own in entries.items()
+        if beats(own, entries[holder]) and (own is default or beats(own, default))
+    ]
+    return min(better, key=lambda choice: ratio(entries[choice], default), default=holder)
 
 
 def _text(knobs: Mapping[str, object]) -> str:
