@@ -188,6 +188,10 @@ class Builder:
         self.emit(tirx.Bind(var, value))
         return var
 
+    def kept(self, value: Expr) -> Expr:
+        """For a step of a chain: TVM substitutes each `let` into the next, exponentially."""
+        return value if element_type(value) == "bool" else self.register(value).load(0)
+
     def prefetch(self, address: Expr) -> None:
         """Start moving a cache line to L2. Any address is safe."""
         read, locality, data = (tirx.const(n, "int32") for n in (0, 2, 1))

@@ -93,5 +93,5 @@ class EpilogueWriter:
 
         for step in self._epilogue.steps:
             result = elementwise.apply(step.operation, *map(evaluate, step.arguments))
-            results.append(builder.let(result))
+            results.append(builder.kept(result))
         return results[-1]

@@ -7,8 +7,10 @@ from tvm import ir, s_tir, tirx
 
 from .kernel import Tensor
 
-# Code generation all but hangs where four of these are nested in one expression.
-_SERIES, _MOST_SERIES = ("erf", "exp", "gelu", "sigmoid", "softplus", "tanh"), 2
+# Code generation is exponential in how deeply operations that reuse their operand are nested.
+_REUSE = dict.fromkeys(("erf", "exp", "gelu", "sigmoid", "softplus", "tanh"), 3)
+_REUSE |= dict.fromkeys(("maximum", "minimum", "narrow_bf16"), 1)
+_MOST_REUSE = 6
 SPATIAL = 0  # tirx.IterVar.DataPar
 LOWERING = [
     s_tir.transform.LowerInitBlock(),
@@ -71,10 +73,10 @@ def _count(node: object, kind: type) -> int:
     return len(found)
 
 
-def _series(node: object) -> int:
+def _reuse(node: object) -> int:
     found: list[ir.Call] = []
     tvm_ffi.structural_walk(node, (ir.Call, found.append))
-    return sum(getattr(call.op, "name", "").rpartition(".")[2] in _SERIES for call in found)
+    return sum(_REUSE.get(getattr(call.op, "name", "").rpartition(".")[2], 0) for call in found)
 
 
 def _inline(schedule: s_tir.Schedule) -> None:
@@ -83,7 +85,7 @@ def _inline(schedule: s_tir.Schedule) -> None:
         node, readers = schedule.get(block), list(map(schedule.get, schedule.get_consumers(block)))
         if not readers or any(axis.iter_type != SPATIAL for axis in node.iter_vars):
             continue
-        if _series(node.body) >= _MOST_SERIES:
+        if _reuse(node.body) >= _MOST_REUSE:
             continue
         written, loads = node.writes[0].source, []
         for reader in readers:

@@ -58,7 +58,10 @@ def test_random_quantized_graph(seed, tmp_path):
         assert np.linalg.norm(got - want) <= allowed, output.name
 
 
-def test_a_long_run_of_transcendental_functions_compiles(tmp_path):
-    steps = "\n".join(f"a{n} = Add(x{n}, shift)  x{n + 1} = Tanh(a{n})" for n in range(12))
-    text = f"g (float[16,8,8] x0) => (float[16,8,8] x12) {{ {steps} }}"
-    graphs.check(graphs.model(text, shift=graphs.weights(8)), tmp_path, tolerance=1e-5)
+@pytest.mark.parametrize("head", ["Conv(x, w)", "Softmax(x)", "Neg(x)"])
+def test_a_long_run_of_operations_that_reuse_their_operand_compiles(tmp_path, head):
+    steps = [f"a{n} = Max(x{n}, x)  x{n + 1} = Min(a{n}, shift)" for n in range(8)]
+    steps += [f"a{n} = Add(x{n}, shift)  x{n + 1} = Tanh(a{n})" for n in range(8, 14)]
+    text = f"g (float[1,8,1,8] x) => (float[1,8,1,8] x14) {{ x0 = {head} {' '.join(steps)} }}"
+    constants = {"shift": graphs.weights(8), "w": graphs.weights(8, 8, 1, 1)}
+    graphs.check(graphs.model(text, **constants), tmp_path, tolerance=1e-5)

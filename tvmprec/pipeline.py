@@ -166,13 +166,13 @@ class Simplified:
         *,
         prefix: str = "tvmprec",
         exposed: Sequence[str] = (),
-        avoid_saturation: bool = False,
+        like: Target | None = None,
         choose: Chooser = by_rule,
     ) -> tuple[Path, LibraryInfo]:
-        """`exposed` tensors replace the outputs. `avoid_saturation` mimics another target."""
+        """`exposed` tensors replace the outputs. Weights are rounded as for `like`."""
         library = Library(target, choose, folder)
         for variant, own in self.planned(plan):
-            variant.fused(own, avoid_saturation or target.limits_pairs, exposed).add_to(library)
+            variant.fused(own, (like or target).limits_pairs, exposed).add_to(library)
         with self.progress.step("Generating code and linking"):
             return library.link(plan.precision, plan.to_json(), prefix)
 
@@ -197,7 +197,7 @@ class Simplified:
                 host_target(),
                 Path(scratch),
                 exposed=exposed,
-                avoid_saturation=bool(like and like.limits_pairs),
+                like=like,
             )
             with load(path) as model:
                 yield model

@@ -136,7 +136,7 @@ class RowWriter:
         arguments = [self._value(x, column, lanes, level, known) for x in step.arguments]
         if step.operation == SPREAD:
             return splat(arguments[0], lanes)
-        return self._builder.let(elementwise.apply(step.operation, *arguments))
+        return self._builder.kept(elementwise.apply(step.operation, *arguments))
 
     def _value(
         self, value: Value, column: Expr, lanes: int, level: int, known: dict[Value, Expr]

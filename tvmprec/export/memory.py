@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
+
 from ..schedules.kernel import OVERREAD_BYTES
 from .program import Buffer, Program, Routine
 
@@ -57,16 +59,14 @@ def _reuse(routine: Routine, floor: int, offsets: dict[Buffer, int]) -> int:
             lives.setdefault(buffer.place()[0], [time, time])[1] = time
 
     # Largest first, each in the lowest gap. Reusing low addresses keeps them in the cache.
-    taken: list[list[tuple[int, int]]] = [[] for _ in range(len(routine.calls) + 1)]
-    end = floor
-    for buffer in sorted((b for b in lives if b not in offsets), key=lambda b: -b.nbytes):
-        first, last = lives[buffer]
-        offset, size = floor, _aligned(buffer.nbytes)
-        for start, stop in sorted({span for spans in taken[first : last + 1] for span in spans}):
-            if offset + size <= start:
-                break
-            offset = max(offset, stop)
-        for spans in taken[first : last + 1]:
-            spans.append((offset, offset + size))
-        offsets[buffer], end = offset, max(end, offset + size)
-    return end
+    blocks = sorted((b for b in lives if b not in offsets), key=lambda b: -b.nbytes)
+    firsts, lasts = np.array([lives[block] for block in blocks], "int64").reshape(-1, 2).T
+    starts, stops = np.zeros((2, len(blocks)), "int64")
+    for at, block in enumerate(blocks):
+        rivals = np.flatnonzero((firsts[:at] <= lasts[at]) & (lasts[:at] >= firsts[at]))
+        rivals, size = rivals[np.argsort(starts[rivals])], _aligned(block.nbytes)
+        free = np.maximum.accumulate(np.append(floor, stops[rivals]))
+        fits = np.append(free[:-1] + size <= starts[rivals], True)
+        offsets[block] = int(free[fits.argmax()])
+        starts[at], stops[at] = offsets[block], offsets[block] + size
+    return int(stops.max(initial=floor))

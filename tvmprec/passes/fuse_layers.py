@@ -29,7 +29,9 @@ def _fuse(module: tvm.IRModule) -> tvm.IRModule:
             continue
         results = [v for v in group if v in graph.returned or not set(graph.users[v]) <= set(group)]
         func, arguments = _extract(graph, group, results)
-        kernel = builder.add_func(func.with_attr("Primitive", True), f"kernel{number}")
+        # The number spares TVM comparing it with each function that differs only in its weights.
+        func = func.with_attr({"Primitive": True, "number": number})
+        kernel = builder.add_func(func, f"kernel{number}")
         call = emitter.bind(ir.Call(kernel, list(map(new, arguments))), last.name)
         for at, var in enumerate(results):
             replaced[var] = (
