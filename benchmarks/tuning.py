@@ -1,10 +1,12 @@
 """What `tune` gains, in a race of the libraries from before and after, and how fast it works."""
 
+import os
 import tempfile
 import time
 from pathlib import Path
 
 import tvmprec
+from tvmprec.tuning import lookup
 from tvmprec.tuning.records import read_records
 
 from .engines import open_engine
@@ -17,9 +19,10 @@ def main() -> None:
     options.add_argument("--precision", default="fp32")
     options.add_argument("--minutes", type=float, default=5)
     options.add_argument("--rounds", type=int, default=15)
-    options.add_argument("--logs", type=Path, help="keep the logs in folders under this one")
+    options.add_argument("--logs", type=Path, help="keep the logs here")
     arguments = options.parse_args()
     precision, threads = arguments.precision, arguments.threads
+    lookup.SHIPPED = Path(os.devnull)  # As for a model that the shipped logs do not cover.
     print_heads(
         *("Model", "Precision", "Minutes", "Trials a minute", "First trial, s"),
         *("Before, ms", "After, ms", "Speed-up", "By `tune`"),
@@ -27,7 +30,7 @@ def main() -> None:
     for workload in prepare(arguments):
         with tempfile.TemporaryDirectory() as scratch:
             folder, given = Path(scratch), workload.options(precision)
-            logs = (arguments.logs or folder) / f"{workload.name}-{precision}"
+            logs = arguments.logs or folder
             first = tvmprec.compile(workload.model, folder / "before.so", threads=threads, **given)
             # The plan spares tuning the calibration.
             given = {"plan": first.plan, "shapes": workload.shapes, "threads": threads}
