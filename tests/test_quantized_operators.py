@@ -87,6 +87,24 @@ def test_extreme_weights_never_saturate(target, tmp_path):
     assert "integers" in layers["whole"].reason
 
 
+def test_an_offset_that_is_no_8_bit_zero_point(tmp_path):
+    model = graphs.model(
+        """g (int8[2,8] x, uint8[2,8] u) => (float[2,4] a, float[2,4] b) {
+            wide_x = Cast<to=6>(x)
+            wide_u = Cast<to=6>(u)
+            lowered = Sub(wide_x, high)
+            raised = Sub(wide_u, low)
+            first = MatMul(lowered, w)
+            second = MatMul(raised, w)
+            a = Cast<to=1>(first)
+            b = Cast<to=1>(second)
+        }""",
+        w=np.arange(32, dtype="int32").reshape(8, 4), high=np.int32(128), low=np.int32(-3),
+    )  # fmt: skip
+    x = np.arange(-120, 120, 15, dtype="int8").reshape(2, 8)
+    check(model, tmp_path, {"x": x, "u": x.view("uint8")})
+
+
 def test_padding_holds_the_zero_point(tmp_path):
     model = graphs.model(
         """g (int8[1,4,5,6] x, int8 z) => (

@@ -4,6 +4,7 @@ That is done where only floats are wanted of them, as in a dynamically quantized
 they stay in int32, which alone is exact past 2**24.
 """
 
+import numpy as np
 from tvm import ir
 from tvm.relax import op
 
@@ -65,7 +66,7 @@ class IntegerProducts(Rewriter):
         operand, weights = graph.operands(var)
         is_matmul = graph.op(var) == "matmul"
         is_packed = is_constant(weights) and (not is_matmul or len(shape_of(weights)) == 2)
-        if not is_packed or shape_of(zero_point):
+        if not is_packed or shape_of(zero_point) or _exceeds(zero_point, dtype_of(stored)):
             sides = [op.astype(self.new(x), "float32") for x in (operand, weights)]
             return ir.Call(call.op, sides, call.attrs)
         steps, dtype = array_of(weights), dtype_of(stored)
@@ -100,6 +101,12 @@ class IntegerProducts(Rewriter):
         return getattr(op.nn, f"conv{rank}d")(
             x, weights, strides=attrs.strides, dilation=attrs.dilation, groups=attrs.groups
         )
+
+
+def _exceeds(zero_point: Expr, dtype: str) -> bool:
+    """A Cast and a Sub look like a zero point too, but may subtract any number."""
+    limits = np.iinfo(dtype)
+    return is_constant(zero_point) and not limits.min <= array_of(zero_point).item() <= limits.max
 
 
 def _steps(stored: Expr, zero_point: Expr) -> Expr:
