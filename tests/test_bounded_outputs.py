@@ -63,6 +63,7 @@ def test_outputs_have_their_real_lengths(tmp_path):
         op("Add", LIKELY, np.arange(60)),
         op("Add", LIKELY, op("NonZero", FIRST_SCORES)),
         op("MatMul", op("Transpose", CHOSEN), CHOSEN),
+        op("GatherND", CHOSEN, op("Neg", op("Gather", CHOSEN, [1], axis=1))),
     ],
     ids=lambda case: case.op,
 )

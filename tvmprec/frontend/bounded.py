@@ -50,6 +50,8 @@ def convert(node: Node, proto: onnx.NodeProto, operands: Sequence[Held | None]) 
             None,
             [replace(x, length=None) if at == 0 and x else x for at, x in enumerate(operands)],
         )
+    if node.op == "GatherND" and first and _is_indexed(node, first.axis):
+        raise Unsupported(_REFUSAL)
     if second and node.op in ("Gather", "GatherND"):
         node.inputs[1] = _filled(node, 1, second, 0)
     divides_by_padding = second and node.op in ("Div", "Mod") and "int" in node.dtype()
@@ -63,6 +65,11 @@ def convert(node: Node, proto: onnx.NodeProto, operands: Sequence[Held | None]) 
     return {
         name: replace(x, length=Length(axes[name], count)) for name, x in node.convert().items()
     }
+
+
+def _is_indexed(node: Node, axis: int) -> bool:
+    """By a GatherND, whose positions could then lie in the padding, or count back from its end."""
+    return bool(0 <= axis - node.attribute("batch_dims", 0) < node.shape(1)[-1])
 
 
 def _result_axes(
