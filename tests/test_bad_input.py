@@ -128,6 +128,21 @@ def test_ill_formed_graph(refuses, text, message):
     refuses(message, model(f"g {text}"))
 
 
+@pytest.mark.parametrize("name", [b"FIRST", b"INNER", b"LAST", b"NODE"])
+def test_a_name_that_is_not_utf8(refuses, name, tmp_path):
+    source = model("g (float[2] FIRST) => (float[2] LAST) { INNER = Exp(FIRST) LAST = Neg(INNER) }")
+    source.graph.node[0].name = "NODE"
+    path = tmp_path / "latin.onnx"
+    path.write_bytes(source.SerializeToString().replace(name, b"\xe9" * len(name)))
+    refuses("xe9.* is not UTF-8", path)
+
+
+def test_two_inputs_of_one_name(refuses):
+    refuses(
+        "two inputs named 'x'", model("g (float[2] x, float[2] x) => (float[2] y) {y = Neg(x)}")
+    )
+
+
 @pytest.mark.parametrize("opset", [6, 99])
 def test_opset_out_of_range(refuses, opset):
     (source := dense()).opset_import[0].version = opset

@@ -4,6 +4,7 @@ import hashlib
 import math
 import operator
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from google.protobuf.message import DecodeError
 
 from ..errors import Error, quoted, shape_text
 from ..runtime.tensors import DTYPES, TensorInfo
-from .nesting import MOST_NESTING, check_nesting
+from .nesting import MOST_NESTING, check_nesting, graphs_in
 from .node import ONNX_DOMAINS
 from .values import MOST_ELEMENTS
 from .weights import check_located, locate_external_data, stored_bytes
@@ -38,6 +39,7 @@ def read_model(source: ModelSource) -> onnx.ModelProto:
     """A ModelProto is returned as it is, so nothing may modify the result."""
     if isinstance(source, onnx.ModelProto):
         model, label = source, "The model"
+        _check_names(model)
         check_nesting(model)
         check_located(model)
     elif isinstance(source, str | os.PathLike):
@@ -70,9 +72,25 @@ def _read_file(path: Path) -> onnx.ModelProto:
             f"{str(path)!r} is not an ONNX model, is truncated, or has far over {MOST_NESTING} "
             "nested subgraphs. Copy or export it again."
         ) from None
+    _check_names(model)
     check_nesting(model)
     locate_external_data(model, path)
     return model
+
+
+def _check_names(model: onnx.ModelProto) -> None:
+    """Protobuf gives a name as bytes if it is not UTF-8."""
+    for graph in graphs_in(model):
+        names: list[object] = []
+        for node in graph.node:
+            names += [node.name, node.op_type, node.domain, *node.input, *node.output]
+        if isinstance(graph, onnx.GraphProto):
+            names += [value.name for value in (*graph.input, *graph.output)]
+        if bad := [name for name in names if isinstance(name, bytes)]:
+            raise Error(f"The name {bad[0][:100]!r} is not UTF-8. Export the model again.")
+    counts = Counter(value.name for value in model.graph.input)
+    if twice := [name for name, count in counts.items() if count > 1]:
+        raise Error(f"The model has two inputs named {twice[0]!r}. Export it again.")
 
 
 def digest_of(model: onnx.ModelProto) -> str:
