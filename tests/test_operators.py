@@ -259,6 +259,7 @@ FAMILIES = {
         op("Pad", "a", pads=[1, 0, 0, 2], value=2.0),
         op("Split", "a", axis=1, split=[2, 3], outputs=2),
         op("Squeeze", op("Unsqueeze", "a", axes=[0, 3]), axes=[0]),
+        op("Unsqueeze", "a", axes=[3, 0]),
         op("ReduceSum", "a", axes=[0]),
         op("Dropout", "a", ratio=0.3),
         op("BatchNormalization", "x", *NORM, spatial=1, momentum=0.9),

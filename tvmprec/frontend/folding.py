@@ -66,6 +66,9 @@ def fold(node: onnx.NodeProto, opset: int, operands: list[Held | None]) -> dict[
         return {node.output[0]: read_weight(tensor, MOST_ELEMENTS)}
     if node.op_type in _MISEVALUATED:
         return _by_converter(node, opset, operands)
+    if node.op_type == "Unsqueeze" and opset < 13 and (data := operands[0]):
+        # The evaluator inserts the axes one by one, which is right only if they ascend from 0.
+        return {node.output[0]: np.expand_dims(data.value, tuple(node.attribute[0].ints))}
     feeds = {name: x.value for name, x in zip(node.input, operands, strict=True) if x}
     names = list(filter(None, node.output))
     inputs, outputs = (
