@@ -112,7 +112,8 @@ def test_a_bad_position_fails_the_run_and_names_its_node(tmp_path):
         for name, values in bad.items():
             for value in values:
                 (spoiled := good[name].copy()).flat[1] = value
-                with pytest.raises(tvmprec.Error, match=rf"'{cases[name].op}\d+_0'.*out of range"):
+                cause = "divisor of 0" if name == "divisor" else "out of range"
+                with pytest.raises(tvmprec.Error, match=rf"'{cases[name].op}\d+_0'.*{cause}"):
                     loaded.run(good | {name: spoiled})
         *_, quotients = loaded.run(good | {"divisor": [-1, -1, -1]}).values()
     assert quotients.tolist() == [-(2**63), -1, -2]

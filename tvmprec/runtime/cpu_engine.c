@@ -92,8 +92,9 @@ static int run_calls(rt_engine *engine, const rt_routine *routine, double *layer
     const rt_stage *stage = &rt_stages[call->stage];
     void *const *arguments = engine->arguments + call->first_argument;
     if (rt_pool_execute(engine->pool, stage->kernel, arguments, stage->tasks))
-      return rt_fail("Node '%.400s' met an index that is out of range. Check the inputs.",
-                     rt_layers[call->layer]);
+      return rt_fail("Node '%.400s' met an index that is out of range, or an integer divisor of 0. "
+                     "Check the inputs.",
+                     call->layer < 0 ? "" : rt_layers[call->layer]);
     double after = rt_seconds();
     if (call->layer >= 0) layer_seconds[call->layer] += after - before;
     before = after;
