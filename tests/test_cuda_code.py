@@ -3,6 +3,7 @@
 import re
 
 import fake_gpu
+import numpy as np
 import pytest
 from cuda_driver.translate import source_of
 from elftools.elf.elffile import ELFFile
@@ -50,6 +51,17 @@ def test_layers_of_real_size_are_on_tensor_cores(tmp_path, make, precision):
     for code in staged:
         assert TENSOR_CORES[precision] in code or "HMMA.1688.F32.TF32" in code
         assert "LDSM" in code and "LDGSTS.E.BYPASS.128" in code
+
+
+@pytest.mark.parametrize("length", [4, 128])
+def test_a_softmax_subtracts_its_maximum_from_rounded_products(tmp_path, length):
+    """The emulator fuses nothing. A GPU would turn a row of huge masks into NaN."""
+    fake_gpu.needs_nvrtc()
+    text = f"g (float[4,{length}] x) => (float[] y) {{ s = Mul(x, c) y = Softmax(s) }}"
+    scaled = model(text, c=np.array(0.17677, "float32"))
+    library = tvmprec.compile(scaled, tmp_path / "x.so", target="cuda-sm80").library
+    code = "".join(disassembly(library).values())
+    assert set(re.findall(r"(FMUL|FFMA)[^;]*0\.1767", code)) == {"FMUL"}
 
 
 @pytest.mark.parametrize("target", CUDA_TARGETS, ids=lambda target: target.name)

@@ -105,6 +105,15 @@ def test_attention_of_any_size(tmp_path, gpu, capability):  # noqa: F811
     assert ["attention" in layer.kernel for layer in report.layers] == [True] * 2
 
 
+def test_long_runs_of_operations_that_reuse_their_operand(tmp_path):
+    steps = [f"a{n}@ = Max(t{n}@, x@)  t{n + 1}@ = Min(a{n}@, s@)" for n in range(8)]
+    steps += [f"a{n}@ = Add(t{n}@, s@)  t{n + 1}@ = Tanh(a{n}@)" for n in range(8, 14)]
+    layers, chain = Layers(), f"{' '.join(steps)} y@ = Neg(t14@)"
+    layers.add((4, 16), f"t0@ = MatMul(x@, w@) {chain}", w=weights(16, 16), s=weights(16))
+    layers.add((4, 16), f"t0@ = Softmax(x@) {chain}", s=weights(16))
+    check(layers.model(), tmp_path, tolerance=1e-5, target="cuda-sm80")
+
+
 def test_other_operators(tmp_path, monkeypatch):
     inputs = {"a": normal(3, 5), "long": normal(2, 20001), "cube": normal(2, 300, 6)}
     inputs |= {"image": normal(1, 64, 60, 61), "bytes": np.arange(0, 250, 25, "uint8")}

@@ -56,6 +56,7 @@ def cuda_source(stages: Mapping[str, GpuStage], gpu: Gpu) -> str:
         body = tvm_ffi.structural_map(
             func.body, [(ir.Call, _without_punning), *((kind, _wrapped) for kind in _CAN_OVERFLOW)]
         )
+        body = tvm_ffi.structural_map(body, (tirx.Sub, _unfused))
         func = func.with_body(body).with_attr("calling_conv", _DEVICE_KERNEL_LAUNCH)
         module = tvm.get_global_func("target.build.cuda")(tvm.IRModule({name: func}), target)
         # TVM's preamble needs the toolkit's headers.
@@ -91,6 +92,12 @@ def _without_punning(call: ir.Call) -> Expr:
         return value
     typed = pure(str(value.ty.dtype), f"static_cast<{_C_TYPES[str(value.ty.dtype)]}>", value)
     return pure(dtype, f"gpu_as<{_C_TYPES[dtype]}>", typed)
+
+
+def _unfused(value: tirx.Sub) -> Expr:
+    """Fused with a product, softmax's `x * scale - largest` would not be 0 at the largest."""
+    is_float = str(value.ty.dtype) == "float32"
+    return pure("float32", "gpu_subtract", value.a, value.b) if is_float else value
 
 
 def _wrapped(value: Expr) -> Expr:

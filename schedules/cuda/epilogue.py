@@ -91,7 +91,7 @@ class GpuEpilogue:
         for number, step in enumerate(self._epilogue.steps, 1):
             arguments = [known.get(x) or [x] * len(sums) for x in step.arguments]
             known[Result(number)] = [
-                self._builder.let(elementwise.apply(step.operation, *lane))
+                self._builder.kept(elementwise.apply(step.operation, *lane))
                 for lane in zip(*arguments, strict=True)
             ]
         return list(known[Result(len(self._epilogue.steps))])

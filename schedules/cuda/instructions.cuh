@@ -72,6 +72,7 @@ gpu_inline unsigned char gpu_to_uint8(float x) {
   asm("cvt.rni.sat.u8.f32 %0, %1;" : "=r"(steps) : "f"(x));
   return steps;
 }
+gpu_inline float gpu_subtract(float x, float y) { return __fsub_rn(x, y); }
 gpu_inline float gpu_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

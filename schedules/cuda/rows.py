@@ -176,7 +176,7 @@ class RowTeam:
             known[value] = [
                 lane[0]
                 if step.operation == SPREAD
-                else self._builder.let(elementwise.apply(step.operation, *lane))
+                else self._builder.kept(elementwise.apply(step.operation, *lane))
                 for lane in zip(*arguments, strict=True)
             ]
         return known[value]

@@ -69,6 +69,7 @@ gpu_inline unsigned short gpu_to_fp16(float x) {
   return __builtin_bit_cast(unsigned short, (_Float16)x);
 }
 gpu_inline unsigned char gpu_to_uint8(float x) { return x > 255 ? 255 : x > 0 ? nearbyintf(x) : 0; }
+gpu_inline float gpu_subtract(float x, float y) { return x - y; }
 gpu_inline float gpu_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 
 #define GPU_MMA(name, kind, Sum) \
