@@ -148,7 +148,9 @@ def main() -> None:
     arguments, folder = parser.parse_args(), Path(__file__).parent
     manifest, gpu = json.loads((folder / "manifest.json").read_text()), visible_gpu()
     if gpu is None:
-        raise SystemExit("There is no NVIDIA driver, or no GPU. Check nvidia-smi.")
+        raise SystemExit(
+            "There is no NVIDIA driver for CUDA 12 or later, or no GPU. Check nvidia-smi."
+        )
     target = max((x for x in manifest["targets"] if gpu.runs(int(x[-2:]))), default=None)
     if target is None:
         raise SystemExit(f"None of {', '.join(manifest['targets'])} runs on {gpu.name}.")

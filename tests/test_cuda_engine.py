@@ -1,5 +1,6 @@
 """What a CUDA library asks of the driver, and what it says when something is missing."""
 
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from graphs import relative_error, weights
 
 import tvmprec
 from tvmprec.backends import cuda, nvrtc
+from tvmprec.target import find_target, runs_on_host
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -78,8 +80,9 @@ def test_handles_run_on_any_thread(library):
     ("name", "value", "message"),
     [
         ("CUDA_VISIBLE_DEVICES", "", "found no usable GPU"),
-        ("TEST_GPU_CAPABILITY", "75", "capability 7.5, and cannot run code for cuda-sm80"),
-        ("TEST_GPU_CAPABILITY", "90", "capability 9.0, and cannot run code for cuda-sm80"),
+        ("TEST_GPU_CAPABILITY", "75", "7.5, and cannot run code for cuda-sm80.*for cuda-sm75"),
+        ("TEST_GPU_CAPABILITY", "90", "9.0, and cannot run code for cuda-sm80.*for cuda-sm90"),
+        ("TEST_GPU_CAPABILITY", "120", "capability 12.0.*No CUDA target runs on it"),
         ("TEST_GPU_DRIVER", "11080", "driver is too old"),
         ("TEST_GPU_MEMORY", "1000", "out of memory"),
     ],
@@ -90,6 +93,22 @@ def test_what_is_missing_is_named(library, monkeypatch, name, value, message):
     with pytest.raises(tvmprec.Error, match=message):
         tvmprec.load(library)
     assert counter("live_objects") == live
+    assert runs_on_host(find_target("cuda-sm80")) == (name == "TEST_GPU_MEMORY")
+
+
+def test_a_forked_child_leaves_the_gpu_alone(library):
+    with tvmprec.load(library) as model:
+        if not (child := os.fork()):
+            try:
+                live = counter("live_objects")
+                with pytest.raises(tvmprec.Error, match="forked process"):
+                    model.run(feed([1, 2]))
+                model.close()
+                os._exit(counter("live_objects") != live)
+            finally:
+                os._exit(2)
+        assert os.waitpid(child, 0)[1] == 0
+        assert relative_error(model.run(feed([1, 2]))["y"], TABLE[[1, 2]] @ W) < 1e-6
 
 
 def test_without_a_driver(library, monkeypatch):

@@ -20,7 +20,7 @@ from ..schedules.cuda.attention import attention
 from ..schedules.cuda.builder import TICKETS, WIDEST, GpuStage
 from ..schedules.cuda.channelwise import channelwise
 from ..schedules.cuda.codegen import cuda_source, header
-from ..schedules.cuda.devices import Gpu
+from ..schedules.cuda.devices import GPUS, Gpu
 from ..schedules.cuda.generic import generic
 from ..schedules.cuda.peak import peak
 from ..schedules.cuda.product import Convolution, batched_matmul, convolution, pack_weights
@@ -126,6 +126,7 @@ class CudaBackend:
             f'{{"{name}", {stage.tasks}, {stage.threads}, {stage.own_bytes}, {buffers[name]}}}'
             for name, stage in stages.items()
         ]
+        siblings = "".join(f"{x.capability}, " for x in GPUS if x.host == self._gpu.host)
         return "\n".join(
             [
                 '#include "cuda_stages.h"',
@@ -134,6 +135,7 @@ class CudaBackend:
                 c_table("stages", "stage", rows),
                 c_table("results", "count", [str(len(r.outputs)) for r in program.routines]),
                 f"const int rt_capability = {self._gpu.capability}, rt_tickets = {TICKETS};",
+                f"const int rt_host_capabilities[] = {{{siblings}0}};",
                 f"const int rt_most_buffers = {max(buffers.values(), default=0)};\n",
             ]
         )

@@ -2,7 +2,9 @@
 #include "cuda_driver.h"
 
 #include <dlfcn.h>
+#include <stdio.h>
 
+#include "cuda_stages.h"
 #include "engine.h"
 
 enum { OLDEST_DRIVER = 12000 };
@@ -48,7 +50,11 @@ int rt_driver_open(rt_driver *driver, int capability) {
                    "CUDA_VISIBLE_DEVICES, or compile for a CPU.",
                    status_text(driver, status));
   if (major == capability / 10 && minor >= capability % 10) return 0;
-  return rt_fail("The GPU, %s, has compute capability %d.%d, and cannot run code for cuda-sm%d. "
-                 "Compile the model for a target that it supports.",
-                 driver->name, major, minor, capability);
+  int has_target = 0;
+  for (const int *target = rt_host_capabilities; *target; target++)
+    has_target |= *target == 10 * major + minor;
+  char advice[64] = "No CUDA target runs on it here, so compile for a CPU";
+  if (has_target) snprintf(advice, sizeof advice, "Compile for cuda-sm%d%d", major, minor);
+  return rt_fail("The GPU, %s, has compute capability %d.%d, and cannot run code for cuda-sm%d. %s.",
+                 driver->name, major, minor, capability, advice);
 }

@@ -1,6 +1,7 @@
 /* Runs a program on a GPU. Each routine is one CUDA graph: uploads, kernels, then downloads. */
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "cuda_driver.h"
 #include "cuda_stages.h"
@@ -12,6 +13,7 @@ enum { LINE = 256, PEAK_ROUNDS = 10, COMMON_PARAMETERS = 5 };
 
 struct rt_engine {
   rt_driver driver;
+  pid_t process;
   rt_context context;
   rt_module module;
   rt_stream stream;
@@ -28,6 +30,14 @@ struct rt_engine {
 
 static size_t whole_lines(size_t bytes) { return (bytes + LINE - 1) / LINE * LINE; }
 static size_t larger(size_t a, size_t b) { return a > b ? a : b; }
+
+/* A forked child must touch neither the driver nor its parent's pinned memory. */
+static int cannot_enter(rt_engine *engine) {
+  if (engine->process != getpid())
+    return rt_fail("A forked process cannot use its parent's GPU. Start a new process instead, "
+                   "or fork before the first model is loaded.");
+  return FAILS(cuCtxPushCurrent_v2, engine->context);
+}
 
 static void leave(rt_engine *engine) {
   rt_context popped;
@@ -158,8 +168,8 @@ static int set_up(rt_engine *engine) {
   if (rt_driver_open(&engine->driver, rt_capability)) return 1;
   rt_context context;
   if (FAILS(cuDevicePrimaryCtxRetain, &context, engine->driver.device)) return 1;
-  engine->context = context;
-  if (FAILS(cuCtxPushCurrent_v2, context)) return 1;
+  engine->context = context, engine->process = getpid();
+  if (cannot_enter(engine)) return 1;
   int failed = FAILS(cuStreamCreate, &engine->stream, RT_CU_STREAM_NON_BLOCKING) ||
                load_kernels(engine) || allocate_on_host(engine) || allocate_on_device(engine);
   for (int r = 0; !failed && r < rt_routines_length; r++)
@@ -179,6 +189,7 @@ rt_engine *rt_engine_start(int threads) {
 
 void rt_engine_stop(rt_engine *engine) {
   const rt_driver *driver = &engine->driver;
+  if (engine->process != getpid()) engine->context = NULL;
   if (engine->context && !driver->cuCtxPushCurrent_v2(engine->context)) {
     for (int i = 0; i < 2 * rt_routines_length; i++)
       if (engine->graphs[i]) driver->cuGraphExecDestroy(engine->graphs[i]);
@@ -201,13 +212,13 @@ void rt_engine_stop(rt_engine *engine) {
 int rt_engine_run(rt_engine *engine, const rt_routine *routine, const tvmprec_tensor *inputs,
                   double *layer_seconds) {
   (void)layer_seconds; /* Events between the kernels would slow every run. */
+  engine->to_time = NULL;
+  if (cannot_enter(engine)) return 1;
   const rt_port *ports = rt_ports + routine->first_port;
   char *staged = engine->inputs;
   for (int i = 0; i < rt_input_count; staged += whole_lines(ports[i++].bytes))
     if (ports[i].bytes) memcpy(staged, inputs[i].data, ports[i].bytes);
   *engine->failure = 0;
-  engine->to_time = NULL;
-  if (FAILS(cuCtxPushCurrent_v2, engine->context)) return 1;
   int failed = replay(engine, routine, 0);
   leave(engine);
   if (failed) return 1;
@@ -259,7 +270,7 @@ static int time_calls(rt_engine *engine, const rt_routine *routine, double *laye
 
 void rt_engine_time_layers(rt_engine *engine, double *layer_seconds) {
   if (!engine->to_time) return;
-  int failed = FAILS(cuCtxPushCurrent_v2, engine->context);
+  int failed = cannot_enter(engine);
   if (!failed) {
     failed = time_calls(engine, engine->to_time, layer_seconds);
     leave(engine);
@@ -270,7 +281,7 @@ void rt_engine_time_layers(rt_engine *engine, double *layer_seconds) {
 
 double rt_engine_peak(rt_engine *engine, const rt_peak *peak) {
   double *best = &engine->peaks[peak->stage];
-  if (*best || FAILS(cuCtxPushCurrent_v2, engine->context)) return *best;
+  if (*best || cannot_enter(engine)) return *best;
   for (int round = 0; round < PEAK_ROUNDS; round++) {
     double seconds = 0;
     if (make_events(engine, 2) || FAILS(cuEventRecord, engine->events[0], engine->stream) ||

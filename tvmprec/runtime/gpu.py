@@ -4,6 +4,7 @@ import ctypes
 from dataclasses import dataclass
 
 _MAJOR, _MINOR = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_...
+_OLDEST_DRIVER = 12000
 
 
 @dataclass(frozen=True)
@@ -16,15 +17,20 @@ class VisibleGpu:
 
 
 def visible_gpu() -> VisibleGpu | None:
-    """The first that the driver lists, which CUDA_VISIBLE_DEVICES can change."""
+    """The first that the driver lists, which CUDA_VISIBLE_DEVICES can change.
+
+    None if the driver is too old to load a library.
+    """
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
-    device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    version, device, major, minor = (ctypes.c_int() for _ in range(4))
     name = ctypes.create_string_buffer(256)
     if (
-        driver.cuInit(0)
+        driver.cuDriverGetVersion(ctypes.byref(version))
+        or version.value < _OLDEST_DRIVER
+        or driver.cuInit(0)
         or driver.cuDeviceGet(ctypes.byref(device), 0)
         or driver.cuDeviceGetName(name, len(name), device)
         or driver.cuDeviceGetAttribute(ctypes.byref(major), _MAJOR, device)
