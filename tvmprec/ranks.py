@@ -103,15 +103,18 @@ def team() -> Team:
     return _team.get()
 
 
-def together(work: Callable[[], T]) -> T:
-    """Every rank calls this. The first does the work, and all get its result or its failure."""
+def together(work: Callable[[], T], command: object = None) -> T:
+    """Every rank calls this. The first does the work, and all get its result or its failure.
+
+    Ranks that differ in `command` are refused, since only the first one's would be done.
+    """
     sizes = {os.environ.get(name, "1") for name in _SIZE_VARIABLES}
     if team() is not _ALONE or sizes == {"1"}:
         return work()
     joined = Team(_join())
     token = _team.set(joined)
     try:
-        return _follow(joined) if joined.rank else _lead(joined, work)
+        return _follow(joined, command) if joined.rank else _lead(joined, work, command)
     finally:
         _team.reset(token)
 
@@ -132,9 +135,16 @@ def _join() -> Any:
     return MPI.COMM_WORLD.Dup()  # The caller may have messages of its own under way.
 
 
-def _lead(joined: Team, work: Callable[[], T]) -> T:
+def _lead(joined: Team, work: Callable[[], T], command: object) -> T:
     outcome: T | Echo
+    with joined.ending_on_failure():
+        differing = [rank for rank in range(1, joined.size) if joined.receive(rank) != command]
     try:
+        if differing:
+            raise Error(
+                f"Workers 0 and {differing[0]} were given different commands, but the workers "
+                "share one job. Give them all the same one, or run separate jobs without mpiexec."
+            )
         outcome = result = work()
     except BaseException as error:
         outcome = Echo(str(error) or "The first worker was stopped.")
@@ -146,9 +156,10 @@ def _lead(joined: Team, work: Callable[[], T]) -> T:
     return result
 
 
-def _follow(joined: Team) -> Any:
+def _follow(joined: Team, command: object) -> Any:
     members: dict[int, object] = {}
     with joined.ending_on_failure():
+        joined.send(command, 0)
         while True:
             key, function, argument = joined.receive(0)
             if key is None:
