@@ -41,7 +41,8 @@ def test_statistics_cover_all_samples_whatever_the_exporter_shared(tmp_path):
         ones=np.ones(2), zeros=np.zeros(2), shape=[1, 2],
     )  # fmt: skip
     untouched, x = net.SerializeToString(), shifted_samples(13)["x"] + np.float32(1000)
-    result = tvmprec.adapt(net, tmp_path / "out.onnx", data=({"x": row} for row in x), batch=5)
+    data = ({"x": row, "label": "not read"} for row in x)
+    result = tvmprec.adapt(net, tmp_path / "out.onnx", data=data, batch=5)
     adapted = onnx.load(result.output)
     onnx.checker.check_model(adapted, full_check=True)
     assert net.SerializeToString() == untouched
@@ -152,6 +153,18 @@ def test_a_killed_run_resumes_to_the_same_result(tmp_path, capsys, monkeypatch):
     assert "is damaged" in refusal()
 
 
+@pytest.mark.parametrize("options", [{"batch": 1, "steps": 1}, {"batch": 1}, {"batch": 2}])
+def test_batch_norm_of_single_values_is_refused(tmp_path, options):
+    net = model(
+        """net (float[N,4] x) => (float[N,4] y) {
+            y = BatchNormalization(x, scale, shift, mean, var)
+        }""",
+        **norm_weights("", 4),
+    )
+    with pytest.raises(tvmprec.Error, match="'y' one value in each channel"):
+        tvmprec.adapt(net, tmp_path / "out.onnx", data=points(3), **options)
+
+
 def test_a_loss_that_turns_non_finite_writes_nothing(tmp_path):
     data = points() | {"x": points()["x"] * 1e20}
     with pytest.raises(tvmprec.Error, match=r"loss is not finite at step 2.*learning rate"):
@@ -176,6 +189,9 @@ def test_a_loss_that_turns_non_finite_writes_nothing(tmp_path):
         ({"overrides": {"nowhere": "fp16"}}, "matches no node"),
         ({"output": "net.onnx"}, "also an input"),
         ({"checkpoint": "out.onnx"}, "also an input or another output"),
+        ({"checkpoint": "run.npz", "data": "."}, "would be among the samples"),
+        ({"checkpoint": True}, "checkpoint is True"),
+        ({"output": None}, "output is None"),
     ],
 )
 def test_bad_requests(tmp_path, monkeypatch, changes, message):
@@ -195,16 +211,18 @@ def test_bad_requests(tmp_path, monkeypatch, changes, message):
             r"Floor \(node 'down'\); Round \(node 'near'\)",
         ),
         ("all = ReduceMean(a) y = Sub(a, all)", "separate samples.*'all'"),
+        ("y = Softmax<axis=0>(a)", "separate samples.*works across them"),
+        ("b = Squeeze(a) c = Softmax<axis=0>(b) y = Reshape(c, rows)", "separate samples.*'b'"),
         ("y, at = TopK(a, two)", "no gradient: TopK"),
         ("q = QuantizeLinear(a, s) y = DequantizeLinear(q, s)", "quantized already"),
         ("y = Softmax<axis=1>(a)", "Labels need one float32 output"),
     ],
 )
 def test_models_that_cannot_be_trained(tmp_path, nodes, message):
-    shape = (2, 3) if "Softmax" in nodes else (1, 3)
+    shape = (2, 3) if "axis=1" in nodes else (1, 3)
     net = model(
         f"net (float[1,{shape[0]},4] x) => (float y) {{ a = MatMul(x, w) {nodes} }}",
-        w=weights(4, 3), s=0.1, two=[2],
+        w=weights(4, 3), s=0.1, two=[2], rows=[-1, 3],
     )  # fmt: skip
     net.graph.output[0].type.tensor_type.ClearField("shape")
     data = {"x": np.ones((3, shape[0], 4)), "label": [0, 1, 2]}

@@ -127,6 +127,42 @@ def test_every_form_of_window(tmp_path):
     check_against_differences(net, labelled(2, 4, 2, 13, 12), tmp_path, fixed=["three_axes"])
 
 
+def test_gemm_tied_weights_and_constants_that_are_not_trained(tmp_path):
+    fixed = {
+        "three": 3.0,
+        "raw": weights(2, 2, 2, 2),
+        "left": weights(3, 2),
+        "flipped": weights(3, 9),
+    }
+    fixed |= {"sizes": [1, 2, 4, 4], "rows": [1, 2, 9], "mask": weights(3, 3, seed=3)}
+    net = model(
+        """net (float[1,2,2,2] x) => (float[1,3] y) {
+            a = Conv(x, w1)
+            raised = Add(a, three)
+            swish = Mul(a, raised)
+            up = Resize<mode="linear">(swish, , , sizes)
+            scaled = Div(raw, three)
+            b = Conv(up, scaled)
+            lines = Reshape(b, rows)
+            mixed = MatMul(left, lines)
+            turned = Transpose(flipped)
+            c = MatMul(mixed, turned)
+            same = Identity(c)
+            scores = MatMul(c, same)
+            masked = Add(scores, mask)
+            flat = Flatten(masked)
+            d = Gemm<alpha=0.5, beta=2.0>(flat, w2, b2)
+            e = Gemm(d, tied)
+            y = Gemm<transB=1>(e, tied)
+        }""",
+        **fixed, w1=weights(2, 2, 1, 1), w2=weights(9, 3), b2=weights(3), tied=weights(3, 3),
+    )  # fmt: skip
+    with pytest.warns(
+        UserWarning, match="weights of 'b', 'c', 'mixed' stay|'b', 'mixed', 'c' stay"
+    ):
+        check_against_differences(net, labelled(3, 3, 2, 2, 2), tmp_path, fixed)
+
+
 def test_activations_and_joins(tmp_path):
     fixed = {"zero": 0.0, "one": 1.0, "pads": [0, 0, 1, 0, 0, 0, 0, 1]}
     fixed |= {"starts": [4, 1], "ends": [0, 4], "axes": [2, 3], "steps": [-2, 1]}

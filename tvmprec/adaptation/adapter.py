@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -61,7 +62,7 @@ def adapt(
     Under mpiexec every rank must call it. The first rank's arguments count.
     """
     request = _Request(
-        model, Path(output), data, steps, batch, lr, momentum, precision, overrides, shapes,
+        model, output, data, steps, batch, lr, momentum, precision, overrides, shapes,
         target, freeze_statistics, seed, checkpoint, checkpoint_every,
     )  # fmt: skip
 
@@ -76,7 +77,7 @@ def adapt(
 @dataclass(frozen=True)
 class _Request:
     model: ModelSource
-    output: Path
+    output: PathLike
     data: Data
     steps: int | None
     batch: int | None
@@ -104,10 +105,24 @@ class _Request:
             raise Error(f"The momentum is {self.momentum!r}. Give a number from 0 to below 1.")
         if self.steps is None and (self.checkpoint is not None or self.freeze_statistics):
             raise Error("A checkpoint and frozen statistics are for fine-tuning. Give the steps.")
-        inputs = (self.model, self.data.folder if isinstance(self.data, Images) else self.data)
-        check_writable(self.output, inputs)
+        self._check_destination("output", self.output)
         if self.checkpoint is not None:
-            check_writable(self.checkpoint, (*inputs, self.output))
+            self._check_destination("checkpoint", self.checkpoint, self.output)
+
+    def _check_destination(self, subject: str, path: object, *others: PathLike) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise Error(f"The {subject} is {path!r}. Give the path of a file.")
+        data = self.data.folder if isinstance(self.data, Images) else self.data
+        check_writable(path, (self.model, data, *others))
+        is_beside_samples = (
+            isinstance(self.data, str | os.PathLike)
+            and Path(self.data).resolve() == Path(path).parent.resolve()
+        )
+        if is_beside_samples and Path(path).suffix.lower() in (".npy", ".npz"):
+            raise Error(
+                f"The {subject} {os.fspath(path)!r} would be among the samples, and be read as "
+                "one. Put it in another folder."
+            )
 
 
 class _Adapter:
@@ -126,7 +141,7 @@ class _Adapter:
             self._pinned, self._wanted = pinned, {request.precision, *pinned.values()}
             self._check_model()
         with progress.step("Reading the data"):
-            self._dataset = Dataset(request.data, self._network.inputs)
+            self._dataset = Dataset(request.data, self._network.inputs, request.steps is not None)
         self._trainer = Trainer(
             self._network, Simulation(self._network), self._dataset, self._batch(),
             int(request.seed), progress,
@@ -179,7 +194,7 @@ class _Adapter:
         arrays = self._network.arrays
         changed = [name for name in arrays if not np.array_equal(arrays[name], state.arrays[name])]
         return Adaptation(
-            request.output, self._dataset.count, team().size, changed, state.losses, resumed
+            Path(request.output), self._dataset.count, team().size, changed, state.losses, resumed
         )
 
     def _fine_tune(self, state: State, steps: int) -> tuple[State, int]:
@@ -187,6 +202,8 @@ class _Adapter:
         objective = None if labels is None else classification(network, labels)
         # The float32 outputs come from the stored statistics, which a batch's would only blur.
         batch_statistics = labels is not None and not request.freeze_statistics
+        if batch_statistics:
+            self._trainer.check_variances(self._trainer.batch)
         run = self._identity()
         if request.checkpoint is not None and Path(request.checkpoint).exists():
             state = State.load(request.checkpoint, run)
@@ -228,9 +245,8 @@ class _Adapter:
             return
         network, needs_data = self._network, self._wanted & {"int8", "fp16"}
         if state.plan is None and "int8" in self._wanted and batch_statistics and network.norms:
-            self._trainer.reestimate(
-                state
-            )  # The ranges must suit the statistics that training sees.
+            # The ranges must suit the statistics that training sees.
+            self._trainer.reestimate(state)
         model = self._simplified(network.with_arrays(state.arrays))
         if state.plan is None:
             order = np.random.default_rng(self._trainer.seed).permutation(self._dataset.count)

@@ -19,9 +19,9 @@ from .worker import Arrays
 
 
 class Dataset:
-    def __init__(self, data: Data, inputs: Sequence[TensorInfo]) -> None:
+    def __init__(self, data: Data, inputs: Sequence[TensorInfo], reads_labels: bool = True) -> None:
         """`inputs` are for one sample."""
-        data, has_labels = _peeked(data)
+        data, has_labels = _peeked(data) if reads_labels else (data, False)
         has_labels = has_labels and all(tensor.name != LABEL for tensor in inputs)
         labelled = [*inputs, *[TensorInfo(LABEL, "int64", (1,))] * has_labels]
         digest = hashlib.sha256()

@@ -13,6 +13,7 @@ from tvm.relax import op
 
 from ..errors import Error, shape_text
 from ..frontend.importer import import_model
+from ..frontend.node import name_of
 from ..passes.channels_last import ChannelsLast
 from ..passes.graph import Expr, Graph, Rewriter, Var, constant, shape_of
 from ..passes.pad_thin_inputs import PadThinInputs
@@ -22,8 +23,11 @@ from . import worker
 from .gradients import check_gradients, differentiate
 from .kernels import Kernels
 from .lowering import lowered
-from .network import Network, Norm
+from .network import Network, Norm, tensors_of
 from .simulation import Rounding, Simulation
+
+# They mix along an axis and keep its extent.
+_ALONG_AN_AXIS = ("Hardmax", "LayerNormalization", "LogSoftmax", "LpNormalization", "Softmax")
 
 
 @dataclass(frozen=True)
@@ -101,19 +105,13 @@ class _Forward(Rewriter):
             *(TensorInfo(name, "float32", shape) for name, shape in floats.items()),
             TensorInfo(worker.HOOK, "uint64", (1,)),
         ]
-        _free_the_batch(model, network)
+        _free_the_batch(model, network, share)
         outputs = list(network.results) if self._spec.loss else [x.output for x in network.norms]
         try:
             graph = Graph(import_model(model, inputs, outputs)["main"])
         except Error as error:
             raise _fixed_batch(share, str(error)) from None
-        # A tensor that does not grow with the batch has mixed its samples.
-        named = {name for node in network.nodes for name in node.output} & network.shapes.keys()
-        for var in (var for var in graph.values if var.name in named):
-            shape, own = shape_of(var), network.shapes[var.name]
-            is_first = var not in graph.outputs or shape[:1] == (share,)
-            if math.prod(shape) * network.batch != math.prod(own) * share or not is_first:
-                raise _fixed_batch(share, f"{var.name!r} has the shape {shape_text(shape)}.")
+        _check_samples_stay_apart(graph, network, share)
         return graph
 
     def rewrite(self, var: Var) -> Expr:
@@ -182,17 +180,44 @@ def _rounded(how: Rounding, x: Expr) -> Expr:
     return op.round(op.minimum(op.maximum(x, low), high) / scale) * scale
 
 
-def _free_the_batch(model: onnx.ModelProto, network: Network) -> None:
-    """Exporters write a fixed batch into each Reshape."""
+def _free_the_batch(model: onnx.ModelProto, network: Network, share: int) -> None:
+    """Exporters write a fixed batch into each Reshape and Resize."""
     known = network.shapes
     for node in model.graph.node:
-        shape = known.get(node.output[0], ()) if node.op_type == "Reshape" else ()
+        at = {"Reshape": 1, "Resize": 3}.get(node.op_type)
+        if at is None or not any(node.input[at:]) or _resizes_some_axes(node):
+            continue
+        shape = known.get(node.output[0], ())
         if shape[:1] == (network.batch,) and known.get(node.input[0], ())[:1] == shape[:1]:
             name = f"tvmprec:shape:{node.output[0]}"
+            wide = [-1 if node.op_type == "Reshape" else share, *shape[1:]]
             model.graph.initializer.append(
-                helper.make_tensor(name, onnx.TensorProto.INT64, [len(shape)], [-1, *shape[1:]])
+                helper.make_tensor(name, onnx.TensorProto.INT64, [len(shape)], wide)
             )
-            node.input[1] = name
+            node.input[at] = name
+
+
+def _resizes_some_axes(node: onnx.NodeProto) -> bool:
+    return any(
+        x.name == "axes" or (x.name == "keep_aspect_ratio_policy" and x.s != b"stretch")
+        for x in node.attribute
+    )
+
+
+def _check_samples_stay_apart(graph: Graph, network: Network, share: int) -> None:
+    """Every tensor must grow with the batch, and keep its axes, whose numbers the nodes hold."""
+    variables = tensors_of(graph, network.model)
+    for node in network.nodes:
+        for name in (x for x in node.output if x in variables and x in network.shapes):
+            shape, own = shape_of(variables[name]), network.shapes[name]
+            is_first = variables[name] not in graph.outputs or shape[:1] == (share,)
+            has_grown = math.prod(shape) * network.batch == math.prod(own) * share
+            if not is_first or not has_grown or len(shape) != len(own):
+                raise _fixed_batch(share, f"{name!r} has the shape {shape_text(shape)}.")
+            if node.op_type in _ALONG_AN_AXIS:
+                axis = next((x.i for x in node.attribute if x.name == "axis"), -1)
+                if shape[axis] != own[axis]:
+                    raise _fixed_batch(share, f"The node {name_of(node)!r} works across them.")
 
 
 def _fixed_batch(share: int, cause: str) -> Error:

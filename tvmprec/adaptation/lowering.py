@@ -7,7 +7,17 @@ from tvm import relax
 from tvm.relax import op
 
 from ..passes import kinds
-from ..passes.graph import Expr, Graph, Rewriter, Var, dtype_of, shape_of
+from ..passes.graph import (
+    Expr,
+    Graph,
+    Rewriter,
+    Var,
+    array_of,
+    constant,
+    dtype_of,
+    is_constant,
+    shape_of,
+)
 from .convolutions import Convolutions
 from .kernels import Kernels
 
@@ -28,6 +38,12 @@ class _Lowerer(Rewriter):
         if name in kinds.CONVOLUTIONS and not kinds.has_weights(graph, var):
             convolutions = Convolutions(self._kernels, lambda x: self.helper(x, var.name))
             return convolutions.forward(call, shape_of(var))
+        # A weight that is not trained is turned round for the backward pass once, here.
+        if name == "reshape" and is_constant(call.args[0]):
+            return constant(array_of(call.args[0]).reshape(shape_of(var)).copy())
+        if name == "permute_dims" and is_constant(call.args[0]):
+            axes = call.attrs.axes and list(map(int, call.attrs.axes))
+            return constant(array_of(call.args[0]).transpose(axes).copy())
         if name in ("expand_dims", "squeeze"):
             return op.reshape(call.args[0], shape_of(var))
         if name == "collapse_sum_to":

@@ -1,7 +1,7 @@
 """The ONNX model that is adapted: which of its tensors change, and the file that results."""
 
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sized
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from ..frontend.model import Shapes, declared_inputs, opset_of, resolve_inputs
 from ..frontend.nesting import graphs_in
 from ..frontend.node import name_of
 from ..frontend.weights import stored_bytes, stored_size
-from ..passes.graph import Graph, dtype_of, shape_of
+from ..passes.graph import Graph, Var, dtype_of, shape_of, stem
 from ..passes.origins import Origins
 from ..runtime.tensors import TensorInfo
 
@@ -60,9 +60,8 @@ class Network:
         self.outputs = [value.name for value in self.model.graph.output]
         graph = Graph(import_model(self.model, self.declared, self.outputs)["main"])
         self.origins = Origins.of(graph)
-        self.shapes = {
-            name: shape_of(var) for name, var in graph.by_name().items() if dtype_of(var)
-        }
+        self.shapes = {name: shape_of(var) for name, var in tensors_of(graph, self.model).items()}
+        self._activations = _depending_on({x.name for x in self.declared}, self.model)
         self.inputs = self._one_sample()
         # For one sample. They are the outputs that a loss can be taken of.
         self.results = {
@@ -95,7 +94,7 @@ class Network:
             if node.op_type == NORM:
                 return not self.is_norm(node)
             reader, at = _first_reader(node, 1, producers)
-            return reader.input[at] not in self.arrays and node.input[1] not in self.shapes
+            return reader.input[at] not in self.arrays and not self._has_no_weights(node)
 
         fixed = [node for node in self.nodes if node.op_type in op_types and is_fixed(node)]
         fixed += [node for graph in inner for node in graph.node if node.op_type in op_types]
@@ -140,7 +139,7 @@ class Network:
             for at, name in enumerate(node.input[: _VALUES_READ.get(node.op_type)]):
                 readers[name].append(node.op_type in PRODUCTS and at == 1)
         for user in self.nodes:
-            for position in _changing_inputs(user, producers):
+            for position in self._changing_inputs(user, producers, readers):
                 node, at = _first_reader(user, position, producers)
                 name = node.input[at]
                 tensor = _constant(name, stored, producers)
@@ -153,19 +152,49 @@ class Network:
                 arrays[name] = array
         return arrays
 
+    def _changing_inputs(
+        self,
+        node: onnx.NodeProto,
+        producers: Mapping[str, onnx.NodeProto],
+        readers: Mapping[str, Sized],
+    ) -> list[int]:
+        def needs_bias(name: str) -> bool:
+            """Unlike attention's scores, or the x in a hard swish's x + 3."""
+            source = producers.get(name)
+            if source is None or source.op_type not in PRODUCTS:
+                return False
+            return len(readers[name]) == 1 and not self._has_no_weights(source)
+
+        if node.op_type == "Add":
+            return [1 - at for at, name in enumerate(node.input) if needs_bias(name)]
+        return [at for at in _CHANGING.get(node.op_type, ()) if at < len(node.input)]
+
+    def _has_no_weights(self, node: onnx.NodeProto) -> bool:
+        return self._activations.issuperset(node.input[:2])
+
+
+def tensors_of(graph: Graph, model: onnx.ModelProto) -> dict[str, Var]:
+    """By their names in the model. Some converters leave a result under its last step's name."""
+    variables = {name: var for name, var in graph.by_name().items() if dtype_of(var)}
+    outputs = {name for node in model.graph.node for name in node.output}
+    lasts = {stem(name, outputs): var for name, var in variables.items()}
+    return {name: var for name, var in lasts.items() if name} | variables
+
+
+def _depending_on(inputs: set[str], model: onnx.ModelProto) -> set[str]:
+    found = set(inputs)
+    for node in model.graph.node:
+        has_body = any(x.HasField("g") for x in node.attribute)
+        if has_body or found.intersection(node.input[: _VALUES_READ.get(node.op_type)]):
+            found.update(node.output)
+    return found
+
 
 def unused_name(name: str, taken: set[str]) -> str:
     while name in taken:
         name += "_"
     taken.add(name)
     return name
-
-
-def _changing_inputs(node: onnx.NodeProto, producers: Mapping[str, onnx.NodeProto]) -> list[int]:
-    if node.op_type == "Add":  # A bias, if a product leads to it.
-        sides = [producers.get(name) for name in node.input]
-        return [1 - at for at, side in enumerate(sides) if side and side.op_type in PRODUCTS]
-    return [at for at in _CHANGING.get(node.op_type, ()) if at < len(node.input)]
 
 
 def _first_reader(

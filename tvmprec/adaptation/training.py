@@ -42,6 +42,7 @@ class Trainer:
         norms, count = self.network.norms, self.dataset.count
         batches = np.array_split(self._shuffled(0), ceil_div(count, self.batch))
         weights, parts = self.simulation.rounded(state.arrays, state.scales), []
+        self.check_variances(min(map(len, batches)))
         with self.crew(None, batch_statistics=True) as crew:
             for rows in self.progress.track(batches, "Estimating batch norm"):
                 parts.append(_statistics(self._run(crew, rows, weights)))
@@ -60,6 +61,16 @@ class Trainer:
             state.arrays[norm.variance] = (shares @ (variances + (means - mean) ** 2)).astype(
                 "float32"
             )
+
+    def check_variances(self, batch: int) -> None:
+        """One value has no variance, and a zero there would ruin the model."""
+        for norm in self.network.norms:
+            if batch * math.prod(self.network.shapes[norm.output][2:]) == 1:
+                raise Error(
+                    f"A batch of one sample gives the batch norm of {norm.output!r} one value in "
+                    "each channel, which has no variance. Raise the batch or give more samples, "
+                    "or fine-tune with --freeze-statistics."
+                )
 
     def crew(self, loss: Loss | None, batch_statistics: bool) -> Crew[Worker]:
         ranks = team().size
