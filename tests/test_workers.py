@@ -145,6 +145,18 @@ def test_fewer_samples_than_workers_are_refused_once(folder):
     assert not (folder / "no.onnx").exists()
 
 
+def test_workers_with_different_commands_are_refused(folder):
+    job = """if True:
+        import os, sys
+        from tvmprec.cli import main
+        sys.exit(main(["compile", "cnn.onnx", "-o", f"own{os.environ['PMI_RANK']}.so"]))
+    """
+    done = launch(folder, "-c", job, ranks=2)
+    assert done.returncode == 1
+    assert done.stderr.startswith("tvmprec: Workers 0 and 1 were given different commands")
+    assert not list(folder.glob("own*"))
+
+
 def test_one_failed_worker_ends_the_job(folder):
     job = """if True:
         import numpy

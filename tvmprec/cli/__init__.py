@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 f"tvmprec: {message}", file=sys.stderr
             )
             if arguments.shares_work:
-                together(lambda: arguments.command(arguments))
+                together(lambda: arguments.command(arguments), argv or sys.argv[1:])
             else:
                 arguments.command(arguments)
             sys.stdout.flush()
