@@ -87,6 +87,10 @@ def _inline(schedule: s_tir.Schedule) -> None:
             continue
         if _reuse(node.body) >= _MOST_REUSE:
             continue
+        # Softmax needs x - max(x) to be 0, but a product that is redone would fuse with the minus.
+        is_reduced = any(axis.iter_type != SPATIAL for x in readers for axis in x.iter_vars)
+        if is_reduced and readers[1:] and _count(node.body, ir.Call):
+            continue
         written, loads = node.writes[0].source, []
         for reader in readers:
             found: list[ir.TensorLoad] = []

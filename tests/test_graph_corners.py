@@ -165,3 +165,17 @@ def test_a_full_epilogue_leaves_room_for_the_weights(precision, tmp_path):
     graph = model(f"g (float[1,8,2] x) => (float[1,8,2] s34) {{ {body} }}", **constants)
     layers = {layer.name: layer for layer in check(graph, tmp_path, precision).layers}
     assert "conv" in layers["s0"].kernel
+
+
+@pytest.mark.parametrize("shape", ["4,4", "4,8", "3,16"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_softmax_of_scaled_rows_that_are_wholly_masked(tmp_path, shape, axis):
+    net = model(
+        f"""g (float[{shape}] x) => (float[{shape}] y) {{
+            s = Mul(x, c)  y = Softmax<axis={axis}>(s)
+        }}""",
+        c=0.17677,
+    )
+    extents = [int(n) for n in shape.split(",")]
+    masked = [{"x": np.full(extents, x, "float32")} for x in (-3.4e38, -1e30, -3e20, -1.1e12)]
+    check(net, tmp_path, samples=masked)
