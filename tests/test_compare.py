@@ -90,7 +90,8 @@ def test_the_json_report_has_precision_time_error_and_histograms(tmp_path):
         operand = layer["operand"]
         assert layer["precision"] == "int8" and layer["seconds"] >= 0 and layer["error"] > 0
         assert sum(operand["counts"]) == 4 * 32
-        assert tuple(operand["range"]) == report.plan.tensors[operand["name"]].range
+        low, high = report.plan.tensors[operand["name"]].range  # The zero point is rounded.
+        assert operand["range"] == pytest.approx([low, high], abs=(high - low) / 255)
 
 
 def test_the_page_is_self_contained_and_escapes_names(tmp_path):

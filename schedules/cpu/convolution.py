@@ -86,6 +86,7 @@ def product_of(spec: Convolution) -> Product:
         reduction=spec.window.taps * spec.channels,
         groups=spec.groups,
         scattered_rows=not spec.is_pointwise,
+        run=0 if spec.is_pointwise else spec.run_length,
     )
 
 

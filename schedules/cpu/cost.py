@@ -11,6 +11,8 @@ _MOST_VECTORS = 8
 _MOST_ROWS, _MOST_SCATTERED_ROWS = 12, 8
 # What a load adds even where the ports have room for it, in cycles. Weights come from L2.
 _ACTIVATION_LOAD, _WEIGHT_LOAD = 0.05, 0.15
+_ROW_ADDRESS = 1.5  # Cycles to find a scattered row, once for each run.
+_FEWEST_IN_A_TURN = 32  # Multiplications, for the loop's own instructions not to show.
 
 
 def fits(rows: int, vectors: int, dot: Dot, unit: VectorUnit) -> bool:
@@ -35,7 +37,7 @@ def choose_knobs(product: Product, dot: Dot, unit: VectorUnit, row_bytes: int) -
         if fits(rows, vectors, dot, unit)
     ]
     rows, vectors = min(
-        tiles, key=lambda tile: _cycles(product.rows, all_vectors, tile[0], tile[1], dot)
+        tiles, key=lambda tile: _cycles(product, all_vectors, tile[0], tile[1], dot)
     )
 
     weight_size = np.dtype(stored_as(dot.weight)).itemsize
@@ -47,22 +49,26 @@ def choose_knobs(product: Product, dot: Dot, unit: VectorUnit, row_bytes: int) -
     else:
         chunk = ceil_div(count, ceil_div(count, max(budget // (row_bytes * rows), 4)))
     unroll = max(dot.steps, CACHE_LINE // (unit.lanes * dot.depth * weight_size))
-    unroll = min(unroll, dot.most_unroll * dot.steps)
-    return Knobs(rows, vectors, chunk, unroll, prefetch=chunk >= max(2, vectors))
+    prefetch = chunk >= max(2, vectors)
+    # Each turn of the loop prefetches one line, so longer turns need more tiles to share the work.
+    if rows * vectors * unroll < _FEWEST_IN_A_TURN and (not prefetch or chunk >= 2 * vectors):
+        unroll *= 2
+    return Knobs(rows, vectors, chunk, min(unroll, dot.most_unroll * dot.steps), prefetch)
 
 
 def product_cycles(product: Product, knobs: Knobs, dot: Dot, unit: VectorUnit) -> float:
     vectors, steps = ceil_div(product.columns, unit.lanes), ceil_div(product.reduction, dot.depth)
-    each = _cycles(product.rows, vectors, knobs.rows, knobs.vectors, dot)
+    each = _cycles(product, vectors, knobs.rows, knobs.vectors, dot)
     return each * steps * product.groups * product.batches
 
 
-def _cycles(all_rows: int, all_vectors: int, rows: int, vectors: int, dot: Dot) -> float:
+def _cycles(product: Product, all_vectors: int, rows: int, vectors: int, dot: Dot) -> float:
     """For one step of the reduction, over the whole output."""
-    count, height, tall = row_tiles(all_rows, rows)
+    count, height, tall = row_tiles(product.rows, rows)
     full, rest = divmod(all_vectors, vectors)
+    addressing = _ROW_ADDRESS / ceil_div(product.run, dot.depth) if product.run else 0
     return sum(
-        down * across * _step_cycles(m, n, dot)
+        down * across * (_step_cycles(m, n, dot) + m * addressing)
         for m, down in ((height, tall), (height - 1, count - tall))
         for n, across in ((vectors, full), (rest, bool(rest)))
     )

@@ -22,6 +22,7 @@ class Product:
     batches: int = 1
     # Each row has an address of its own, which takes a scalar register.
     scattered_rows: bool = False
+    run: int = 0  # how many activations follow each such address
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from ..errors import Error
 from ..files import PathLike, check_writable, replacing
 from ..precision.layers import Layers
 from ..precision.plan import Plan
-from ..precision.ranges import cumulative
+from ..precision.ranges import STEPS, cumulative
 from ..precision.shared_ranges import SharedRanges
 from ..precision.statistics import TensorStatistics
 from ..runtime.info import read_info
@@ -94,7 +94,10 @@ def _operand(
     below = cumulative(seen, np.linspace(seen.low, seen.high, _BARS + 1)[1:-1])
     counts = np.diff(np.rint([0, *below, seen.counts.sum()])).astype(int).tolist()
     is_static = entry.precision == "int8" and not entry.row_scales and name in plan.tensors
-    covered = ranges.of(layers[layer].operands[0]) if is_static else None
+    covered = None
+    if is_static:
+        scale, zero_point = ranges.of(layers[layer].operands[0])
+        covered = -zero_point * scale, (STEPS - zero_point) * scale
     histogram = {"name": name, "low": seen.low, "high": seen.high, "counts": counts}
     return histogram | {"range": covered, "row_scales": entry.scales_rows}
 
