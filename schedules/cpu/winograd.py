@@ -50,6 +50,9 @@ def even_chunk(spec: Convolution, most: int) -> int:
 def winograd_knobs(spec: Convolution, unit: VectorUnit) -> Knobs:
     chunk, filters = even_chunk(spec, _MOST_PATCHES), spec.epilogue.output.shape[-1]
     widest = max(2 * unit.lanes, filters * ceil_div(patch_count(spec), chunk) // _FEWEST_TASKS)
+    # A block's weights are read six times, so they should stay in L2.
+    cached = unit.cache_bytes * 2 // 3 // Tensor((9, spec.channels), spec.dot.weight).nbytes
+    widest = min(widest, max(2, cached // unit.lanes) * unit.lanes)
     product = Product(chunk, min(filters, widest), spec.channels)
     knobs = choose_knobs(product, unit.dots["float32"], unit, 4 * spec.channels)
     return replace(knobs, chunk=chunk, prefetch=True, parts=1, winograd=True)
@@ -187,26 +190,22 @@ class _Template:
                 factor = tirx.Select(tirx.EQ(y, index(at)), tirx.const(row[tap], "float32"), factor)
             factors.append(builder.let(splat(factor, lanes)))
         last = ceil_div(self.filters, lanes) - 1
-        with builder.loop(0, channels) as channel:
-            for vector in range(self.knobs.vectors):
-                first = tirx.min(block * self.knobs.vectors + vector, last) * (9 * channels)
-                starts = [(first + tap * channels + channel) * lanes for tap in range(9)]
-                taps = [widen(self.weights.load(start, lanes)) for start in starts]
-                line = [
-                    builder.let(
-                        sum(
-                            (f * w for f, w in zip(factors[1:], taps[3 + x :: 3], strict=True)),
-                            factors[0] * taps[x],
-                        )
+        # The taps lie in one set of the cache, so each of their lines is used up at once.
+        together = max(1, CACHE_LINE // Tensor((lanes,), self.spec.dot.weight).nbytes)
+        with builder.loop(0, self.knobs.vectors) as vector:
+            first = builder.let(tirx.min(block * self.knobs.vectors + vector, last) * 9 * channels)
+            for channel, count in builder.pieces(channels, together):
+                lines: list[list[Expr]] = [[] for _ in range(count)]
+                for x, at in itertools.product(range(3), range(count)):
+                    starts = [first + (3 * tap + x) * channels + channel + at for tap in range(3)]
+                    a, b, c = (widen(self.weights.load(start * lanes, lanes)) for start in starts)
+                    lines[at].append(
+                        builder.let(factors[2] * c + (factors[1] * b + factors[0] * a))
                     )
-                    for x in range(3)
-                ]
-                for x, value in enumerate(_weight_line(line)):
-                    builder.store(
-                        self.block,
-                        x * self.block_plane + channel * self.width + vector * lanes,
-                        value,
-                    )
+                for at, line in enumerate(lines):
+                    place = (channel + at) * self.width + vector * lanes
+                    for x, value in enumerate(_weight_line(line)):
+                        builder.store(self.block, x * self.block_plane + place, value)
 
     def _multiply(self, chunk: Expr, block: Expr, y: Expr, x: Expr) -> None:
         builder, position, channels = self.builder, y * _IN + x, self.spec.channels
