@@ -8,7 +8,7 @@ from PIL import Image
 
 from tvmprec import Error, Images
 from tvmprec.data import samples
-from tvmprec.runtime.tensors import TensorInfo
+from tvmprec.runtime.info import TensorInfo
 
 X = TensorInfo("x", "float32", (2, 3))
 IDS = TensorInfo("ids", "int32", (2,))

@@ -19,7 +19,8 @@ from numpy.typing import ArrayLike
 from .errors import Error, quoted, shape_text
 from .files import in_reading_order
 from .images import Images, image_samples, photos_in
-from .runtime.tensors import TensorInfo, as_input, check_names
+from .runtime.info import TensorInfo
+from .runtime.tensors import as_input, check_names
 
 Sample = dict[str, np.ndarray]
 Data = str | os.PathLike[str] | Images | Mapping[str, ArrayLike] | Iterable[Mapping[str, ArrayLike]]

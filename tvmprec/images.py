@@ -10,7 +10,7 @@ import numpy as np
 
 from .errors import Error, quoted, shape_text
 from .files import PathLike, in_reading_order
-from .runtime.tensors import TensorInfo
+from .runtime.info import TensorInfo
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -8,7 +8,8 @@ from typing import Any
 from .errors import Error
 from .files import PathLike
 from .interrupts import keeping_interrupts
-from .runtime.info import is_elf, read_info
+from .runtime.elf import is_elf
+from .runtime.info import read_info
 
 
 def inspect(path: PathLike, *, shapes: dict[str, tuple[int, ...]] | None = None) -> dict[str, Any]:

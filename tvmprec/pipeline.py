@@ -33,9 +33,8 @@ from .precision.overrides import resolve_overrides
 from .precision.plan import LayerPlan, Plan
 from .progress import Progress
 from .reporting.layers import describe_layers
-from .runtime.info import LibraryInfo, Variant
+from .runtime.info import LibraryInfo, TensorInfo, Variant
 from .runtime.loader import Model, load
-from .runtime.tensors import TensorInfo
 from .schedules.space import Chooser, by_rule
 from .shapes import Examples, resolve_variants
 from .target import Target, host_target

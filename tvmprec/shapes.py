@@ -14,7 +14,7 @@ from .data import Data, array_shapes
 from .errors import Error, shape_text
 from .frontend.model import Declared, Shapes, declared_inputs, resolve_inputs
 from .images import Images, photos_in
-from .runtime.tensors import TensorInfo
+from .runtime.info import TensorInfo
 
 MOST_VARIANTS = 32
 # What exporters call a dynamic axis 0.

@@ -9,9 +9,8 @@ import numpy as np
 from .data import Data, samples
 from .errors import Error
 from .files import PathLike
-from .runtime.info import Layer
+from .runtime.info import Layer, TensorInfo
 from .runtime.loader import load
-from .runtime.tensors import TensorInfo
 
 _FEWEST_RUNS, _MOST_RUNS = 3, 10_000
 

@@ -14,7 +14,7 @@ import numpy as np
 from ..data import LABEL, Data, Sample, samples
 from ..errors import Error
 from ..images import Images
-from ..runtime.tensors import TensorInfo
+from ..runtime.info import TensorInfo
 from .worker import Arrays
 
 

@@ -18,7 +18,7 @@ from ..passes.channels_last import ChannelsLast
 from ..passes.graph import Expr, Graph, Rewriter, Var, constant, shape_of
 from ..passes.pad_thin_inputs import PadThinInputs
 from ..progress import Progress
-from ..runtime.tensors import TensorInfo
+from ..runtime.info import TensorInfo
 from . import worker
 from .gradients import check_gradients, differentiate
 from .kernels import Kernels

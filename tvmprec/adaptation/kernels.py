@@ -21,8 +21,7 @@ from ..passes.fuse_layers import FuseLayers
 from ..passes.graph import LAYERS_ATTRIBUTE, Expr, Graph, dtype_of, shape_of, tensor_of
 from ..precision.plan import Plan
 from ..progress import Progress
-from ..runtime.info import Layer, Variant
-from ..runtime.tensors import TensorInfo
+from ..runtime.info import Layer, TensorInfo, Variant
 from ..schedules.builder import Builder, index
 from ..schedules.kernel import Kernel
 from ..schedules.space import by_rule

@@ -21,7 +21,7 @@ from ..frontend.node import name_of
 from ..frontend.weights import stored_bytes, stored_size
 from ..passes.graph import Graph, Var, dtype_of, shape_of, stem
 from ..passes.origins import Origins
-from ..runtime.tensors import TensorInfo
+from ..runtime.info import TensorInfo
 
 PRODUCTS = ("Conv", "Gemm", "MatMul")
 NORM = "BatchNormalization"

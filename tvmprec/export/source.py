@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from importlib import resources
 
 from ..errors import shape_text
-from ..runtime.info import INFO_SECTION, PLAN_SECTION, LibraryInfo
-from ..runtime.tensors import DTYPE_CODES, TensorInfo
+from ..runtime.elf import INFO_SECTION, PLAN_SECTION
+from ..runtime.info import LibraryInfo, TensorInfo
+from ..runtime.tensors import DTYPE_CODES
 from .memory import ALIGNMENT, MemoryPlan
 from .program import Buffer, Program
 

@@ -14,7 +14,8 @@ from tvm import ir, relax
 from ..errors import Error, nearest, quoted
 from ..passes.graph import BOUNDED_ATTRIBUTE, Emitter, Expr, constant
 from ..passes.origins import ORIGINS_ATTRIBUTE, Origin, Origins
-from ..runtime.tensors import DTYPE_CODES, TensorInfo
+from ..runtime.info import TensorInfo
+from ..runtime.tensors import DTYPE_CODES
 from . import (  # noqa: F401
     bounded,
     loops,

@@ -13,7 +13,8 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from ..errors import Error, quoted, shape_text
-from ..runtime.tensors import DTYPES, TensorInfo
+from ..runtime.info import TensorInfo
+from ..runtime.tensors import DTYPES
 from .nesting import MOST_NESTING, check_nesting, graphs_in
 from .node import ONNX_DOMAINS
 from .values import MOST_ELEMENTS

@@ -1,4 +1,4 @@
-"""What a library says about itself. It is read from the file, so no foreign code runs."""
+"""What a library says about itself."""
 
 import json
 import os
@@ -6,17 +6,19 @@ import struct
 import zlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from ..errors import Error
-from .tensors import TensorInfo
+from .elf import INFO_SECTION, PLAN_SECTION, is_elf, read_section
 
 FORMAT_VERSION = 1
-INFO_SECTION, PLAN_SECTION = ".tvmprec", ".tvmprec.plan"
 
-_ELF_HEADER = struct.Struct("<6s34xQ12xHH")  # magic; the section table's offset, length and names
-_SECTION = struct.Struct("<I20xQQ24x")  # name, offset, size
-_ELF64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -96,23 +98,13 @@ def _variant(fields: dict[str, Any]) -> Variant:
     return Variant(inputs, outputs, [Layer(**layer) for layer in fields["layers"]])
 
 
-def is_elf(path: str | os.PathLike[str]) -> bool:
-    if not isinstance(path, str | os.PathLike):
-        raise Error(f"Give the path of a file, not {type(path).__name__}.")
-    try:
-        with Path(path).open("rb") as file:
-            return file.read(4) == _ELF64_LITTLE_ENDIAN[:4]
-    except OSError as error:
-        raise Error(f"Cannot read {os.fspath(path)!r}: {error.strerror}. Check the path.") from None
-
-
 def read_info(path: str | os.PathLike[str]) -> LibraryInfo:
     if not is_elf(path):
         raise Error(f"{os.fspath(path)!r} is not a library. Make one with `tvmprec compile`.")
     name = repr(os.fspath(path))
     try:
         with Path(path).open("rb") as file:
-            return LibraryInfo.from_json(_section(file, INFO_SECTION).rstrip(b"\0"), name)
+            return LibraryInfo.from_json(read_section(file, INFO_SECTION).rstrip(b"\0"), name)
     except (OSError, LookupError, TypeError, ValueError, struct.error):
         raise Error(
             f"{name} is truncated, or is not a tvmprec library. Copy or compile it again."
@@ -124,22 +116,6 @@ def read_plan_json(path: str | os.PathLike[str]) -> bytes:
     read_info(path)
     try:
         with Path(path).open("rb") as file:
-            return zlib.decompressobj().decompress(_section(file, PLAN_SECTION))
+            return zlib.decompressobj().decompress(read_section(file, PLAN_SECTION))
     except (LookupError, ValueError, zlib.error):
         raise Error(f"The plan was stripped from {os.fspath(path)!r}. Compile it again.") from None
-
-
-def _section(file: BinaryIO, section: str) -> bytes:
-    def read(offset: int, size: int) -> bytes:
-        if offset + size > os.fstat(file.fileno()).st_size:
-            raise ValueError("truncated")
-        file.seek(offset)
-        return file.read(size)
-
-    magic, table, count, names_index = _ELF_HEADER.unpack(read(0, _ELF_HEADER.size))
-    if magic != _ELF64_LITTLE_ENDIAN:
-        raise ValueError("another kind of ELF file")
-    sections = list(_SECTION.iter_unpack(read(table, count * _SECTION.size)))
-    names = read(*sections[names_index][1:])
-    places = {names[name : names.index(0, name)]: place for name, *place in sections}
-    return read(*places[section.encode()])

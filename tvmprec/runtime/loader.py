@@ -5,20 +5,27 @@ import errno
 import itertools
 import operator
 import os
+import re
+import struct
 import threading
 import weakref
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from ..errors import Error
-from .info import LibraryInfo, read_info
-from .tensors import DTYPE_CODES, as_input, check_names
+from .elf import INFO_SECTION, is_elf, read_section
+from .tensors import DTYPE_CODES, DTYPES, as_input, check_names
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
+
+    from .info import Layer, LibraryInfo, TensorInfo, Variant
 
 _MOST_THREADS = 1024
 _loads = itertools.count(1)
@@ -50,10 +57,30 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "run": (_INT, _HANDLE, ctypes.POINTER(_Tensor), _INT, ctypes.POINTER(_Tensor), _INT),
     "destroy": (None, _HANDLE),
     "info": (ctypes.c_char_p,),
+    "input": (ctypes.c_char_p, _INT, ctypes.POINTER(_Tensor)),
+    "output": (ctypes.c_char_p, _INT, ctypes.POINTER(_Tensor)),
     "last_error": (ctypes.c_char_p,),
     "layer_peak": (ctypes.c_double, _HANDLE, _INT),
     "layer_seconds": (ctypes.c_double, _HANDLE, _INT),
 }
+
+
+_HEAD = rb'{"format_version": 1, "target": "([\w-]+)", [^{]*"prefix": "(\w+)"'
+
+
+def _target_and_prefix(path: str | os.PathLike[str]) -> tuple[str, str]:
+    """Importing what parses the whole description would be a fifth of a small model's start-up."""
+    if is_elf(path):
+        with (
+            suppress(OSError, LookupError, ValueError, struct.error),
+            Path(path).open("rb") as file,
+        ):
+            if head := re.match(_HEAD, read_section(file, INFO_SECTION)):
+                return head[1].decode(), head[2].decode()
+    from .info import read_info
+
+    info = read_info(path)
+    return info.target, info.prefix
 
 
 def _open_afresh(path: Path, target: str) -> ctypes.CDLL:
@@ -88,15 +115,21 @@ class Model:
 
     def __init__(self, path: str | os.PathLike[str], threads: int = 0) -> None:
         check_threads(threads)
-        info = read_info(path)
-        library = _open_afresh(Path(path), info.target)
-        self._calls = {name: library[f"{info.prefix}_{name}"] for name in _SIGNATURES}
+        target, prefix = _target_and_prefix(path)
+        library = _open_afresh(Path(path), target)
+        self._calls = {name: library[f"{prefix}_{name}"] for name in _SIGNATURES}
         for name, (result, *parameters) in _SIGNATURES.items():
             self._calls[name].restype, self._calls[name].argtypes = result, parameters
         # The file may have been compiled anew since it was read.
-        info = LibraryInfo.from_json(self._calls["info"](), repr(os.fspath(path)))
-        self.inputs, self.outputs, self.layers = info.inputs, info.outputs, info.layers
-        self.variants = info.variants
+        self._json, self._name = self._calls["info"](), repr(os.fspath(path))
+        self._inputs: list[Any]
+        self._outputs: list[Any]
+        # C's names end at a NUL, which ONNX allows in them.
+        self._inputs, self._outputs = (
+            (self.inputs, self.outputs)
+            if b"\\u0000" in self._json
+            else (self._ports("input"), self._ports("output"))
+        )
         handle, destroy = self._calls["create"](operator.index(threads)), self._calls["destroy"]
 
         def release() -> None:
@@ -110,21 +143,50 @@ class Model:
         if not handle:
             raise Error(f"Cannot run {os.fspath(path)!r}. {self._last_error()}")
 
+    @cached_property
+    def _info(self) -> "LibraryInfo":
+        from .info import LibraryInfo
+
+        return LibraryInfo.from_json(self._json, self._name)
+
+    @property
+    def inputs(self) -> list["TensorInfo"]:
+        return self._info.inputs
+
+    @property
+    def outputs(self) -> list["TensorInfo"]:
+        return self._info.outputs
+
+    @property
+    def variants(self) -> list["Variant"]:
+        return self._info.variants
+
+    @cached_property
+    def layers(self) -> list["Layer"]:
+        return self._info.layers
+
+    def _ports(self, side: str) -> list[Any]:
+        ports: list[Any] = []
+        tensor = _Tensor()
+        while (name := self._calls[side](len(ports), tensor)) is not None:
+            ports.append(SimpleNamespace(name=name.decode(), dtype=DTYPES[tensor.dtype]))
+        return ports
+
     def run(self, inputs: Mapping[str, "ArrayLike"]) -> dict[str, np.ndarray]:
         """Returns new arrays, in the graph's order. The GIL is released meanwhile."""
         if not isinstance(inputs, Mapping):
             raise Error(f"`run` takes {{input name: array}}, not {type(inputs).__name__}.")
-        check_names(inputs, self.inputs, "The data")
-        arrays = [as_input(inputs[tensor.name], tensor) for tensor in self.inputs]
-        given, results = (_Tensor * len(arrays))(), (_Tensor * len(self.outputs))()
-        for at, (array, tensor) in enumerate(zip(arrays, self.inputs, strict=True)):
+        check_names(inputs, self._inputs, "The data")
+        arrays = [as_input(inputs[tensor.name], tensor) for tensor in self._inputs]
+        given, results = (_Tensor * len(arrays))(), (_Tensor * len(self._outputs))()
+        for at, (array, tensor) in enumerate(zip(arrays, self._inputs, strict=True)):
             shape = (ctypes.c_int64 * array.ndim)(*array.shape)
             given[at] = _Tensor(array.ctypes.data, shape, array.ndim, DTYPE_CODES[tensor.dtype])
         outputs = {}
         with self._lock:
             if self._calls["run"](self._open_handle(), given, len(given), results, len(results)):
                 raise Error(self._last_error())
-            for tensor, result in zip(self.outputs, results, strict=True):
+            for tensor, result in zip(self._outputs, results, strict=True):
                 outputs[tensor.name] = array = np.empty(result.shape[: result.rank], tensor.dtype)
                 ctypes.memmove(array.ctypes.data, result.data, array.nbytes)
         return outputs

@@ -1,8 +1,7 @@
 """The tensors that cross a library's interface."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -29,14 +28,15 @@ DTYPES = {
 DTYPE_CODES = {name: code for code, name in DTYPES.items()}
 
 
-@dataclass(frozen=True)
-class TensorInfo:
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
+class Port(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def dtype(self) -> str: ...
 
 
-def check_names(given: Iterable[str], inputs: Sequence[TensorInfo], subject: str) -> None:
+def check_names(given: Iterable[str], inputs: Sequence[Port], subject: str) -> None:
     given, wanted = list(given), [tensor.name for tensor in inputs]
     if set(given) != set(wanted):
         raise Error(
@@ -45,7 +45,7 @@ def check_names(given: Iterable[str], inputs: Sequence[TensorInfo], subject: str
         )
 
 
-def as_input(value: "ArrayLike", tensor: TensorInfo) -> np.ndarray:
+def as_input(value: "ArrayLike", tensor: Port) -> np.ndarray:
     """Floats may change their width, and integers their type if no value changes.
 
     Integers are not taken for floats: they are most often pixels that were not normalized.

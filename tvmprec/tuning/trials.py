@@ -14,8 +14,7 @@ from ..export.program import Buffer
 from ..library import Library
 from ..lowering.launch import Launch, launch
 from ..passes.graph import tensor_of
-from ..runtime.info import Layer, LibraryInfo, Variant
-from ..runtime.tensors import TensorInfo
+from ..runtime.info import Layer, LibraryInfo, TensorInfo, Variant
 from ..schedules.kernel import Tensor, stored_as
 from ..schedules.space import Choice, Pick, Space, by_rule
 from ..target import Target
