@@ -79,8 +79,9 @@ FMLA = "fmla" + BY_ELEMENT.format("4s", "4s", "s")
 def test_inner_loops_use_the_instruction_and_do_not_spill(
     tmp_path, target, dtype, form, instruction, least_share
 ):
-    # The densest form on AVX2 is one register short, and parks one sum of its eight.
-    allowed = 2 if (target, form) == ("x86-avx2", 0) else 0
+    # The densest form on AVX2 is one register short, and parks one sum of its eight:
+    # a store and a load for every 16 multiplications.
+    allowed = 2 / 16 if (target, form) == ("x86-avx2", 0) else 0
     target = find_target(target)
     dot = target.unit.dots[dtype]
     loops = inner_loops(target, dot if form is None else dot.forms[form], tmp_path)
@@ -88,7 +89,7 @@ def test_inner_loops_use_the_instruction_and_do_not_spill(
     hot = [(loop, count) for loop, count in counted if count]
     assert len(hot) >= 2
     for loop, count in hot:
-        assert len(list(filter(SPILL.search, loop))) <= allowed, "\n".join(loop)
+        assert len(list(filter(SPILL.search, loop))) <= allowed * count, "\n".join(loop)
         assert count / len(loop) >= least_share, "\n".join(loop)
 
 

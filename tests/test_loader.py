@@ -151,15 +151,15 @@ def test_a_bare_file_name_is_found_in_the_working_folder(library, monkeypatch):
 
 
 def test_a_library_that_is_replaced_while_it_loads(library, tmp_path, monkeypatch):
-    path, read_info = shutil.copy(library, tmp_path / "copy.so"), loader.read_info
+    path, read = shutil.copy(library, tmp_path / "copy.so"), loader._target_and_prefix
 
     def read_then_replace(path):
-        info = read_info(path)
+        info = read(path)
         wider = "g (float[64,256] x, int32[2] n) => (float[64,256] z) { z = Neg(x) }"
         tvmprec.compile(model(wider), path)
         return info
 
-    monkeypatch.setattr(loader, "read_info", read_then_replace)
+    monkeypatch.setattr(loader, "_target_and_prefix", read_then_replace)
     assert np.array_equal(tvmprec.load(path).run(SAMPLE)["z"], -X)
 
 

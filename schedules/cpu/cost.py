@@ -13,6 +13,7 @@ _MOST_ROWS, _MOST_SCATTERED_ROWS = 12, 8
 _ACTIVATION_LOAD, _WEIGHT_LOAD = 0.05, 0.15
 _ROW_ADDRESS = 1.5  # Cycles to find a scattered row, once for each run.
 _FEWEST_IN_A_TURN = 32  # Multiplications, for the loop's own instructions not to show.
+_SMALL_TILE = 12
 
 
 def fits(rows: int, vectors: int, dot: Dot, unit: VectorUnit) -> bool:
@@ -51,7 +52,10 @@ def choose_knobs(product: Product, dot: Dot, unit: VectorUnit, row_bytes: int) -
     unroll = max(dot.steps, CACHE_LINE // (unit.lanes * dot.depth * weight_size))
     prefetch = chunk >= max(2, vectors)
     # Each turn of the loop prefetches one line, so longer turns need more tiles to share the work.
-    if rows * vectors * unroll < _FEWEST_IN_A_TURN and (not prefetch or chunk >= 2 * vectors):
+    # Unrolled further, a large tile spills, and so does one whose sums LLVM may regroup.
+    has_room = rows * vectors <= _SMALL_TILE and dot.int16_steps != 1
+    is_short = has_room and rows * vectors * unroll < _FEWEST_IN_A_TURN
+    if is_short and (not prefetch or chunk >= 2 * vectors):
         unroll *= 2
     return Knobs(rows, vectors, chunk, min(unroll, dot.most_unroll * dot.steps), prefetch)
 
