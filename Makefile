@@ -19,6 +19,7 @@ lint: $(VENV)/test.installed $(VENV)/demo.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy $(addprefix -p ,$(TYPED))
+	$(BIN)/lint-imports --no-cache
 
 # make bench BENCH=--help
 bench: $(VENV)/bench.installed

@@ -12,8 +12,8 @@ from safetensors.numpy import load_file
 import tvmprec
 from examples.demo.__main__ import WEIGHTS_REPOSITORY, download
 from examples.demo.resnet18 import INPUT, OUTPUT, resnet18
-from tvmprec.data import samples
-from tvmprec.images import photos_in
+from tvmprec.data.images import photos_in
+from tvmprec.data.samples import samples
 from tvmprec.runtime.info import TensorInfo
 
 _MEAN, _STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], "float32")[..., None, None]

@@ -15,8 +15,8 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 import tvmprec
-from tvmprec.files import replacing
-from tvmprec.target import CUDA_TARGETS
+from tvmprec.schedules.targets import CUDA_TARGETS
+from tvmprec.support.files import replacing
 
 from .gpu_check_models import MODELS
 from .gpu_check_run import relative_error
@@ -30,7 +30,8 @@ def fill(
 ) -> None:
     """A library may be half again as far from ONNX Runtime as its plan is on this CPU."""
     package = Path(tvmprec.__file__).parent
-    for source in (package / "__init__.py", package / "errors.py", *package.glob("runtime/*.py")):
+    loader = ("__init__.py", "support/__init__.py", "support/errors.py", "runtime/*.py")
+    for source in (path for pattern in loader for path in package.glob(pattern)):
         copy = folder / source.relative_to(package.parent)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(source, copy)

@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 from onnx import helper, numpy_helper, parser
 
-from tvmprec.pipeline import simplify
+from tvmprec.pipeline.model import simplify
 from tvmprec.precision.plan import Plan
-from tvmprec.progress import Progress
 from tvmprec.schedules.space import Choice
-from tvmprec.target import host_target
+from tvmprec.schedules.targets import host_target
+from tvmprec.support.progress import Progress
 from tvmprec.tuning.job import Job
 from tvmprec.tuning.records import Log
 from tvmprec.tuning.runner import Runner

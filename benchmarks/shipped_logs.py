@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import tvmprec
-from tvmprec.files import replacing
+from tvmprec.support.files import replacing
 from tvmprec.tuning.records import KEPT, Record, read_records
 
 from .workloads import parser, prepare, print_heads, print_row

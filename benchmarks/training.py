@@ -19,7 +19,7 @@ from tvmprec.adaptation.network import Network
 from tvmprec.adaptation.objectives import classification
 from tvmprec.adaptation.simulation import Simulation
 from tvmprec.adaptation.training import Trainer
-from tvmprec.progress import Progress
+from tvmprec.support.progress import Progress
 
 _CLASSES, _SIDE, _LR, _MOMENTUM = 1000, 224, 1e-3, 0.9
 

@@ -11,7 +11,8 @@ from typing import TypeAlias
 
 from tvm import ir, tirx
 
-from .kernel import CACHE_LINE, Stage, Tensor, round_up, stored_as
+from ..ir.tensor import Tensor, stored_as
+from .kernel import CACHE_LINE, Stage, round_up
 
 Expr: TypeAlias = ir.Expr
 Index: TypeAlias = Expr | int

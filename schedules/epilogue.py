@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from ..ir.tensor import Tensor
 from . import elementwise
 from .builder import Builder, Expr, Index, Memory, lanes_of, like, ravel_broadcast, splat, unravel
-from .kernel import Tensor
 
 _COSTLY = ("divide", "erf", "exp", "gelu", "log", "sigmoid", "softplus", "sqrt", "tanh")
 

@@ -1,33 +1,14 @@
 """What a template hands back."""
 
-import math
 from dataclasses import dataclass
 
-import numpy as np
 from tvm import tirx
+
+from ..ir.tensor import Tensor
 
 # Kernels may read, but never write, this many bytes past the end of any buffer.
 OVERREAD_BYTES = 256
 CACHE_LINE = 64
-
-
-@dataclass(frozen=True)
-class Tensor:
-    """A row-major tensor's type. bfloat16 is held as uint16 inside kernels."""
-
-    shape: tuple[int, ...]
-    dtype: str
-
-    def __str__(self) -> str:
-        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * np.dtype(stored_as(self.dtype)).itemsize
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
@@ -40,10 +21,6 @@ def round_up(value: int, multiple: int) -> int:
 
 PRECISION_OF = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 PRECISION_OF |= {"uint8": "int8", "int8": "int8"}
-
-
-def stored_as(dtype: str) -> str:
-    return "uint16" if dtype == "bfloat16" else dtype
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import math
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from .kernel import Tensor
+from ..ir.tensor import Tensor
 
 # Code generation is exponential in how deeply operations that reuse their operand are nested.
 _REUSE = dict.fromkeys(("erf", "exp", "gelu", "sigmoid", "softplus", "tanh"), 3)

@@ -1,13 +1,25 @@
 """What a template is asked to compute, on any kind of processor."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from tvm import tirx
+
+from ..ir.tensor import Tensor
 from .builder import Expr, index
 from .epilogue import Epilogue, Result, Step
-from .kernel import Tensor
 from .window import Window
+
+# How each combines two values, and what it starts from.
+REDUCTIONS: dict[str, tuple[Callable[[Expr, Expr], Expr], float]] = {
+    "row_max": (tirx.Max, -math.inf),
+    "row_min": (tirx.Min, math.inf),
+    "row_sum": (tirx.Add, 0.0),
+}
+# Gives every column its argument, which may be one number for the whole row.
+SPREAD = "spread"
 
 
 @dataclass(frozen=True)

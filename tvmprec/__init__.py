@@ -3,19 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .errors import Error
 from .runtime.loader import load
+from .support.errors import Error
 
 if TYPE_CHECKING:
     from .adaptation.adapter import adapt
-    from .comparison import compare
-    from .compiler import calibrate, compile
-    from .images import Images
-    from .inspection import inspect
+    from .api.bench import bench
+    from .api.calibrate import calibrate
+    from .api.compare import compare
+    from .api.compile import compile
+    from .api.inspect import inspect
+    from .data.images import Images
     from .precision.options import Quantization
     from .precision.plan import Plan
     from .precision.statistics import Statistics
-    from .timing import bench
     from .tuning.session import tune
 
 __all__ = [
@@ -36,16 +37,16 @@ __all__ = [
 
 # Imported on first use, so that a device with only NumPy can load a library.
 _MODULES = {
-    "Images": ".images",
+    "Images": ".data.images",
     "Plan": ".precision.plan",
     "Quantization": ".precision.options",
     "Statistics": ".precision.statistics",
     "adapt": ".adaptation.adapter",
-    "bench": ".timing",
-    "calibrate": ".compiler",
-    "compare": ".comparison",
-    "compile": ".compiler",
-    "inspect": ".inspection",
+    "bench": ".api.bench",
+    "calibrate": ".api.calibrate",
+    "compare": ".api.compare",
+    "compile": ".api.compile",
+    "inspect": ".api.inspect",
     "tune": ".tuning.session",
 }
 

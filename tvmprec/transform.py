@@ -8,21 +8,21 @@ from collections.abc import Mapping
 import tvm
 from tvm.relax.transform import DecomposeOpsForInference, FoldConstant
 
-from .data import Data, samples, started
-from .errors import Error, quoted
+from .calibration.collection import check_needs_no_data, collect_statistics, without_nan
+from .data.samples import Data, samples, started
+from .ir.graph import Graph
+from .ir.provenance import Origins
 from .passes.assign_layers import AssignLayers
 from .passes.channels_last import ChannelsLast
 from .passes.flatten import Flatten
-from .passes.graph import Graph
 from .passes.lower_precision import LowerPrecision, check_layers
-from .passes.origins import Origins
-from .pipeline import Simplified, simplified_layers
-from .precision.calibration import check_needs_no_data, collect_statistics, without_nan
+from .pipeline.model import Simplified, simplified_layers
 from .precision.options import Quantization
 from .precision.overrides import resolve_overrides
 from .precision.plan import Plan, check_precision
 from .precision.planner import Planner
-from .progress import Progress
+from .support.errors import Error, quoted
+from .support.progress import Progress
 
 __all__ = ["ChannelsLast", "LowerPrecision", "Simplify", "make_plan"]
 

@@ -9,8 +9,9 @@ from dataclasses import replace
 
 from tvm import tirx
 
+from ...ir.tensor import Tensor
 from ..builder import Builder, Expr, Memory, index, unravel
-from ..kernel import PRECISION_OF, Kernel, Tensor
+from ..kernel import PRECISION_OF, Kernel
 from ..space import Space
 from ..specs import Channelwise
 from .channelwise import WindowKnobs, WindowRows, is_unrolled

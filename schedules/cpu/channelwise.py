@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from tvm import tirx
 
+from ...ir.tensor import Tensor
 from ..builder import (
     Builder,
     Expr,
@@ -26,7 +27,7 @@ from ..builder import (
 )
 from ..elementwise import widen
 from ..epilogue import EpilogueWriter
-from ..kernel import PRECISION_OF, Kernel, Tensor, ceil_div
+from ..kernel import PRECISION_OF, Kernel, ceil_div
 from ..space import Space
 from ..specs import Channelwise
 from ..window import Window

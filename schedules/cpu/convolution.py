@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from tvm import tirx
 
+from ...ir.tensor import Tensor, stored_as
 from ..builder import Builder, Expr, Memory, index, ravel, unravel, within
 from ..elementwise import widen
 from ..epilogue import Epilogue, EpilogueWriter
-from ..kernel import Kernel, Tensor, ceil_div, stored_as
+from ..kernel import Kernel, ceil_div
 from ..window import Window
 from .accumulators import Accumulators, Weights, with_corrections
 from .instructions import Dot, VectorUnit

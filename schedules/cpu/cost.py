@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ..kernel import CACHE_LINE, ceil_div, round_up, stored_as
+from ...ir.tensor import stored_as
+from ..kernel import CACHE_LINE, ceil_div, round_up
 from .instructions import Dot, VectorUnit
 from .tiling import Knobs, Product, row_tiles
 

@@ -10,8 +10,6 @@ from tvm import tirx
 from ..builder import Expr, lanes_of, vector_type
 from ..elementwise import widen
 
-INT16_LIMIT = 128  # 255 times as much still fits.
-MOST_INT16_STEPS = 2  # More would leave the tile too few registers.
 KB = 1024
 
 
@@ -96,10 +94,3 @@ def float_dots(name: str, **traits: Any) -> dict[str, Dot]:
         weight: Dot(name + note, "float32", weight, "float32", 1, _fma, **traits)
         for weight, note in notes.items()
     }
-
-
-def int16_reach(weights: np.ndarray, steps: int) -> np.ndarray:
-    """For weights as [filters, steps, 4]: each filter's largest sum of one sign in an int16."""
-    padded = np.pad(weights, [(0, 0), (0, -weights.shape[1] % steps), (0, 0)]).astype("float32")
-    parts = [padded[:, step::steps, at::2] for step in range(steps) for at in range(2)]
-    return np.max((sum(map(np.abs, parts)) + np.abs(sum(parts))) / 2, (1, 2))

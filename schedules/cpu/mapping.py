@@ -2,9 +2,10 @@
 
 from tvm import tirx
 
+from ...ir.tensor import Tensor
 from ..builder import Builder, index
 from ..epilogue import Epilogue, EpilogueWriter
-from ..kernel import Kernel, Tensor, ceil_div
+from ..kernel import Kernel, ceil_div
 from .instructions import VectorUnit
 
 _TASK_VECTORS = 256

@@ -1,7 +1,8 @@
 """A loop that shows how fast one instruction can go on the machine that runs the library."""
 
+from ...ir.tensor import stored_as
 from ..builder import Builder, index
-from ..kernel import Stage, stored_as
+from ..kernel import Stage
 from .accumulators import Accumulators, Weights
 from .cost import choose_knobs
 from .instructions import Dot, VectorUnit

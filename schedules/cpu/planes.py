@@ -2,9 +2,10 @@
 
 from tvm import tirx
 
+from ...ir.tensor import stored_as
 from ..builder import Builder, index, interleave, splat, unravel, within
 from ..epilogue import EpilogueWriter
-from ..kernel import Kernel, stored_as
+from ..kernel import Kernel
 from ..specs import Planes
 from .instructions import VectorUnit
 

@@ -5,7 +5,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..kernel import PRECISION_OF, Tensor, ceil_div
+from ...ir.tensor import Tensor
+from ..kernel import PRECISION_OF, ceil_div
 from ..space import Space
 from . import winograd
 from .convolution import Convolution, product_of, row_bytes

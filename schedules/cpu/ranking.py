@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from tvm import tirx
 
+from ...ir.tensor import Tensor
 from ..builder import Builder, Expr, Index, Memory, index
-from ..kernel import Kernel, Stage, Tensor
+from ..kernel import Kernel, Stage
 from .instructions import VectorUnit
 
 Order = Callable[[Expr, Expr], Expr]

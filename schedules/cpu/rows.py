@@ -9,21 +9,14 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
+from ...ir.tensor import Tensor
 from .. import elementwise
 from ..builder import Builder, Expr, Memory, cast, first_lanes, index, lane_range, lanes_of, splat
 from ..epilogue import BroadcastOperand, Operand, Result, Step, Value
-from ..kernel import Kernel, Tensor, ceil_div
-from ..specs import RowProgram
+from ..kernel import Kernel, ceil_div
+from ..specs import REDUCTIONS, SPREAD, RowProgram
 from .instructions import VectorUnit
 
-# How each combines two values, and what it starts from.
-REDUCTIONS: dict[str, tuple[Callable[[Expr, Expr], Expr], float]] = {
-    "row_max": (tirx.Max, -math.inf),
-    "row_min": (tirx.Min, math.inf),
-    "row_sum": (tirx.Add, 0.0),
-}
-# Gives every column its argument, which may be one number for the whole row.
-SPREAD = "spread"
 _BOOLEANS = ("greater", "isnan", "less")
 _TASK_ELEMENTS = 2048
 

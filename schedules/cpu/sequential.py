@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from ..algorithm import Algorithm
+from ...ir.algorithm import Algorithm
+from ...ir.tensor import Tensor
 from ..builder import Builder, Expr, index, splat, unravel, within
-from ..kernel import Kernel, Stage, Tensor, ceil_div
+from ..kernel import Kernel, Stage, ceil_div
 from .instructions import VectorUnit
 from .ranking import suppress, top_k
 

@@ -10,10 +10,11 @@ from dataclasses import replace
 
 from tvm import tirx
 
+from ...ir.tensor import Tensor
 from ..builder import Builder, Expr, Index, index, like, ravel, splat, unravel, within
 from ..elementwise import widen
 from ..epilogue import EpilogueWriter
-from ..kernel import CACHE_LINE, Kernel, Stage, Tensor, ceil_div, round_up
+from ..kernel import CACHE_LINE, Kernel, Stage, ceil_div, round_up
 from .accumulators import Accumulators, Weights
 from .convolution import Convolution
 from .cost import choose_knobs, product_cycles

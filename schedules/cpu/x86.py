@@ -6,19 +6,9 @@ from dataclasses import replace
 from tvm import tirx
 
 from ..builder import Expr, cast, first_lanes, lanes_of, like, splat
+from ..saturation import INT16_LIMIT, MOST_INT16_STEPS, int16_reach
 from ..transcendental import Let
-from .instructions import (
-    INT16_LIMIT,
-    KB,
-    MOST_INT16_STEPS,
-    Dot,
-    VectorUnit,
-    float_dots,
-    in_groups,
-    int16_reach,
-    intrinsic,
-    retyped,
-)
+from .instructions import KB, Dot, VectorUnit, float_dots, in_groups, intrinsic, retyped
 
 _PMADDUBSW = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 _PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}

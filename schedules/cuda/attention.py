@@ -9,8 +9,9 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
+from ...ir.tensor import Tensor
 from ..builder import Expr, Index
-from ..kernel import Kernel, Tensor, ceil_div, round_up
+from ..kernel import Kernel, ceil_div, round_up
 from ..specs import Attention, Strided
 from .builder import Condition, Global, GpuBuilder, Shared, both, choose, int32, widest
 from .devices import SPLIT_TF32, Gpu

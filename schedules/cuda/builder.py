@@ -11,8 +11,9 @@ from typing import TypeAlias
 
 from tvm import ir, tirx
 
+from ...ir.tensor import Tensor, stored_as
 from ..builder import Builder, Expr, Index, Memory, bitcast, like, pointer_type
-from ..kernel import Stage, Tensor, ceil_div, round_up, stored_as
+from ..kernel import Stage, ceil_div, round_up
 
 Condition: TypeAlias = Expr | bool
 

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
+from ...ir.tensor import Tensor
 from ..builder import Index, like
 from ..epilogue import Epilogue
-from ..kernel import Kernel, Tensor
+from ..kernel import Kernel
 from ..specs import Planes
 from .builder import (
     WIDEST,

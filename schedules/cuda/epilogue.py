@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
+from ...ir.tensor import Tensor
 from .. import elementwise
 from ..builder import Expr, Index, Memory, like
 from ..epilogue import Epilogue, Operand, Result, Value
-from ..kernel import Tensor
 from .builder import Condition, GpuBuilder, item_bytes, offset_of, widest, words_of
 
 

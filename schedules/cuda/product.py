@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
+from ...ir.tensor import Tensor
 from ..builder import Expr, Index
 from ..epilogue import Epilogue
-from ..kernel import Kernel, Tensor, round_up
+from ..kernel import Kernel, round_up
 from ..specs import BatchedMatmul
 from ..window import Window
 from .builder import (

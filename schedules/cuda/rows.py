@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tvm import tirx
 
+from ...ir.tensor import Tensor
 from .. import elementwise
 from ..builder import Expr, cast
-from ..cpu.rows import REDUCTIONS, SPREAD
 from ..epilogue import Operand, Result, Value
-from ..kernel import Kernel, Tensor, ceil_div
-from ..specs import RowProgram
+from ..kernel import Kernel, ceil_div
+from ..specs import REDUCTIONS, SPREAD, RowProgram
 from .builder import Condition, GpuBuilder, Shared, both, choose, int32, pure, widest
 from .devices import WARP, Gpu
 from .epilogue import GpuOperand

@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from ..algorithm import Algorithm
+from ...ir.algorithm import Algorithm
+from ...ir.tensor import Tensor
 from ..builder import Expr, like
-from ..kernel import Kernel, Tensor, ceil_div
+from ..kernel import Kernel, ceil_div
 from .builder import GpuBuilder, GpuStage, Shared, both, spread_over
 
 _COUNTERS = 256

@@ -11,15 +11,7 @@ from tvm import tirx
 
 from ..builder import Expr, Index, Memory
 from ..elementwise import widen
-from .builder import (
-    WIDEST,
-    GpuBuilder,
-    address,
-    choose,
-    divide,
-    element,
-    item_bytes,
-)
+from .builder import WIDEST, GpuBuilder, address, choose, divide, element, item_bytes
 from .devices import WARP, Gpu, Instruction
 from .staging import Copy, Fetched, Rows
 

@@ -11,20 +11,20 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from ..data import Data
-from ..errors import Error, quoted
-from ..files import PathLike, check_writable, replacing
+from ..calibration.collection import collect_statistics
+from ..data.images import Images
+from ..data.samples import Data
 from ..frontend.model import ModelSource, Shapes, digest_of, read_model
-from ..images import Images
-from ..pipeline import Simplified, simplify
-from ..precision.calibration import collect_statistics
+from ..pipeline.model import Simplified, simplify
 from ..precision.options import Quantization
 from ..precision.overrides import resolve_overrides
 from ..precision.plan import check_precision
 from ..precision.planner import Planner
-from ..progress import Progress, show_progress
-from ..ranks import team, together
-from ..target import find_target
+from ..schedules.targets import find_target
+from ..support.errors import Error, quoted
+from ..support.files import PathLike, check_writable, replacing
+from ..support.progress import Progress, show_progress
+from ..support.ranks import team, together
 from .checkpoint import State
 from .dataset import Dataset
 from .forward import Loss, check_trainable

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..errors import Error, quoted
-from ..files import PathLike, replacing
 from ..precision.plan import Plan
+from ..support.errors import Error, quoted
+from ..support.files import PathLike, replacing
 from .worker import Arrays
 
 FORMAT_VERSION = 1

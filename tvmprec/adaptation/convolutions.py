@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 from tvm import ir
 from tvm.relax import op
 
+from ..ir.graph import Expr, shape_of, tensor_of
+from ..ir.tensor import Tensor
 from ..lowering.launch import Launch, Operand, launch
-from ..passes.graph import Expr, shape_of, tensor_of
 from ..schedules.cpu.convolution import Convolution, convolution, padding_row
 from ..schedules.cpu.product_space import product_space
 from ..schedules.cpu.winograd import winograd
 from ..schedules.epilogue import Epilogue
-from ..schedules.kernel import Tensor
 from ..schedules.specs import Channelwise
 from ..schedules.window import Window
 from .kernels import Kernels

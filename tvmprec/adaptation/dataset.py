@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ..data import LABEL, Data, Sample, samples
-from ..errors import Error
-from ..images import Images
+from ..data.images import Images
+from ..data.samples import LABEL, Data, Sample, samples
 from ..runtime.info import TensorInfo
+from ..support.errors import Error
 from .worker import Arrays
 
 

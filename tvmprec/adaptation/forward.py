@@ -11,14 +11,14 @@ from onnx import helper
 from tvm import ir, relax
 from tvm.relax import op
 
-from ..errors import Error, shape_text
 from ..frontend.importer import import_model
 from ..frontend.node import name_of
+from ..ir.graph import Expr, Graph, Rewriter, Var, constant, shape_of
 from ..passes.channels_last import ChannelsLast
-from ..passes.graph import Expr, Graph, Rewriter, Var, constant, shape_of
 from ..passes.pad_thin_inputs import PadThinInputs
-from ..progress import Progress
 from ..runtime.info import TensorInfo
+from ..support.errors import Error, shape_text
+from ..support.progress import Progress
 from . import worker
 from .gradients import check_gradients, differentiate
 from .kernels import Kernels

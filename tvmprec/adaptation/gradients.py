@@ -11,9 +11,8 @@ import numpy as np
 from tvm import ir, relax
 from tvm.relax import op
 
-from ..errors import Error
-from ..passes import kinds
-from ..passes.graph import (
+from ..ir import kinds
+from ..ir.graph import (
     Expr,
     Graph,
     Rewriter,
@@ -25,7 +24,8 @@ from ..passes.graph import (
     shape_of,
     substitute,
 )
-from ..passes.origins import Origins
+from ..ir.provenance import Origins
+from ..support.errors import Error
 from .convolutions import Convolutions
 from .kernels import NAMED_CALL, Kernels
 from .pools import pool_gradient

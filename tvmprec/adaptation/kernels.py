@@ -11,21 +11,21 @@ from tvm import relax, tirx
 
 from ..backends import backend_for
 from ..export.link import Engine
-from ..library import Library
+from ..ir.graph import LAYERS_ATTRIBUTE, Expr, Graph, dtype_of, shape_of, tensor_of
 from ..lowering import templates
 from ..lowering.backend import Backend
 from ..lowering.launch import Launch, Operand, as_operand, launch
 from ..lowering.sequence import add_routine
 from ..lowering.sites import lower_sites
 from ..passes.fuse_layers import FuseLayers
-from ..passes.graph import LAYERS_ATTRIBUTE, Expr, Graph, dtype_of, shape_of, tensor_of
+from ..pipeline.library import Library
 from ..precision.plan import Plan
-from ..progress import Progress
 from ..runtime.info import Layer, TensorInfo, Variant
 from ..schedules.builder import Builder, index
 from ..schedules.kernel import Kernel
 from ..schedules.space import by_rule
-from ..target import host_target
+from ..schedules.targets import host_target
+from ..support.progress import Progress
 
 NAMED_CALL = "call_dps_packed"
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from tvm import relax
 from tvm.relax import op
 
-from ..passes import kinds
-from ..passes.graph import (
+from ..ir import kinds
+from ..ir.graph import (
     Expr,
     Graph,
     Rewriter,

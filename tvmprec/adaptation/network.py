@@ -12,16 +12,16 @@ import onnx.version_converter
 from onnx import TensorProto, helper, numpy_helper
 from onnx.external_data_helper import uses_external_data
 
-from ..errors import Error
 from ..frontend.flatten import FlatGraph
 from ..frontend.importer import import_model
 from ..frontend.model import Shapes, declared_inputs, opset_of, resolve_inputs
 from ..frontend.nesting import graphs_in
 from ..frontend.node import name_of
 from ..frontend.weights import stored_bytes, stored_size
-from ..passes.graph import Graph, Var, dtype_of, shape_of, stem
-from ..passes.origins import Origins
+from ..ir.graph import Graph, Var, dtype_of, shape_of, stem
+from ..ir.provenance import Origins
 from ..runtime.info import TensorInfo
+from ..support.errors import Error
 
 PRODUCTS = ("Conv", "Gemm", "MatMul")
 NORM = "BatchNormalization"

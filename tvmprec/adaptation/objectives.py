@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from ..errors import Error, quoted, shape_text
-from ..pipeline import Simplified
+from ..pipeline.model import Simplified
+from ..support.errors import Error, quoted, shape_text
 from .dataset import Dataset, spooled
 from .forward import Loss
 from .network import Network

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from tvm import ir, te, tirx
 
+from ..ir.graph import Expr, shape_of, tensor_of
 from ..lowering.launch import launch
-from ..passes.graph import Expr, shape_of, tensor_of
 from ..schedules.builder import ravel
 from ..schedules.kernel import Kernel, ceil_div
 from ..schedules.window import Window

@@ -9,7 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ..frontend.flatten import FlatGraph
-from ..passes.grids import Grid
+from ..ir.grids import Grid
 from ..precision.layers import Layers
 from ..precision.plan import STORAGE, Plan
 from ..precision.ranges import scale_and_zero_point

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..errors import Error
-from ..progress import Progress
-from ..ranks import Crew, team
 from ..schedules.kernel import ceil_div
+from ..support.errors import Error
+from ..support.progress import Progress
+from ..support.ranks import Crew, team
 from . import worker
 from .checkpoint import State
 from .dataset import Dataset

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..errors import Error
-from ..ranks import load_sent, team
+from ..calibration.observers import load_sent
+from ..support.errors import Error
+from ..support.ranks import team
 
 Arrays = dict[str, np.ndarray]
 

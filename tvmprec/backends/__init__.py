@@ -2,7 +2,7 @@
 
 from ..lowering.backend import Backend
 from ..schedules.space import Chooser
-from ..target import Target
+from ..schedules.targets import Target
 from .cpu import CpuBackend
 from .cuda import CudaBackend
 

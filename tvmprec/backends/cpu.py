@@ -5,13 +5,13 @@ from pathlib import Path
 
 from tvm import tirx
 
-from ..errors import Error
 from ..export.link import Engine
 from ..export.program import Program
 from ..export.source import c_table
+from ..ir.algorithm import Algorithm
+from ..ir.tensor import Tensor
 from ..lowering.backend import Weighted
 from ..lowering.launch import Launch, Operand
-from ..schedules.algorithm import Algorithm
 from ..schedules.cpu import copying
 from ..schedules.cpu.attention import attention
 from ..schedules.cpu.codegen import write_object
@@ -23,10 +23,11 @@ from ..schedules.cpu.planes import interleave_planes
 from ..schedules.cpu.rows import rowwise
 from ..schedules.cpu.sequential import sequential
 from ..schedules.epilogue import Epilogue
-from ..schedules.kernel import OVERREAD_BYTES, Kernel, Stage, Tensor
+from ..schedules.kernel import OVERREAD_BYTES, Kernel, Stage
 from ..schedules.space import Chooser
 from ..schedules.specs import Attention, BatchedMatmul, Channelwise, Planes, RowProgram
-from ..target import Target
+from ..schedules.targets import Target
+from ..support.errors import Error
 from .cpu_products import launch_product
 from .cpu_windows import launch_window
 

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from ..ir.graph import tensor_of
+from ..ir.tensor import Tensor
 from ..lowering.backend import Weighted
 from ..lowering.launch import Launch, Operand, launch
-from ..passes.graph import tensor_of
 from ..schedules.cpu.convolution import (
     Convolution,
     convolution,
@@ -17,7 +18,6 @@ from ..schedules.cpu.instructions import VectorUnit
 from ..schedules.cpu.product_space import product_space
 from ..schedules.cpu.tiling import Knobs
 from ..schedules.cpu.winograd import winograd
-from ..schedules.kernel import Tensor
 from ..schedules.space import Chooser
 
 

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from ..ir.graph import dtype_of
 from ..lowering.backend import Weighted
 from ..lowering.launch import Launch, Operand, launch
-from ..passes.graph import dtype_of
 from ..schedules.cpu.chain import chain, chain_space, pays
 from ..schedules.cpu.channelwise import channelwise, window_space
 from ..schedules.cpu.instructions import VectorUnit

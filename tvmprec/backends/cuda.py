@@ -7,14 +7,14 @@ from typing import cast
 
 from tvm import tirx
 
-from ..errors import Error
 from ..export.link import Engine
 from ..export.program import Call, Program
 from ..export.source import c_table, embedded
+from ..ir.algorithm import Algorithm
+from ..ir.graph import tensor_of
+from ..ir.tensor import Tensor
 from ..lowering.backend import Weighted
 from ..lowering.launch import Launch, Operand, launch
-from ..passes.graph import tensor_of
-from ..schedules.algorithm import Algorithm
 from ..schedules.cuda import copying
 from ..schedules.cuda.attention import attention
 from ..schedules.cuda.builder import TICKETS, WIDEST, GpuStage
@@ -28,9 +28,10 @@ from ..schedules.cuda.product_space import product_space
 from ..schedules.cuda.rows import rowwise
 from ..schedules.cuda.sequential import sequential
 from ..schedules.epilogue import Epilogue
-from ..schedules.kernel import Kernel, Stage, Tensor
+from ..schedules.kernel import Kernel, Stage
 from ..schedules.space import Chooser
 from ..schedules.specs import Attention, BatchedMatmul, Channelwise, Planes, RowProgram
+from ..support.errors import Error
 from .nvrtc import compile_cubin, nvrtc
 
 CUBIN_SECTION, SOURCE_SECTION = ".rodata.cubin", ".tvmprec.cuda"

@@ -5,7 +5,7 @@ import functools
 from importlib import metadata
 from pathlib import Path
 
-from ..errors import Error
+from ..support.errors import Error
 
 # Code from CUDA 12 loads on the drivers of 12 and of 13. Code from 13 would need a driver of 13.
 _PACKAGE, _LIBRARY, _BUILTINS = "nvidia-cuda-nvrtc-cu12", "libnvrtc.so.12", "libnvrtc-builtins.so."

@@ -6,8 +6,8 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from ..errors import Error
-from ..ranks import Echo, together
+from ..support.errors import Error
+from ..support.ranks import Echo, together
 from .arguments import parser
 
 

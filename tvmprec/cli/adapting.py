@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 
 import tvmprec
 
-from ..errors import Error
+from ..support.errors import Error
 from .commands import data_of, shapes_of
 
 _OPTIONS = (

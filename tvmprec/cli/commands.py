@@ -10,13 +10,13 @@ from typing import Any
 
 import tvmprec
 
-from ..data import Data
-from ..errors import Error
-from ..files import check_writable
-from ..images import Images
+from ..api.run import run_to_file
+from ..data.images import Images
+from ..data.samples import Data
 from ..precision.options import Quantization
 from ..precision.statistics import Statistics, holds_statistics
-from ..running import run_to_file
+from ..support.errors import Error
+from ..support.files import check_writable
 from . import tables
 
 

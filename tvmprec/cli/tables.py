@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..errors import quoted, shape_text
 from ..precision.error import decibels
 from ..runtime.info import Layer
+from ..support.errors import quoted, shape_text
 
 if TYPE_CHECKING:
-    from ..comparison import Comparison
-    from ..timing import Timing
+    from ..calibration.comparison import Comparison
+    from ..calibration.timing import Timing
     from ..tuning.session import Tuning
 
 _MOST_KINDS = 12

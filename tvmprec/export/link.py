@@ -8,8 +8,8 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import Error
 from ..runtime.info import LibraryInfo
+from ..support.errors import Error
 from .memory import MemoryPlan
 from .program import Program
 from .source import (

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterable, Sequence
 from importlib import resources
 
-from ..errors import shape_text
 from ..runtime.elf import INFO_SECTION, PLAN_SECTION
 from ..runtime.info import LibraryInfo, TensorInfo
 from ..runtime.tensors import DTYPE_CODES
+from ..support.errors import shape_text
 from .memory import ALIGNMENT, MemoryPlan
 from .program import Buffer, Program
 
@@ -17,7 +17,7 @@ _PLAIN = set(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_ .
 
 
 def runtime_file(name: str, prefix: str) -> str:
-    text = resources.files("tvmprec.runtime").joinpath(name).read_text()
+    text = resources.files("tvmprec.runtime").joinpath("c", name).read_text()
     return text.replace("tvmprec_", f"{prefix}_")
 
 

@@ -12,8 +12,8 @@ import onnx
 from tvm import tirx
 from tvm.relax import op
 
-from ..passes.custom import compute
-from ..passes.graph import Emitter, Expr, constant, shape_of
+from ..ir.graph import Emitter, Expr, constant, shape_of
+from ..ir.operators import compute
 from ..schedules.builder import index, ravel
 from .inference import infer
 from .node import Node, Unsupported

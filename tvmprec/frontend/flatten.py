@@ -7,7 +7,7 @@ import onnx
 import onnx.inliner
 from google.protobuf.message import EncodeError
 
-from ..errors import Error
+from ..support.errors import Error
 from .nesting import subgraphs_of
 from .node import name_of, operator_of
 

@@ -9,7 +9,7 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 from tvm import relax
 
-from ..passes.graph import Emitter, Expr
+from ..ir.graph import Emitter, Expr
 from .flatten import is_branch
 from .node import CONVERTERS, ONNX_DOMAINS, Node, Unsupported
 from .values import MOST_ELEMENTS, Held

@@ -11,31 +11,12 @@ import tvm
 from onnx import helper
 from tvm import ir, relax
 
-from ..errors import Error, nearest, quoted
-from ..passes.graph import BOUNDED_ATTRIBUTE, Emitter, Expr, constant
-from ..passes.origins import ORIGINS_ATTRIBUTE, Origin, Origins
+from ..ir.graph import BOUNDED_ATTRIBUTE, Emitter, Expr, constant
+from ..ir.provenance import ORIGINS_ATTRIBUTE, Origin, Origins
 from ..runtime.info import TensorInfo
 from ..runtime.tensors import DTYPE_CODES
-from . import (  # noqa: F401
-    bounded,
-    loops,
-    ops_attention,
-    ops_einsum,
-    ops_elementwise,
-    ops_index,
-    ops_integer,
-    ops_linear,
-    ops_pool,
-    ops_qlinear,
-    ops_recurrent,
-    ops_reduce,
-    ops_resize,
-    ops_sample,
-    ops_select,
-    ops_shape,
-    ops_signal,
-    sequences,
-)
+from ..support.errors import Error, nearest, quoted
+from . import bounded, loops, ops, sequences  # noqa: F401 - `ops` registers the converters.
 from .expansion import can_expand
 from .flatten import FlatGraph, FlatNode
 from .folding import can_fold

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ..schedules.kernel import Tensor
+from ..ir.tensor import Tensor
 from .node import ONNX_DOMAINS
 from .values import Held
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from ..errors import Error, quoted, shape_text
 from ..runtime.info import TensorInfo
 from ..runtime.tensors import DTYPES
+from ..support.errors import Error, quoted, shape_text
 from .nesting import MOST_NESTING, check_nesting, graphs_in
 from .node import ONNX_DOMAINS
 from .values import MOST_ELEMENTS

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx
 
-from ..errors import Error
+from ..support.errors import Error
 from .node import name_of
 
 MOST_NESTING = 16

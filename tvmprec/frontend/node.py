@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 from tvm import relax
 
-from ..errors import quoted
-from ..passes.custom import Element, compute
-from ..passes.graph import Emitter, Expr, array_of, constant, dtype_of, is_constant, shape_of
+from ..ir.graph import Emitter, Expr, array_of, constant, dtype_of, is_constant, shape_of
+from ..ir.operators import Element, compute
+from ..support.errors import quoted
 from .values import Held, Value, widened
 
 # A result is a Held only to give it a run-time length. None stands for an output that is not read.

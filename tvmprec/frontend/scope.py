@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ..errors import Error, shape_text
-from ..passes.graph import Emitter
+from ..ir.graph import Emitter
 from ..runtime.tensors import DTYPE_CODES
+from ..support.errors import Error, shape_text
 from . import bounded, loops, sequences
 from .expansion import can_expand, definition
 from .flatten import FlatGraph, FlatNode, is_branch

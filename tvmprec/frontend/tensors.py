@@ -7,7 +7,7 @@ import numpy as np
 from tvm import tirx
 from tvm.relax import op
 
-from ..passes.graph import Expr, array_of, constant, dtype_of, is_constant, shape_of
+from ..ir.graph import Expr, array_of, constant, dtype_of, is_constant, shape_of
 from .node import Node, Unsupported, take
 
 # A kernel has an argument for each part, and all of them must be held until it runs.

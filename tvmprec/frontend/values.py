@@ -6,8 +6,8 @@ from typing import TypeAlias
 import ml_dtypes  # noqa: F401  Teaches NumPy "bfloat16".
 import numpy as np
 
-from ..passes.graph import Expr, tensor_of
-from ..schedules.kernel import Tensor
+from ..ir.graph import Expr, tensor_of
+from ..ir.tensor import Tensor
 
 Value: TypeAlias = Expr | np.ndarray
 

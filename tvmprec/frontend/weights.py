@@ -9,7 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.external_data_helper import uses_external_data
 
-from ..errors import Error, shape_text
+from ..support.errors import Error, shape_text
 from .nesting import graphs_in
 
 # How many elements share a byte, by the start of the type's name.

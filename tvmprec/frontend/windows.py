@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tvm.relax import op
 
-from ..passes.graph import Expr
+from ..ir.graph import Expr
 from .node import Node, Unsupported
 
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 
 from ..export.program import Buffer, Call, Guard, Peak, Program, Routine
-from ..passes.graph import Expr
+from ..ir.graph import Expr
 from ..schedules.kernel import Kernel
 from .backend import Backend
 from .launch import Launch, Operand

@@ -10,10 +10,11 @@ from tvm import tirx
 
 from ..export.link import Engine
 from ..export.program import Program
-from ..passes.graph import Var
-from ..schedules.algorithm import Algorithm
+from ..ir.algorithm import Algorithm
+from ..ir.graph import Var
+from ..ir.tensor import Tensor
 from ..schedules.epilogue import Epilogue
-from ..schedules.kernel import Kernel, Stage, Tensor
+from ..schedules.kernel import Kernel, Stage
 from ..schedules.specs import Attention, BatchedMatmul, Channelwise, Planes, RowProgram
 from ..schedules.window import Window
 from .launch import Launch, Operand

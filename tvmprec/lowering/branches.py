@@ -2,8 +2,8 @@
 
 import tvm
 
-from ..passes import kinds
-from ..passes.graph import Expr, Graph, Var
+from ..ir import kinds
+from ..ir.graph import Expr, Graph, Var
 
 Condition = tuple[Expr, bool]
 

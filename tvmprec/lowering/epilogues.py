@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..passes.graph import Expr, Var, array_of, is_constant, tensor_of
+from ..ir.graph import Expr, Var, array_of, is_constant, tensor_of
 from ..schedules.epilogue import Epilogue, Result, Value
 from .steps import StepReader, operation_of
 

@@ -4,19 +4,10 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax, te, tirx
 
-from ..passes import kinds
-from ..passes.graph import (
-    Expr,
-    Graph,
-    array_of,
-    dtype_of,
-    is_constant,
-    shape_of,
-    substitute,
-    tensor_of,
-)
+from ..ir import kinds
+from ..ir.graph import Expr, Graph, array_of, dtype_of, is_constant, shape_of, substitute, tensor_of
+from ..ir.tensor import stored_as
 from ..schedules import elementwise
-from ..schedules.kernel import stored_as
 from .backend import Backend
 from .launch import Launch, as_operand
 from .steps import operation_of

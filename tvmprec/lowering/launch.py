@@ -6,8 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..passes.graph import Expr, Var, array_of, is_constant
-from ..schedules.kernel import Kernel, Tensor
+from ..ir.graph import Expr, Var, array_of, is_constant
+from ..ir.tensor import Tensor
+from ..schedules.kernel import Kernel
 from ..schedules.space import Pick
 
 

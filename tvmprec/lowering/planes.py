@@ -1,7 +1,7 @@
 """Recognizes the kernel that turns an image's planes into channels-last pixels."""
 
-from ..passes import kinds
-from ..passes.graph import Graph, dtype_of, shape_of, tensor_of
+from ..ir import kinds
+from ..ir.graph import Graph, dtype_of, shape_of, tensor_of
 from ..schedules.epilogue import Epilogue, Result, Step
 from ..schedules.specs import Planes
 from .backend import Backend

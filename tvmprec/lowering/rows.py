@@ -4,13 +4,12 @@ import math
 
 import numpy as np
 
-from ..passes import kinds
-from ..passes.attention import Attention, View
-from ..passes.graph import Graph, Var, array_of, is_constant, shape_of, tensor_of
+from ..ir import kinds
+from ..ir.attention import Attention, View
+from ..ir.graph import Graph, Var, array_of, is_constant, shape_of, tensor_of
 from ..schedules import specs
-from ..schedules.cpu.rows import SPREAD
 from ..schedules.epilogue import Result, Value
-from ..schedules.specs import RowProgram
+from ..schedules.specs import SPREAD, RowProgram
 from .backend import Backend
 from .launch import Launch, as_operand, launch
 from .steps import StepReader

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from tvm import ir
 
 from ..export.program import Buffer, Routine
-from ..passes.graph import Expr, Graph, Var, array_of, is_constant, tensor_of
-from ..progress import Progress
+from ..ir.graph import Expr, Graph, Var, array_of, is_constant, tensor_of
+from ..support.progress import Progress
 from .assembler import Assembler
 from .sites import Site, blaming
 from .templates import copy_of

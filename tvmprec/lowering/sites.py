@@ -8,9 +8,9 @@ from functools import partial
 import tvm
 from tvm import ir, relax
 
-from ..errors import Error
-from ..passes.graph import Expr, Graph, Var
-from ..progress import Progress
+from ..ir.graph import Expr, Graph, Var
+from ..support.errors import Error
+from ..support.progress import Progress
 from .backend import Backend
 from .branches import Condition, branch_conditions
 from .launch import Launch, launch

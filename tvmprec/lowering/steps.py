@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..passes.graph import Expr, Graph, Var, array_of, dtype_of, is_constant, tensor_of
+from ..ir.graph import Expr, Graph, Var, array_of, dtype_of, is_constant, tensor_of
+from ..ir.tensor import Tensor
 from ..schedules import epilogue
 from ..schedules.epilogue import Result, Step, Value
-from ..schedules.kernel import Tensor
 from .launch import Operand
 
 NARROWINGS = {"bfloat16": "narrow_bf16", "float16": "narrow_fp16"}

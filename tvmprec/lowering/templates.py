@@ -5,12 +5,12 @@ import math
 import numpy as np
 from tvm import ir, relax
 
-from ..passes import kinds
-from ..passes.attention import find_attention
-from ..passes.custom import algorithm_of
-from ..passes.graph import Expr, Graph, Var, array_of, dtype_of, shape_of, tensor_of
+from ..ir import kinds
+from ..ir.attention import find_attention
+from ..ir.graph import Expr, Graph, Var, array_of, dtype_of, shape_of, tensor_of
+from ..ir.operators import algorithm_of
+from ..ir.tensor import Tensor
 from ..schedules.epilogue import Epilogue, Result, Step
-from ..schedules.kernel import Tensor
 from ..schedules.specs import BatchedMatmul, Channelwise
 from ..schedules.window import Window
 from .backend import Backend, Weighted

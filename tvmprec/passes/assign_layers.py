@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 import tvm
 from tvm import relax
 
-from . import kinds
-from .graph import LAYERS_ATTRIBUTE, SPLITS_ATTRIBUTE, Graph, Var, function_pass
-from .grouping import find_groups
-from .origins import Origins
+from ..ir import kinds
+from ..ir.graph import LAYERS_ATTRIBUTE, SPLITS_ATTRIBUTE, Graph, Var, function_pass
+from ..ir.grouping import find_groups
+from ..ir.provenance import Origins
 from .recognize_quantization import ABSORBED_ATTRIBUTE
 
 

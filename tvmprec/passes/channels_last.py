@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import tvm
 from tvm import ir, relax
 
-from . import kinds, windows
-from .graph import (
+from ..ir import kinds, windows
+from ..ir.graph import (
     Expr,
     Graph,
     Rewriter,

@@ -5,8 +5,8 @@ import math
 import tvm
 from tvm import relax
 
-from . import kinds
-from .graph import (
+from ..ir import kinds
+from ..ir.graph import (
     Expr,
     Graph,
     Rewriter,
@@ -18,7 +18,7 @@ from .graph import (
     shape_of,
     substitute,
 )
-from .grouping import find_groups
+from ..ir.grouping import find_groups
 
 Part = tuple[int, int, int]  # an axis, and where the part starts and stops on it
 

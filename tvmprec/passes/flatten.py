@@ -3,8 +3,8 @@
 import tvm
 from tvm import ir, relax
 
-from ..errors import Error
-from .graph import Emitter, Expr, shape_of
+from ..ir.graph import Emitter, Expr, shape_of
+from ..support.errors import Error
 
 _SPLIT = ir.Op.get("relax.split")
 

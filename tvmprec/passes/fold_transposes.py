@@ -6,8 +6,8 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from . import kinds
-from .graph import (
+from ..ir import kinds
+from ..ir.graph import (
     Expr,
     Graph,
     Rewriter,

@@ -3,8 +3,8 @@
 import tvm
 from tvm import ir, relax
 
-from .graph import Emitter, Expr, Graph, Var, is_constant, substitute
-from .grouping import find_groups
+from ..ir.graph import Emitter, Expr, Graph, Var, is_constant, substitute
+from ..ir.grouping import find_groups
 
 
 def FuseLayers() -> tvm.transform.Pass:

@@ -6,9 +6,9 @@ import numpy as np
 from tvm import ir
 from tvm.relax import op
 
+from ..ir.graph import Expr, constant, shape_of
 from ..precision.ranges import SMALLEST_SCALE, STEPS
 from ..precision.weights import QuantizedWeights, groups_of, quantize_weights, weight_rows
-from .graph import Expr, constant, shape_of
 
 
 class Int8Product:

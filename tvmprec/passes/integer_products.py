@@ -8,8 +8,8 @@ import numpy as np
 from tvm import ir
 from tvm.relax import op
 
-from . import kinds
-from .graph import (
+from ..ir import kinds
+from ..ir.graph import (
     Expr,
     Graph,
     Rewriter,
@@ -20,7 +20,7 @@ from .graph import (
     is_constant,
     shape_of,
 )
-from .grids import Grid
+from ..ir.grids import Grid
 
 
 class IntegerProducts(Rewriter):

@@ -13,11 +13,7 @@ import tvm
 from tvm import ir, relax
 from tvm.relax import op
 
-from ..errors import Error, nearest
-from ..precision.layers import Layer, Layers, Role
-from ..precision.plan import STORAGE, LayerPlan, Plan
-from ..precision.shared_ranges import SharedRanges
-from .graph import (
+from ..ir.graph import (
     Expr,
     Graph,
     Rewriter,
@@ -30,6 +26,10 @@ from .graph import (
     shape_of,
     substitute,
 )
+from ..precision.layers import Layer, Layers, Role
+from ..precision.plan import STORAGE, LayerPlan, Plan
+from ..precision.shared_ranges import SharedRanges
+from ..support.errors import Error, nearest
 from .int8_products import Int8Product, exact_product, quantize_rows
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from . import kinds
-from .attention import find_attention
-from .graph import (
+from ..ir import kinds
+from ..ir.attention import find_attention
+from ..ir.graph import (
     LAYERS_ATTRIBUTE,
     Expr,
     Graph,

@@ -7,8 +7,8 @@ whole row of the window is one run in memory.
 import tvm
 from tvm import ir, relax
 
-from . import kinds, windows
-from .graph import Expr, Rewriter, Var, array_of, function_pass, shape_of
+from ..ir import kinds, windows
+from ..ir.graph import Expr, Rewriter, Var, array_of, function_pass, shape_of
 
 _THIN_CHANNELS = 8
 

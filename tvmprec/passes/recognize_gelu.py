@@ -5,16 +5,7 @@ import math
 import tvm
 from tvm import relax
 
-from .graph import (
-    Expr,
-    Rewriter,
-    Var,
-    array_of,
-    dtype_of,
-    function_pass,
-    is_constant,
-    shape_of,
-)
+from ..ir.graph import Expr, Rewriter, Var, array_of, dtype_of, function_pass, is_constant, shape_of
 
 
 def RecognizeGelu() -> tvm.transform.Pass:

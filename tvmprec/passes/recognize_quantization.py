@@ -12,8 +12,8 @@ import tvm
 from tvm import relax
 from tvm.relax import op
 
-from . import kinds
-from .graph import (
+from ..ir import kinds
+from ..ir.graph import (
     Expr,
     Graph,
     Rewriter,
@@ -25,9 +25,9 @@ from .graph import (
     is_constant,
     substitute,
 )
-from .grids import Grid, find_grids
+from ..ir.grids import Grid, find_grids
+from ..ir.provenance import Origins
 from .integer_products import IntegerProducts
-from .origins import Origins
 
 # From a variable that was dropped to the one that does its work, so that its node is reported.
 ABSORBED_ATTRIBUTE = "tvmprec.absorbed"

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 import tvm
 
-from .graph import Expr, Rewriter, array_of, function_pass, is_constant
+from ..ir.graph import Expr, Rewriter, array_of, function_pass, is_constant
 
 
 def ShareConstants(known: dict[Hashable, Expr]) -> tvm.transform.Pass:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import tvm
 from tvm import relax
 
-from .graph import LAYERS_ATTRIBUTE, Expr, Graph, Rewriter, Var, function_pass, substitute
+from ..ir.graph import LAYERS_ATTRIBUTE, Expr, Graph, Rewriter, Var, function_pass, substitute
 
 Variant = tuple[str, str]  # a layer and a precision
 

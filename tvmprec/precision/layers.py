@@ -7,10 +7,10 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from ..passes import kinds
-from ..passes.graph import Expr, Graph, Var, dtype_of, is_constant, shape_of
-from ..passes.grids import find_grids
-from ..passes.origins import Origins
+from ..ir import kinds
+from ..ir.graph import Expr, Graph, Var, dtype_of, is_constant, shape_of
+from ..ir.grids import find_grids
+from ..ir.provenance import Origins
 from .weights import QuantizedWeights, recover_steps, weight_rows
 
 # They do not magnify the rounding of their operands.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..errors import Error, quoted
+from ..support.errors import Error, quoted
 
 CHOICES = {
     "ranges": ("cautious", "mse", "minmax", "percentile", "entropy"),

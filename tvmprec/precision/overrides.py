@@ -3,8 +3,8 @@
 import fnmatch
 from collections.abc import Mapping
 
-from ..errors import Error, nearest
-from ..passes.origins import Origin, Origins
+from ..ir.provenance import Origin, Origins
+from ..support.errors import Error, nearest
 from .plan import check_precision
 
 _OP = "op:"

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..errors import Error, nearest, quoted
-from ..files import PathLike, replacing
+from ..support.errors import Error, nearest, quoted
+from ..support.files import PathLike, replacing
 from .options import CHOICES
 
 FORMAT_VERSION = 1

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..errors import Error, nearest
-from ..passes import kinds
-from ..passes.graph import array_of
-from ..passes.origins import Origins
+from ..ir import kinds
+from ..ir.graph import array_of
+from ..ir.provenance import Origins
+from ..support.errors import Error, nearest
 from .layers import Layer, Layers, Role
 from .options import Quantization
 from .plan import LayerPlan, Plan

@@ -3,9 +3,9 @@
 import functools
 import re
 
-from ..passes import kinds
-from ..passes.graph import dtype_of
-from ..passes.origins import Origins
+from ..ir import kinds
+from ..ir.graph import dtype_of
+from ..ir.provenance import Origins
 from .layers import Layer, Layers, Role
 
 _QUANTIZED_OPERATOR = re.compile("[Qq]uantize|^QLinear|^QGemm|Integer")

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..passes import kinds
-from ..passes.graph import Var, shape_of
+from ..ir import kinds
+from ..ir.graph import Var, shape_of
 from .layers import Layers
 from .options import Quantization
 from .plan import Range, TensorPlan

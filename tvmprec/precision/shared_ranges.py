@@ -1,7 +1,7 @@
 """The scale that each tensor is stored with. A selection in int8 ties several to one scale."""
 
-from ..errors import Error
-from ..passes.graph import Expr, array_of, is_constant
+from ..ir.graph import Expr, array_of, is_constant
+from ..support.errors import Error
 from .layers import Layers, Role
 from .plan import Plan
 from .ranges import scale_and_zero_point

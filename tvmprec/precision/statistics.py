@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..errors import Error
-from ..files import PathLike, replacing
+from ..support.errors import Error
+from ..support.files import PathLike, replacing
 
 FORMAT_VERSION = 1
 _HEADER = "tvmprec_statistics"

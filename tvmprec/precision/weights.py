@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import ir
 
-from ..passes.graph import array_of
-from ..schedules.cpu.instructions import INT16_LIMIT, MOST_INT16_STEPS, int16_reach
+from ..ir.graph import array_of
+from ..schedules.saturation import INT16_LIMIT, MOST_INT16_STEPS, int16_reach
 
 _LARGEST = 127
 _SMALLEST_SCALE = 1e-37

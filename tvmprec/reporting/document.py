@@ -5,24 +5,22 @@ import math
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from ..errors import Error
-from ..files import PathLike, check_writable, replacing
+from ..calibration.comparison import Comparison
+from ..calibration.timing import time_library
 from ..precision.layers import Layers
 from ..precision.plan import Plan
 from ..precision.ranges import STEPS, cumulative
 from ..precision.shared_ranges import SharedRanges
 from ..precision.statistics import TensorStatistics
 from ..runtime.info import read_info
-from ..target import find_target, runs_on_host
-from ..timing import bench
+from ..schedules.targets import find_target, runs_on_host
+from ..support.errors import Error
+from ..support.files import PathLike, check_writable, replacing
 from .page import render
-
-if TYPE_CHECKING:
-    from ..comparison import Comparison
 
 FORMAT_VERSION = 1
 _PAGES = (".html", ".htm")
@@ -40,13 +38,13 @@ def write_report(
     library: PathLike,
     plan: Plan,
     layers: Layers,
-    comparison: "Comparison | None",
+    comparison: Comparison | None,
     statistics: Mapping[str, TensorStatistics],
     name: str | None = None,
 ) -> None:
     """What could not be measured is null: time on another CPU, and error without samples."""
     info = read_info(library)
-    timing = bench(library) if runs_on_host(find_target(info.target)) else None
+    timing = time_library(library) if runs_on_host(find_target(info.target)) else None
     seconds = {layer.name: taken for layer, taken in timing.layers} if timing else {}
     errors = {row.name: row for row in comparison.layers} if comparison else {}
     ranges = SharedRanges(layers, plan)

@@ -5,8 +5,8 @@ from html import escape
 from importlib import resources
 from typing import Any
 
-from ..errors import shape_text
 from ..precision.error import decibels
+from ..support.errors import shape_text
 
 _WIDTH, _HEIGHT = 192, 36
 

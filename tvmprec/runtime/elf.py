@@ -5,7 +5,7 @@ import struct
 from pathlib import Path
 from typing import BinaryIO
 
-from ..errors import Error
+from ..support.errors import Error
 
 INFO_SECTION, PLAN_SECTION = ".tvmprec", ".tvmprec.plan"
 

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import Error
+from ..support.errors import Error
 from .elf import INFO_SECTION, PLAN_SECTION, is_elf, read_section
 
 FORMAT_VERSION = 1

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ..errors import Error
+from ..support.errors import Error
 from .elf import INFO_SECTION, is_elf, read_section
 from .tensors import DTYPE_CODES, DTYPES, as_input, check_names
 

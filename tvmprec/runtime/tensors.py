@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from ..errors import Error, quoted
+from ..support.errors import Error, quoted
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import Error
-from ..library import Library
-from ..pipeline import Fused
+from ..pipeline.library import Library
+from ..pipeline.model import Fused
 from ..runtime.info import LibraryInfo
 from ..schedules.space import Choice, Pick, Space, by_rule
-from ..target import Target
+from ..schedules.targets import Target
+from ..support.errors import Error
 from .machine import Machine
 from .protocol import Failure, Request
 from .runner import Runner

@@ -9,14 +9,14 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from ..backends import backend_for
-from ..data import Sample
-from ..errors import Error
+from ..calibration.timing import made_up
+from ..data.samples import Sample
 from ..lowering.sites import lower_sites
-from ..pipeline import Fused, Simplified
+from ..pipeline.model import Fused, Simplified
 from ..precision.plan import Plan
 from ..schedules.space import by_rule
-from ..target import Target
-from ..timing import made_up
+from ..schedules.targets import Target
+from ..support.errors import Error
 from .confirmation import Arena, Setting
 from .runner import Fleet
 from .tasks import find_tasks

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from ..files import PathLike
 from ..schedules.space import Choice, Pick, Space, by_rule
+from ..support.files import PathLike
 from .machine import Machine
 from .records import KEPT, SHIPPED, Record, log_files, read_records
 

@@ -12,8 +12,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..errors import Error
-from ..files import PathLike
+from ..support.errors import Error
+from ..support.files import PathLike
 from .machine import Machine
 
 FORMAT_VERSION = 1

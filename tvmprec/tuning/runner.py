@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import Error
+from ..support.errors import Error
 from .protocol import Failure, Request, Timings
 
 # Seconds: to get a device and load a library there, and for a call beyond its own timing.

@@ -10,18 +10,18 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from ..data import Data
-from ..errors import Error
-from ..files import PathLike
+from ..calibration.planning import Request
+from ..calibration.search import Metric
+from ..data.samples import Data
 from ..frontend.model import ModelSource, Shapes
 from ..precision.options import Quantization
 from ..precision.plan import Plan
-from ..precision.search import Metric
 from ..precision.statistics import Statistics
-from ..progress import show_progress
-from ..request import Request
 from ..runtime.loader import check_threads
-from ..target import find_target
+from ..schedules.targets import find_target
+from ..support.errors import Error
+from ..support.files import PathLike
+from ..support.progress import show_progress
 from .confirmation import ratio
 from .job import Job
 from .lookup import Lookup

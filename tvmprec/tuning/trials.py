@@ -9,15 +9,15 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from ..errors import Error
 from ..export.program import Buffer
-from ..library import Library
+from ..ir.graph import tensor_of
+from ..ir.tensor import Tensor, stored_as
 from ..lowering.launch import Launch, launch
-from ..passes.graph import tensor_of
+from ..pipeline.library import Library
 from ..runtime.info import Layer, LibraryInfo, TensorInfo, Variant
-from ..schedules.kernel import Tensor, stored_as
 from ..schedules.space import Choice, Pick, Space, by_rule
-from ..target import Target
+from ..schedules.targets import Target
+from ..support.errors import Error
 from .machine import Machine
 from .protocol import Failure, Request, Timings
 from .runner import Runner

@@ -1,0 +1,112 @@
+"""What each target offers, as data."""
+
+import platform
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..runtime.gpu import visible_gpu
+from ..support.errors import Error, quoted
+from .cpu import arm, x86
+from .cpu.instructions import VectorUnit
+from .cuda.devices import GPUS, Gpu
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    machine: str
+    unit: VectorUnit
+    llvm_cpu: str
+    llvm_extensions: tuple[str, ...] = ()
+    # Everything that the two fields above allow, as /proc/cpuinfo and runtime/cpu.c name it.
+    features: tuple[str, ...] = ()
+    gpu: Gpu | None = None  # It runs the kernels, and the fields above describe only its host.
+
+    @property
+    def limits_pairs(self) -> bool:
+        """Whether int8 is fastest with weights scaled to keep sums in int16 from saturating."""
+        dot = self.unit.dots["uint8"]
+        return not self.gpu and dot.int16_steps > 0 and not dot.flips
+
+    @property
+    def llvm(self) -> dict[str, object]:
+        return {
+            "mtriple": f"{self.machine}-linux-gnu",
+            "mcpu": self.llvm_cpu,
+            "mattr": [
+                f"+{name}" for name in (*self.llvm_extensions, *_TUNING.get(self.machine, ()))
+            ],
+        }
+
+
+# Gathers are slower than plain loads on Zen, and on Intel cores with current microcode.
+_TUNING = {"x86_64": ("prefer-no-gather", "prefer-no-scatter")}
+_V3 = ("avx2", "fma", "f16c", "bmi1", "bmi2", "abm", "movbe")
+_V4 = ("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl", *_V3)
+
+# Best first. `native` takes the first one that the host can run.
+TARGETS = (
+    Target(
+        "x86-avx512-bf16",
+        "x86_64",
+        x86.AVX512_BF16,
+        "x86-64-v4",
+        ("avx512vnni", "avx512bf16"),
+        (*_V4, "avx512_vnni", "avx512_bf16"),
+    ),
+    Target(
+        "x86-avx512-vnni",
+        "x86_64",
+        x86.AVX512_VNNI,
+        "x86-64-v4",
+        ("avx512vnni",),
+        (*_V4, "avx512_vnni"),
+    ),
+    Target("x86-avx512", "x86_64", x86.AVX512, "x86-64-v4", features=_V4),
+    Target("x86-avx2", "x86_64", x86.AVX2, "x86-64-v3", features=_V3),
+    Target("x86-sse2", "x86_64", x86.SSE2, "x86-64"),
+    Target(
+        "arm-dotprod",
+        "aarch64",
+        arm.DOTPROD,
+        "generic",
+        ("neon", "dotprod", "fullfp16"),
+        ("asimddp", "asimdhp", "fphp"),
+    ),
+    Target("arm-neon", "aarch64", arm.NEON, "generic", ("neon",)),
+)
+_BASELINES = {target.machine: target for target in TARGETS}  # The last of each machine.
+CUDA_TARGETS = tuple(
+    replace(_BASELINES[gpu.host], name=f"cuda-sm{gpu.capability}", gpu=gpu) for gpu in GPUS
+)
+
+
+def find_target(name: str) -> Target:
+    if name == "native":
+        return host_target()
+    targets = (*TARGETS, *CUDA_TARGETS)
+    for target in targets:
+        if target.name == name:
+            return target
+    names = quoted(["native", *(target.name for target in targets)], most=len(targets) + 1)
+    raise Error(f"There is no target {name!r}. Choose from {names}.")
+
+
+def host_target() -> Target:
+    for target in TARGETS:
+        if runs_on_host(target):
+            return target
+    raise Error(
+        f"Libraries run on x86-64 and AArch64 Linux, not on {sys.platform} {platform.machine()}. "
+        "Compile there, or name a target and leave out calibration."
+    )
+
+
+def runs_on_host(target: Target) -> bool:
+    if sys.platform != "linux" or platform.machine() != target.machine:
+        return False
+    if target.gpu:
+        device = visible_gpu()
+        return device is not None and device.runs(target.gpu.capability)
+    return set(target.features) <= set(Path("/proc/cpuinfo").read_text().split())

@@ -1,0 +1,88 @@
+"""The machine code in CUDA libraries, and the limits that tuning candidates keep to."""
+
+import re
+
+import numpy as np
+import pytest
+from elftools.elf.elffile import ELFFile
+
+import tvmprec
+from benchmarks.gpu_check_models import cnn, encoder
+from tests.support import fake_gpu
+from tests.support.cuda_driver.translate import source_of
+from tests.support.graphs import model, weights
+from tvmprec.schedules.cuda.product_cost import Product, all_knobs
+from tvmprec.schedules.targets import CUDA_TARGETS
+
+TENSOR_CORES = {
+    "fp16": "HMMA.16816.F32 ",
+    "bf16": "HMMA.16816.F32.BF16 ",
+    "int8": "IMMA.16832.U8.S8 ",
+}
+
+
+def disassembly(library):
+    """By kernel. None may spill, or need more registers than its block can have."""
+    bounds = {
+        name: int(threads)
+        for threads, name in re.findall(r"bounds__\((\d+).*?\) (\w+)", source_of(library))
+    }
+    usage = fake_gpu.cuobjdump(library, "-res-usage")
+    found = re.findall(r"Function (\w+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+) LOCAL:(\d+)", usage)
+    assert {name for name, *_ in found} == set(bounds)
+    for name, registers, stack, _, local in found:
+        assert (stack, local) == ("0", "0") and int(registers) * bounds[name] <= 65536
+    parts = fake_gpu.cuobjdump(library, "-sass").split("Function : ")[1:]
+    return {part.split()[0]: part for part in parts if part.startswith("kernel")}
+
+
+@pytest.mark.parametrize(
+    ("make", "precision"), [(cnn, "int8"), (encoder, "fp16"), (encoder, "bf16")]
+)
+def test_layers_of_real_size_are_on_tensor_cores(tmp_path, make, precision):
+    fake_gpu.needs_nvrtc()
+    onnx_model, feed = make()
+    options = {"precision": precision, "calibration": [feed], "target": "cuda-sm80"}
+    report = tvmprec.compile(onnx_model, tmp_path / "model.so", **options)
+    products = [x for x in report.layers if x.operations and "depthwise" not in x.kernel]
+    assert all("MMA" in layer.kernel for layer in products)
+    staged = [code for code in disassembly(report.library).values() if "LDGSTS" in code]
+    assert len(staged) == len(products) > 4
+    for code in staged:
+        assert TENSOR_CORES[precision] in code or "HMMA.1688.F32.TF32" in code
+        assert "LDSM" in code and "LDGSTS.E.BYPASS.128" in code
+
+
+@pytest.mark.parametrize("length", [4, 128])
+def test_a_softmax_subtracts_its_maximum_from_rounded_products(tmp_path, length):
+    """The emulator fuses nothing. A GPU would turn a row of huge masks into NaN."""
+    fake_gpu.needs_nvrtc()
+    text = f"g (float[4,{length}] x) => (float[] y) {{ s = Mul(x, c) y = Softmax(s) }}"
+    scaled = model(text, c=np.array(0.17677, "float32"))
+    library = tvmprec.compile(scaled, tmp_path / "x.so", target="cuda-sm80").library
+    code = "".join(disassembly(library).values())
+    assert set(re.findall(r"(FMUL|FFMA)[^;]*0\.1767", code)) == {"FMUL"}
+
+
+@pytest.mark.parametrize("target", CUDA_TARGETS, ids=lambda target: target.name)
+def test_each_target_gets_its_own_code_and_host(tmp_path, target):
+    fake_gpu.needs_nvrtc()
+    big = model("g (float[8192,512] x) => (float[] y) { y = MatMul(x, w) }", w=weights(512, 1024))
+    library = tvmprec.compile(big, tmp_path / "x.so", precision="bf16", target=target.name).library
+    code = "".join(disassembly(library).values())
+    assert f"SM{target.gpu.capability}" in code
+    assert ("FFMA" if target.name == "cuda-sm75" else TENSOR_CORES["bf16"]) in code
+    with library.open("rb") as file:
+        elf = ELFFile(file)
+        assert elf.get_machine_arch() == ("AArch64" if target.name == "cuda-sm87" else "x64")
+        needed = [tag.needed for tag in elf.get_section_by_name(".dynamic").iter_tags("DT_NEEDED")]
+    assert all(re.match(r"lib(c|m|dl|pthread)\.so", name) for name in needed)
+
+
+@pytest.mark.parametrize("target", CUDA_TARGETS, ids=lambda target: target.name)
+def test_no_candidate_passes_the_devices_limits(target):
+    most_kb = {75: 64, 80: 99, 86: 99, 87: 163, 89: 99, 90: 227}[target.gpu.capability]
+    product = Product(784, 512, 4608, 1, 16, target.gpu.instruction("float16"))
+    candidates = all_knobs(product, target.gpu)
+    assert 0.7 * most_kb < max(map(product.shared_bytes, candidates)) / 1024 <= most_kb
+    assert all(32 <= knobs.threads <= 256 for knobs in candidates)

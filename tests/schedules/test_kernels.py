@@ -1,0 +1,169 @@
+"""The CPU templates, on shapes that meet every tail and border."""
+
+import dataclasses
+import re
+from math import erf
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+from tvm import tirx
+
+import tvmprec
+from tests.support import graphs
+from tests.support.graphs import check, weights
+from tests.support.templates import PRECISIONS, Layers, every_template
+from tvmprec.schedules import targets
+from tvmprec.schedules.builder import cast, lanes_of
+from tvmprec.schedules.cpu.instructions import retyped
+
+seeded = settings(
+    max_examples=4,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(
+    "target", [t for t in targets.TARGETS if t.machine == "x86_64"], ids=lambda t: t.name
+)
+def test_every_template_on_each_target(tmp_path, target, precision):
+    if not targets.runs_on_host(target):
+        pytest.skip(f"this CPU cannot run {target.name}")
+    report = check(every_template(), tmp_path, precision, target=target.name)
+    used = " ".join(layer.kernel for layer in report.layers)
+    expected = [
+        "conv",
+        "depthwise",
+        "matmul",
+        "attention",
+        "rows",
+        "max pool",
+        "sum pool",
+        "concat",
+    ]
+    assert [name for name in expected if name not in used] == []
+
+
+def plain_int8(total, x, w):
+    products = cast(retyped(x, "uint8", 4), "int32") * cast(w, "int32")
+    parts = (tirx.Shuffle([products], list(range(at, lanes_of(w), 4))) for at in range(4))
+    return sum(parts, total)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_avx512_tiles_on_any_cpu(tmp_path, monkeypatch, precision):
+    """qemu has no AVX-512, so LLVM splits the same tiles into what this CPU has."""
+    host, wide = targets.host_target(), targets.find_target("x86-avx512-vnni").unit
+    dots = {**wide.dots, "uint8": dataclasses.replace(wide.dots["uint8"], apply=plain_int8)}
+    stand_in = dataclasses.replace(host, name="wide", unit=dataclasses.replace(wide, dots=dots))
+    monkeypatch.setattr(targets, "TARGETS", (*targets.TARGETS, stand_in))
+    report = check(every_template(), tmp_path, precision, target="wide")
+    assert any(re.search(r"conv \d+x(48|64|80) ", layer.kernel) for layer in report.layers)
+
+
+@st.composite
+def convolutions(draw):
+    rank, group = draw(st.sampled_from([1, 2, 2, 2, 3])), draw(st.sampled_from([1, 1, 2, 3, 20]))
+    channels, filters = (group * draw(st.integers(1, 40 // group)) for _ in range(2))
+
+    def each(low, high, count=rank):
+        return draw(st.lists(st.integers(low, high), min_size=count, max_size=count))
+
+    window, dilations, extra = each(1, 4), each(1, 2), each(0, 24 // rank)
+    extents = [(n - 1) * d + 1 + more for n, d, more in zip(window, dilations, extra, strict=True)]
+    shape = (draw(st.integers(1, 2)), channels, *extents)
+    return (shape, filters, window, group), {
+        "strides": each(1, 3),
+        "dilations": dilations,
+        "pads": each(0, 3, 2 * rank),
+    }
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
+@seeded
+@given(cases=st.lists(convolutions(), min_size=6, max_size=6))
+def test_any_convolution(tmp_path, precision, cases):
+    layers = Layers()
+    for arguments, attributes in cases:
+        layers.conv(*arguments, then="Identity(c@)", **attributes)
+    check(layers.model(), tmp_path, precision)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_winograd_with_every_remainder(tmp_path, precision):
+    layers = Layers()
+    layers.conv((1, 64, 41, 38), 64, (3, 3), pads=(1, 1, 1, 1), then="Add(c@, x@)")
+    layers.conv((2, 67, 17, 14), 83, (3, 3))
+    layers.conv((1, 128, 14, 14), 100, (3, 3), pads=(2, 0, 1, 3))
+    report = check(
+        layers.model(), tmp_path, precision, tolerance=max(5e-6, graphs.TOLERANCE[precision])
+    )
+    assert all("winograd" in layer.kernel for layer in report.layers)
+
+
+@pytest.mark.parametrize("full_range", [False, True])
+def test_int8_sums_never_saturate(tmp_path, monkeypatch, full_range):
+    if full_range:
+        monkeypatch.setattr(targets.Target, "limits_pairs", False)
+    rng = np.random.default_rng(0)
+    layers = Layers()
+    for channels in (64, 3, 13):
+        extreme = (
+            rng.uniform(0.9, 1, (16, channels, 3, 3)) * np.tile([1, -1], 8)[:, None, None, None]
+        )
+        layers.add((1, channels, 8, 8), "y@ = Conv(x@, w@)", w=extreme)
+    model = layers.model()
+    samples = [
+        {k: rng.uniform(0.9, 1, v.shape).astype("f4") for k, v in x.items()}
+        for x in graphs.random_samples(model)
+    ]
+    options = tvmprec.Quantization(bias_correction=False)
+    check(model, tmp_path, "int8", samples, tolerance=0.02, quantization=options)
+
+
+def test_a_neighbours_nan_stays_out_of_an_odd_row(tmp_path):
+    model = Layers().add((4, 5), "y@ = MatMul(x@, w@)", w=weights(5, 8)).model()
+    x = np.ones((4, 5), "float32")
+    x[1] = np.nan
+    report = tvmprec.compile(model, tmp_path / "m.so", precision="bf16")
+    (got,) = graphs.results(report.library, [{"x0": x}])
+    assert np.isnan(got[0]).any(1).tolist() == [False, True, False, False]
+
+
+def test_vector_functions_are_accurate_everywhere(tmp_path):
+    exact = {
+        "Exp": np.exp,
+        "Tanh": np.tanh,
+        "Erf": np.vectorize(erf),
+        "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+        "Softplus": lambda x: np.logaddexp(0, x),
+        "Gelu": lambda x: x * (1 + np.vectorize(erf)(x / np.sqrt(2))) / 2,
+        "Relu": lambda x: np.maximum(x, 0),
+    }
+    sizes = np.concatenate([np.geomspace(1e-30, 1e30, 1000), np.linspace(0, 110, 3094)])
+    x = np.concatenate([sizes, -sizes, [np.inf, -np.inf, np.nan, 88.7]]).astype("float32")
+    layers = Layers()
+    for name in exact:
+        layers.add(x.shape, f"y@ = {name}(x@)")
+    library = tvmprec.compile(layers.model(), tmp_path / "m.so").library
+    results = graphs.results(library, [{f"x{at}": x for at in range(len(exact))}])
+    for (name, function), (got,) in zip(exact.items(), results, strict=True):
+        with np.errstate(all="ignore"):
+            want = function(x.astype("float64")).astype("float32")
+        np.testing.assert_allclose(got, want, 2e-6, 1e-6 if name == "Gelu" else 1e-37, err_msg=name)
+
+
+def test_results_do_not_depend_on_the_threads(tmp_path):
+    model = every_template()
+    samples, library = (
+        graphs.random_samples(model, 20),
+        tvmprec.compile(model, tmp_path / "m.so").library,
+    )
+    alone, together = (graphs.results(library, samples, threads) for threads in (1, 8))
+    assert all(map(np.array_equal, alone, together))

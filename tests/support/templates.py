@@ -1,0 +1,60 @@
+"""Models that meet every template."""
+
+from tests.support import graphs
+from tests.support.graphs import dims, weights
+
+PRECISIONS = ["fp32", "bf16", "fp16", "int8"]
+
+
+class Layers:
+    """Independent layers in one model, since a compile costs more than a kernel."""
+
+    def __init__(self):
+        self.inputs, self.outputs, self.lines, self.constants = [], [], [], {}
+
+    def add(self, shape, body, **constants):
+        """In `body`, @ stands for a suffix of this layer's own. It reads x@ and writes y@."""
+        suffix = str(len(self.lines))
+        self.inputs.append(f"float[{dims(shape)}] x{suffix}")
+        self.outputs.append(f"float[] y{suffix}")
+        self.lines.append(body.replace("@", suffix))
+        self.constants |= {name + suffix: value for name, value in constants.items()}
+        return self
+
+    def conv(self, shape, filters, window, group=1, then="Relu(c@)", **attributes):
+        listed = "".join(f", {name}=[{dims(value)}]" for name, value in attributes.items())
+        body = f"c@ = Conv<group={group}{listed}>(x@, w@, b@) y@ = {then}"
+        return self.add(
+            shape, body, w=weights(filters, shape[1] // group, *window), b=weights(filters)
+        )
+
+    def model(self):
+        ports = f"({', '.join(self.inputs)}) => ({', '.join(self.outputs)})"
+        text = f"g {ports} {{ {' '.join(self.lines)} }}"
+        return graphs.model(text, 20, **self.constants)
+
+
+def every_template():
+    layers = Layers()
+    layers.conv((1, 3, 21, 37), 20, (7, 7), strides=(2, 2), pads=(3, 3, 3, 3))
+    layers.conv((2, 19, 7, 7), 70, (1, 1))
+    layers.conv((1, 33, 7, 5), 17, (3, 3), strides=(2, 1), pads=(1, 0, 1, 2), dilations=(1, 2))
+    layers.conv((1, 70, 14, 13), 75, (3, 3), pads=(1, 1, 1, 1), then="Sigmoid(c@)")
+    layers.conv((1, 18, 6, 6), 30, (3, 3), group=6, pads=(1, 1, 1, 1))
+    layers.conv((1, 37, 9, 19), 37, (3, 3), group=37, pads=(1, 1, 1, 1))
+    layers.conv((1, 20, 40), 20, (11,), group=20, strides=(2,), pads=(5, 5))
+    layers.conv((1, 5, 4, 5, 6), 9, (2, 3, 2), pads=(1, 1, 0, 0, 1, 1))
+    layers.add((3, 131), "y@ = Gemm(x@, w@, b@)", w=weights(131, 100), b=weights(100))
+    layers.add((1, 13, 45), "m@ = MatMul(x@, w@) y@ = Gelu(m@)", w=weights(45, 39))
+    layers.add((2, 9, 21), "t@ = Transpose<perm=[0,2,1]>(x@) y@ = MatMul(x@, t@)")
+    layers.add(
+        (2, 23, 19),
+        "t@ = Transpose<perm=[0,2,1]>(x@) s@ = MatMul(x@, t@) p@ = Softmax(s@) y@ = MatMul(p@, x@)",
+    )
+    layers.add((5, 197), "y@ = LayerNormalization(x@, g@)", g=weights(197))
+    for pool in ("MaxPool", "AveragePool"):
+        body = f"""c@ = Conv(x@, w@)
+                   p@ = {pool}<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(c@)
+                   j@ = Concat<axis=1>(p@, p@) y@ = Conv(j@, v@)"""
+        layers.add((1, 8, 11, 20), body, w=weights(70, 8, 1, 1), v=weights(5, 140, 1, 1))
+    return layers.model()

@@ -1,0 +1,33 @@
+"""`calibrate`: the statistics of a model's tensors on samples."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ..calibration.collection import collect_statistics, without_nan
+from ..data.samples import Data, started
+from ..frontend.model import ModelSource, Shapes
+from ..frontend.shapes import Examples
+from ..pipeline.model import simplify
+from ..precision.statistics import Statistics
+from ..support.progress import show_progress
+
+
+def calibrate(
+    model: ModelSource,
+    data: Data,
+    *,
+    shapes: Shapes | Sequence[Shapes] | None = None,
+    overrides: Mapping[str, str] | None = None,
+) -> Statistics:
+    """Statistics to save, merge, or pass to `compile` as its calibration.
+
+    An override that splits a layer needs more of them, so give the same ones here.
+    """
+    with show_progress() as progress, tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch:
+        examples = Examples(data, Path(scratch))
+        simplified = simplify(
+            model, progress, shapes=shapes, examples=examples, precision="int8", overrides=overrides
+        )
+        stream = started(without_nan(simplified.samples(examples.data)))
+        return collect_statistics(simplified, stream)

@@ -1,0 +1,36 @@
+"""`compare`: a library against the model that it was compiled from."""
+
+from ..calibration.collection import without_nan
+from ..calibration.comparison import Comparison, measure
+from ..data.samples import Data, samples, started
+from ..frontend.model import ModelSource
+from ..pipeline.model import simplify
+from ..precision.plan import ForeignPlan, Plan
+from ..reporting.document import check_report_path, write_report
+from ..runtime.info import read_info, read_plan_json
+from ..support.errors import Error
+from ..support.files import PathLike
+from ..support.progress import show_progress
+
+
+def compare(
+    model: ModelSource, library: PathLike, inputs: Data, *, report: PathLike | None = None
+) -> Comparison:
+    """Measure a library against the model that it was compiled from, in fp32."""
+    if report is not None:
+        check_report_path(report, (model, library, inputs))
+    info, plan = read_info(library), Plan.from_json(read_plan_json(library))
+    stream = started(without_nan(samples(inputs, *(each.inputs for each in info.variants))))
+    shapes = [{x.name: x.shape for x in each.inputs} for each in info.variants]
+    outputs = [x.name for x in info.outputs]
+    with show_progress() as progress:
+        try:
+            simplified = simplify(model, progress, shapes=shapes, outputs=outputs, plan=plan)
+        except ForeignPlan:
+            raise Error(
+                f"{str(library)!r} was compiled from another model. Name that one."
+            ) from None
+        comparison, statistics = measure(simplified, plan, info, library, stream)
+        if report is not None:
+            write_report(report, library, plan, simplified.layers, comparison, statistics)
+    return comparison

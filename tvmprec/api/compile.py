@@ -1,0 +1,127 @@
+"""`compile`: checks the destinations, builds the library and writes the results."""
+
+import os
+import re
+import shutil
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..calibration.comparison import measure
+from ..calibration.planning import Request
+from ..calibration.search import Metric
+from ..data.samples import Data
+from ..export.source import header
+from ..frontend.model import ModelSource, Shapes
+from ..precision.options import Quantization
+from ..precision.plan import Plan
+from ..precision.statistics import Statistics
+from ..reporting.document import check_report_path, write_report
+from ..runtime.info import Layer
+from ..runtime.loader import check_threads
+from ..schedules.targets import find_target
+from ..support.errors import Error
+from ..support.files import PathLike, check_writable, replacing
+from ..support.progress import show_progress
+from ..tuning.lookup import Lookup
+from ..tuning.machine import this_machine
+
+
+@dataclass(frozen=True)
+class Report:
+    library: Path
+    header: Path
+    target: str
+    size: int  # of the library, in bytes
+    layers: list[Layer]
+    plan: Plan = field(repr=False)
+    summary: str | None = None  # what `auto` found
+    shapes: Sequence[Shapes] = ()  # each set that the library takes
+
+
+def compile(
+    model: ModelSource,
+    output: PathLike,
+    *,
+    precision: str = "fp32",
+    calibration: Data | Statistics | None = None,
+    shapes: Shapes | Sequence[Shapes] | None = None,
+    target: str = "native",
+    overrides: Mapping[str, str] | None = None,
+    max_error: float | None = None,
+    metric: Metric | None = None,
+    max_drop: float | None = None,
+    plan: Plan | PathLike | None = None,
+    quantization: Quantization | None = None,
+    outputs: Sequence[str] | None = None,
+    logs: PathLike | None = None,
+    threads: int = 0,
+    report: PathLike | None = None,
+    prefix: str = "tvmprec",
+) -> Report:
+    """Compile an ONNX model to the library `output`, and write its header beside it."""
+    request = Request(
+        model, precision, calibration, shapes, overrides, max_error, metric, max_drop, plan,
+        quantization, outputs,
+    )  # fmt: skip
+    if not isinstance(output, str | os.PathLike):
+        raise Error(f"The output is {output!r}. Give the path of a file, such as model.so.")
+    machine, library = find_target(target), Path(output)
+    _check_destinations(library, report, prefix, (model, calibration, plan))
+    check_threads(threads)
+    # Asking for a GPU's name starts its driver, so that is done only where a log may need it.
+    lookup = Lookup(logs, machine.name, this_machine(threads, bool(machine.gpu and logs)))
+    with show_progress() as progress, tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch:
+        settled = request.settle(machine, progress, Path(scratch), keep_samples=report is not None)
+        simplified, chosen, evidence = settled.model, settled.plan, settled.evidence
+        built, info = simplified.build(chosen, machine, Path(scratch), prefix=prefix, choose=lookup)
+        if logs is not None and not lookup.is_used:
+            warnings.warn(
+                f"The logs in {str(logs)!r} hold nothing for this model on {machine.name}. "
+                "Tune it with the same options.",
+                stacklevel=2,
+            )
+        if report is not None:
+            measured = (
+                measure(simplified, chosen, info, built, evidence.first)
+                if evidence.first
+                else (None, {})
+            )
+            statistics = evidence.statistics.tensors if evidence.statistics else measured[1]
+            write_report(
+                report, built, chosen, simplified.layers, measured[0], statistics, library.name
+            )
+        with replacing(library) as library_draft, replacing(_header_of(library)) as header_draft:
+            shutil.copy(built, library_draft)
+            header_draft.write_text(header(info))
+        size = built.stat().st_size
+    shapes = [{x.name: x.shape for x in variant.inputs} for variant in info.variants]
+    return Report(
+        library,
+        _header_of(library),
+        machine.name,
+        size,
+        info.layers,
+        chosen,
+        settled.summary,
+        shapes,
+    )
+
+
+def _header_of(library: Path) -> Path:
+    return library.with_suffix(".h")
+
+
+def _check_destinations(
+    library: Path, report: PathLike | None, prefix: str, inputs: tuple[object, ...]
+) -> None:
+    if not isinstance(prefix, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", prefix):
+        raise Error(f"The prefix {prefix!r} is not a C name. Use letters, digits and underscores.")
+    check_writable(library, inputs)
+    if library.suffix in (".h", ".onnx"):
+        raise Error(f"The output {str(library)!r} is the library. Name it NAME.so.")
+    check_writable(_header_of(library), inputs)
+    if report is not None:
+        check_report_path(report, (*inputs, library))

@@ -1,0 +1,45 @@
+"""Describes a model or a library without running it."""
+
+import json
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+from ..runtime.elf import is_elf
+from ..runtime.info import read_info
+from ..support.errors import Error
+from ..support.files import PathLike
+from ..support.interrupts import keeping_interrupts
+
+
+def inspect(path: PathLike, *, shapes: dict[str, tuple[int, ...]] | None = None) -> dict[str, Any]:
+    """Plain data, as JSON would hold it. `shapes` lets a dynamic model's tensors be listed."""
+    described = (
+        json.loads(read_info(path).to_json()) if is_elf(path) else _describe_model(path, shapes)
+    )
+    return json.loads(json.dumps(described))
+
+
+def _describe_model(path: PathLike, shapes: dict[str, tuple[int, ...]] | None) -> dict[str, Any]:
+    # Imported here, so that libraries can be inspected where there is only NumPy.
+    from ..frontend import importer, model, weights
+    from ..frontend.flatten import FlatGraph
+
+    proto = model.read_model(path)
+    graph, outputs = FlatGraph(proto), [value.name for value in proto.graph.output]
+    described = {
+        "opset": model.opset_of(proto),
+        "inputs": list(map(asdict, model.declared_inputs(proto))),
+        "outputs": [asdict(model.declared(value)) for value in proto.graph.output],
+        "operators": dict(Counter(node.proto.op_type for node in graph.nodes).most_common()),
+        "weight_bytes": sum(map(weights.stored_size, graph.weights.values())),
+        "unsupported": importer.unsupported_operators(graph.needed(outputs), graph.weights),
+        "tensors": [],
+        "refusal": None,
+    }
+    try:
+        with keeping_interrupts():
+            tensors = importer.inner_tensors(proto, model.resolve_inputs(proto, shapes), outputs)
+    except Error as error:
+        return described | {"refusal": str(error)}
+    return described | {"tensors": list(map(asdict, tensors))}

@@ -1,0 +1,165 @@
+"""From the options that describe a model and its precision to a plan."""
+
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..data.samples import Data, Sample, started
+from ..frontend.model import ModelSource, Shapes
+from ..frontend.shapes import Examples
+from ..pipeline.model import Simplified, simplify
+from ..precision.options import Quantization
+from ..precision.plan import Plan, check_precision
+from ..precision.planner import Planner, replay
+from ..precision.prequantized import is_quantized
+from ..precision.recovery import plan_tensors
+from ..precision.statistics import Statistics, holds_statistics
+from ..schedules.targets import Target
+from ..support.errors import Error
+from ..support.files import PathLike
+from ..support.progress import Progress
+from .collection import check_needs_no_data, collect_statistics, without_nan
+from .search import Bound, Metric, search
+
+_SAMPLES_FOR_REPORT = 16
+
+
+@dataclass(frozen=True)
+class Request:
+    """What `compile` and `tune` share. See `compile`."""
+
+    model: ModelSource
+    precision: str
+    calibration: Data | Statistics | None
+    shapes: Shapes | Sequence[Shapes] | None
+    overrides: Mapping[str, str] | None
+    max_error: float | None
+    metric: Metric | None
+    max_drop: float | None
+    plan: Plan | PathLike | None
+    quantization: Quantization | None
+    outputs: Sequence[str] | None
+
+    def settle(
+        self, target: Target, progress: Progress, scratch: Path, keep_samples: bool = False
+    ) -> "Settled":
+        check_precision(self.precision, "The precision", ("auto",))
+        limits = self.max_error, self.metric, self.max_drop
+        bound = Bound(*limits) if self.precision == "auto" else None
+        if bound is None and limits != (None, None, None):
+            raise Error(
+                "max_error, metric and max_drop need precision='auto'. Use it, or drop them."
+            )
+        saved, source = _saved_plan(self.plan, self.precision, self.quantization), self.calibration
+        if isinstance(source, str | os.PathLike) and holds_statistics(source):
+            source = Statistics.load(source)
+        examples = None if isinstance(source, Statistics | None) else Examples(source, scratch)
+        model = simplify(
+            self.model, progress, shapes=self.shapes, examples=examples,
+            outputs=_output_names(self.outputs), precision=self.precision,
+            overrides=self.overrides, plan=saved,
+        )  # fmt: skip
+        kept = _SAMPLES_FOR_REPORT if keep_samples else 0
+        evidence = Evidence(model, examples.data if examples else source, kept)
+        if saved is not None:
+            plan, summary = replay(model.layers, saved, model.pinned), None
+        else:
+            plan, summary = _decide(
+                model, evidence, self.precision, bound, self.quantization, target
+            )
+            plan = _with_ranges_of_all_shapes(plan, model, evidence.statistics, self.quantization)
+        return Settled(model, replace(plan, model=model.digest), summary, evidence)
+
+
+@dataclass(frozen=True)
+class Settled:
+    model: Simplified
+    plan: Plan
+    summary: str | None  # what `auto` found
+    evidence: "Evidence"
+
+
+class Evidence:
+    """The `calibration` argument: samples that stream past once, or their statistics."""
+
+    def __init__(self, model: Simplified, source: Data | Statistics | None, keep: int) -> None:
+        self.statistics: Statistics | None = None
+        self.stream: Iterator[Sample] | None = None
+        self.first: list[Sample] = []
+        if isinstance(source, Statistics):
+            if source.model != model.digest:
+                raise Error("The calibration statistics are of another model. Calibrate this one.")
+            self.statistics = source
+        elif source is not None:
+            stream = started(without_nan(model.samples(source)))
+            self.first = [
+                {k: v.copy() for k, v in x.items()} for x in itertools.islice(stream, keep)
+            ]
+            self.stream = itertools.chain(self.first, stream)
+
+
+def _decide(
+    model: Simplified,
+    evidence: Evidence,
+    precision: str,
+    bound: Bound | None,
+    options: Quantization | None,
+    target: Target,
+) -> tuple[Plan, str | None]:
+    if bound is not None:
+        if evidence.stream is None:
+            raise Error(
+                "precision='auto' needs samples to try. Pass calibration=... or --calibration DATA."
+            )
+        outcome = search(model, evidence.stream, bound, options, target)
+        evidence.statistics = outcome.statistics
+        return outcome.plan, outcome.summary
+    wanted = {precision, *model.pinned.values()}
+    if evidence.stream is not None and wanted & {"int8", "fp16"}:
+        evidence.statistics = collect_statistics(model, evidence.stream)
+    if evidence.statistics is None and not is_quantized(model.layers):
+        check_needs_no_data(wanted)
+    tensors = evidence.statistics.tensors if evidence.statistics else {}
+    return Planner(model.layers, model.pinned, tensors, options).plan(precision), None
+
+
+def _with_ranges_of_all_shapes(
+    plan: Plan, model: Simplified, statistics: Statistics | None, options: Quantization | None
+) -> Plan:
+    """A node that does nothing at the first shape has tensors only at others."""
+    tensors = plan.tensors
+    for other in model.others if statistics else ():
+        assert statistics is not None
+        tensors = (
+            plan_tensors(other.layers, statistics.tensors, options or Quantization()) | tensors
+        )
+    return replace(plan, tensors=tensors)
+
+
+def _saved_plan(
+    plan: Plan | PathLike | None, precision: str, options: Quantization | None
+) -> Plan | None:
+    if not isinstance(options, Quantization | None):
+        raise Error("`quantization` must be a tvmprec.Quantization.")
+    if plan is None:
+        return None
+    if not isinstance(plan, Plan | str | os.PathLike):
+        raise Error(f"`plan` must be a tvmprec.Plan or the path of one, not {type(plan).__name__}.")
+    saved = Plan.from_json(plan.to_json()) if isinstance(plan, Plan) else Plan.load(plan)
+    if precision not in ("fp32", saved.precision) or precision == "auto" or options is not None:
+        raise Error(
+            "A plan has settled the precision and the ranges. Give the plan, or those options."
+        )
+    return saved
+
+
+def _output_names(outputs: Sequence[str] | None) -> list[str] | None:
+    if outputs is None:
+        return None
+    names: list[Any] = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+    if not names or not all(isinstance(x, str) for x in names) or len(set(names)) < len(names):
+        raise Error(f"`outputs` is {outputs!r}. Give a list of distinct tensor names.")
+    return names

@@ -1,0 +1,244 @@
+"""`precision="auto"`: the fastest mix of int8, bf16 and fp32 that meets the user's bound."""
+
+import bisect
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..data.samples import Sample
+from ..passes.switch_layers import Variant
+from ..pipeline.model import Simplified
+from ..precision.error import PooledError
+from ..precision.layers import Role
+from ..precision.options import Quantization
+from ..precision.plan import STORAGE, LayerPlan, Plan
+from ..precision.planner import Planner
+from ..precision.statistics import Statistics
+from ..schedules.targets import Target, host_target
+from ..support.errors import Error
+from .collection import collect_statistics
+from .switchboard import Switchboard, switchboard
+
+_LOWERED = ("int8", "bf16")
+_HELD_OUT_EVERY, _MOST_HELD_OUT, _MOST_FOR_RANKING = 3, 64, 16
+# The bound should hold on samples that were never seen, not only on the held-out ones.
+_STANDARD_ERRORS = 1.0
+
+Metric = Callable[[Any], float]
+
+
+@dataclass(frozen=True)
+class Bound:
+    """Either `max_error`, or a metric with the drop that it is allowed."""
+
+    max_error: float | None
+    metric: Metric | None
+    max_drop: float | None
+
+    def __post_init__(self) -> None:
+        if (self.metric is None) != (self.max_drop is None) or (self.metric is None) == (
+            self.max_error is None
+        ):
+            raise Error(
+                "precision='auto' needs one bound: max_error (--max-error), such as 0.03, or "
+                "both metric and max_drop."
+            )
+        limit = self.max_drop if self.metric else self.max_error
+        if not isinstance(limit, int | float) or not 0 <= limit < math.inf:
+            raise Error(
+                f"The bound for precision='auto' is {limit!r}. Give a number from 0 upwards."
+            )
+        if self.metric is not None and not callable(self.metric):
+            raise Error("`metric` must be a function from a loaded model to a score.")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    plan: Plan
+    statistics: Statistics
+    summary: str
+
+
+class _Judge:
+    def __init__(self, bound: Bound, exact: Any, held_out: Sequence[Sample]) -> None:
+        self._bound, self._samples = bound, held_out
+        self._references = [] if bound.metric else [exact.run(sample) for sample in held_out]
+        self._score = self._scored(exact) if bound.metric else 0.0
+        if not math.isfinite(self._score):
+            raise Error(f"The metric is {self._score} in fp32. It must return a finite number.")
+
+    def __call__(self, model: Any) -> tuple[bool, str]:
+        """Whether the model meets the bound, and what was measured."""
+        if self._bound.max_drop is not None:
+            score = self._scored(model)
+            measured = f"the metric is {score:.4g}, against {self._score:.4g} in fp32"
+            return self._score - score <= self._bound.max_drop, measured
+        error = PooledError()
+        for sample, reference in zip(self._samples, self._references, strict=True):
+            error.add(model.run(sample), reference)
+        worst = max(error.relative().values())
+        measured = f"the error is {worst:.3g} on {len(self._samples)} held-out samples"
+        return max(error.relative(_STANDARD_ERRORS).values()) <= (
+            self._bound.max_error or 0
+        ), measured
+
+    def _scored(self, model: Any) -> float:
+        score = self._bound.metric(model) if self._bound.metric else None
+        try:
+            return float(score)  # type: ignore[arg-type]
+        except (TypeError, ValueError):
+            raise Error(
+                f"The metric returned {score!r}. It must return a number; higher is better."
+            ) from None
+
+
+def search(
+    model: Simplified,
+    samples: Iterable[Sample],
+    bound: Bound,
+    options: Quantization | None,
+    target: Target,
+) -> Outcome:
+    ranking: list[Sample] = []
+    held_out: list[Sample] = []
+    statistics = collect_statistics(
+        model, _holding_out(samples, ranking, None if bound.metric else held_out)
+    )
+    if not held_out and not bound.metric:
+        raise Error(
+            "precision='auto' holds samples out of calibration. Give at least two, and better 100."
+        )
+    planner = Planner(model.layers, model.pinned, statistics.tensors, options, keep_halves=False)
+    pins = model.layers.pins(model.pinned)
+    weighted = [name for name, layer in model.layers.items() if layer.role is Role.WEIGHTED]
+    free = [name for name in weighted if name not in pins and not planner.is_given(name)]
+    entries = {
+        (name, p): planner.decide(name, p)
+        for name in free
+        for p in _LOWERED
+        if _is_faster(target, p)
+    }
+    variants = {
+        variant: entry for variant, entry in entries.items() if entry.precision == variant[1]
+    }
+
+    with switchboard(model, planner.plan("fp32"), variants, target) as board:
+        judge = _Judge(bound, board.mix(), held_out)
+        ladder = _ladder(_costs(board, ranking, variants, target), free)
+        with model.progress.step("Searching"):
+            rung = bisect.bisect_left(
+                ladder[:-1], True, key=lambda mix: judge(board.mix(mix.items()))[0]
+            )
+
+    # Neighbours share their stored tensors in the real library, so it can differ a little.
+    stride = 1
+    while True:
+        plan = _plan(planner, ladder[rung], free, variants)
+        with model.progress.step("Confirming"), model.on_host(plan, like=target) as real:
+            meets, measured = judge(real)
+        if meets or not ladder[rung]:
+            break
+        rung, stride = min(rung + stride, len(ladder) - 1), 2 * stride
+    if not meets and set(model.pinned.values()) - {"fp32"}:
+        raise Error(f"The overrides alone break the bound: {measured}. Loosen it, or drop them.")
+    if not variants:
+        summary = (
+            f"There is nothing to choose: no free layer is faster below fp32 on {target.name}."
+        )
+        return Outcome(plan, statistics, summary)
+    return Outcome(plan, statistics, _summary(ladder[rung], free, measured))
+
+
+def _holding_out(
+    samples: Iterable[Sample], ranking: list[Sample], held_out: list[Sample] | None
+) -> Iterator[Sample]:
+    for number, sample in enumerate(samples):
+        # A loader may reuse its arrays.
+        copy = {name: array.copy() for name, array in sample.items()}
+        if (
+            held_out is not None
+            and number % _HELD_OUT_EVERY == 1
+            and len(held_out) < _MOST_HELD_OUT
+        ):
+            held_out.append(copy)
+            continue
+        if len(ranking) < _MOST_FOR_RANKING:
+            ranking.append(copy)
+        yield sample
+
+
+def _cycles_per_product(target: Target, precision: str) -> float:
+    if target.gpu:
+        return 1 / target.gpu.instruction(STORAGE[precision].replace("uint8", "int8")).rate
+    dot = target.unit.dots[STORAGE[precision]]
+    return dot.interval / dot.depth
+
+
+def _is_faster(target: Target, precision: str) -> bool:
+    return _cycles_per_product(target, precision) < _cycles_per_product(target, "fp32")
+
+
+def _costs(
+    board: Switchboard, samples: Sequence[Sample], variants: Iterable[Variant], target: Target
+) -> dict[Variant, tuple[float, float]]:
+    """Each variant's squared error and the seconds that it saves."""
+    errors, seconds, costs = board.sensitivities(samples), board.seconds(samples[0]), {}
+    for layer, precision in variants:
+        exact, lowered = seconds[layer, "fp32"], seconds[layer, precision]
+        if target is not host_target():
+            lowered = (
+                exact * _cycles_per_product(target, precision) / _cycles_per_product(target, "fp32")
+            )
+        # Even a layer that gains nothing itself spares its neighbours a conversion.
+        saved = max(exact - lowered, exact / 20, 1e-9)
+        costs[layer, precision] = min(max(errors[layer, precision].values()), 1e6) ** 2, saved
+    return costs
+
+
+def _ladder(
+    costs: Mapping[Variant, tuple[float, float]], layers: Iterable[str]
+) -> list[dict[str, str]]:
+    """From the fastest mix to fp32. Each rung removes the most error for the time that it costs."""
+    mix, steps = {}, []
+    for layer in layers:
+        options = {p: costs[layer, p] for p in _LOWERED if (layer, p) in costs} | {
+            "fp32": (0.0, 0.0)
+        }
+        mix[layer] = current = max(options, key=lambda p: options[p][1])
+        while current != "fp32":
+            error, saved = options.pop(current)
+            rates = {p: (error - e) / max(saved - s, 1e-12) for p, (e, s) in options.items()}
+            current = max(rates, key=rates.__getitem__)
+            steps.append((rates[current], layer, current))
+    rungs = [mix]
+    for _, layer, precision in sorted(steps, key=lambda step: -step[0]):
+        if rungs[-1][layer] != "fp32":
+            rungs.append(rungs[-1] | {layer: precision})
+    return [{layer: p for layer, p in rung.items() if p != "fp32"} for rung in rungs]
+
+
+def _plan(
+    planner: Planner,
+    mix: Mapping[str, str],
+    free: Iterable[str],
+    variants: Mapping[Variant, LayerPlan],
+) -> Plan:
+    reason = "int8 here would cost too much accuracy for the time that it saves"
+    chosen = {}
+    for name in free:
+        entry = planner.decide(name, mix.get(name, "fp32"))
+        if entry.precision != "int8":
+            entry = replace(
+                entry, reason=reason if (name, "int8") in variants else "int8 would not help here"
+            )
+        chosen[name] = entry
+    prevailing = max(_LOWERED, key=list(mix.values()).count) if mix else "fp32"
+    return replace(planner.plan(prevailing, chosen), precision="auto")
+
+
+def _summary(mix: Mapping[str, str], free: Sequence[str], measured: str) -> str:
+    if not mix:
+        return "Only fp32 will do: no free layer could be lowered within the bound."
+    counts = [f"{list(mix.values()).count(p)} in {p}" for p in _LOWERED if p in mix.values()]
+    return f"Of {len(free)} layers with weights, auto put {' and '.join(counts)}; {measured}."

@@ -1,0 +1,20 @@
+"""The converters from ONNX operators to Relax, one family to a file."""
+
+# Importing a family registers its converters.
+from . import (  # noqa: F401
+    attention,
+    einsum,
+    elementwise,
+    index,
+    integer,
+    linear,
+    pool,
+    qlinear,
+    recurrent,
+    reduce,
+    resize,
+    sample,
+    select,
+    shape,
+    signal,
+)

@@ -1,0 +1,140 @@
+"""The sets of input shapes that a library is compiled for: given, or found in the data."""
+
+import os
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from ..data.images import Images, photos_in
+from ..data.samples import Data, array_shapes
+from ..runtime.info import TensorInfo
+from ..support.errors import Error, shape_text
+from .model import Declared, Shapes, declared_inputs, resolve_inputs
+
+MOST_VARIANTS = 32
+# What exporters call a dynamic axis 0.
+_BATCH = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)
+_SEQUENCE = re.compile(r"^(?!.*batch).*(seq|time|len|step|frame)|^[tl]$", re.IGNORECASE)
+
+
+class Examples:
+    """Data that may be looked through for its shapes before it is used."""
+
+    def __init__(self, data: Data, scratch: Path) -> None:
+        self.data, self._scratch = data, scratch
+
+    def shapes(self, inputs: Sequence[Declared]) -> list[Shapes]:
+        """In the order of their first use. Whatever cannot be told is left out."""
+        path = Path(self.data) if isinstance(self.data, str | os.PathLike) else None
+        if isinstance(self.data, Images):
+            return [_image_shapes(self.data, inputs)]
+        if path is not None and path.is_file() and photos_in(path):
+            return [_image_shapes(Images(path), inputs)]
+        if isinstance(self.data, Iterator):
+            self.data = _Spool(self.data, self._scratch)
+        # One file or dictionary holds all samples. Of several, each is one.
+        is_whole = isinstance(self.data, Mapping) or (path is not None and path.is_file())
+        found: list[Shapes] = []
+        for arrays in array_shapes(self.data, [value.name for value in inputs]):
+            shapes = {
+                value.name: shape
+                for value in inputs
+                if value.name in arrays
+                and (shape := _sample_shape(value, arrays[value.name], is_whole)) is not None
+            }
+            found += [shapes] * (shapes not in found)
+            if len(found) > MOST_VARIANTS:
+                raise Error(
+                    f"The data has over {MOST_VARIANTS} different shapes, which is more than a "
+                    "library holds. Pad the samples to a few shapes."
+                )
+        if not found and path is not None and photos_in(path):
+            return [_image_shapes(Images(path), inputs)]
+        return found
+
+
+class _Spool:
+    """Keeps a generator's samples on disk, so that they can be read again."""
+
+    def __init__(self, samples: Iterator[Any], folder: Path) -> None:
+        self._rest, self._path = samples, folder / "samples"
+        self._names: list[list[str]] = []
+
+    def __iter__(self) -> Iterator[Any]:
+        with self._path.open("a+b") as file:
+            file.seek(0)
+            for names in self._names:
+                yield {name: np.load(file) for name in names}
+            for sample in self._rest:
+                if isinstance(sample, Mapping):  # Anything else is refused by whoever reads it.
+                    arrays = {name: _numbers(value) for name, value in sample.items()}
+                    for array in arrays.values():
+                        np.save(file, array)
+                    self._names.append(list(arrays))
+                yield sample
+
+
+def _numbers(value: object) -> np.ndarray:
+    """What is not an array of numbers becomes an empty string, which no input takes."""
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError):
+        return np.array("")
+    return np.array("") if array.dtype.hasobject else array
+
+
+def _sample_shape(value: Declared, given: tuple[int, ...], is_whole: bool) -> Sequence[int] | None:
+    if value.shape is None:
+        return (1, *given[1:]) if is_whole and given else given
+    if len(given) != len(value.shape):
+        stacked, lacks_batch = (len(given) - len(value.shape) == n for n in (1, -1))
+        return given[1:] if stacked else (1, *given) if lacks_batch else None
+    if given and isinstance(value.shape[0], int):
+        return (value.shape[0], *given[1:])
+    if not is_whole or not given or _SEQUENCE.search(str(value.shape[0])):
+        return given
+    if given[0] > 1 and not _BATCH.search(str(value.shape[0])):
+        warnings.warn(
+            f"Taking axis 0 of {value.name!r} for the batch, and compiling for a batch of 1. If it "
+            f"is not, give --shape {value.name}={shape_text(given)} or shapes=.",
+            stacklevel=1,
+        )
+    return (1, *given[1:])
+
+
+def _image_shapes(images: Images, inputs: Sequence[Declared]) -> Shapes:
+    if len(inputs) != 1 or inputs[0].shape is None or len(inputs[0].shape) != 4:
+        return {}
+    batch, *rest = inputs[0].shape
+    size = images.resize if images.crop is None else images.crop
+    sides = iter(np.broadcast_to(0 if size is None else size, 2).tolist())
+    channels = 2 if rest[2] in (1, 3) and rest[0] not in (1, 3) else 0
+    found = [3 if at == channels else next(sides) for at in range(3)]
+    shape = [n if isinstance(n, int) else own for n, own in zip(rest, found, strict=True)]
+    return {inputs[0].name: (batch if isinstance(batch, int) else 1, *shape)} if all(shape) else {}
+
+
+def resolve_variants(
+    model: onnx.ModelProto, shapes: Shapes | Sequence[Shapes] | None, examples: Examples | None
+) -> list[list[TensorInfo]]:
+    inputs = declared_inputs(model)
+    is_dynamic = any(x.shape is None or any(isinstance(n, str) for n in x.shape) for x in inputs)
+    if not isinstance(shapes, Mapping | list | tuple | None):
+        raise Error("`shapes` must be {input: shape}, or a list of them.")
+    if not shapes and is_dynamic and examples is not None:
+        shapes = examples.shapes(inputs)
+    listed: Iterable[object] = [shapes] if isinstance(shapes, Mapping) else shapes or [{}]
+    variants: list[list[TensorInfo]] = []
+    for each in listed:
+        if not isinstance(each, Mapping):
+            raise Error(f"`shapes` holds {each!r}. Give {{input: shape}}, or a list of them.")
+        resolved = resolve_inputs(model, each)
+        variants += [resolved] * (resolved not in variants)
+        if len(variants) > MOST_VARIANTS:
+            raise Error(f"A library holds at most {MOST_VARIANTS} sets of shapes. Give fewer.")
+    return variants

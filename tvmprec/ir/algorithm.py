@@ -1,0 +1,13 @@
+"""A sequential algorithm, as lowering describes it to a back end."""
+
+from dataclasses import dataclass
+
+from .tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    name: str  # accumulate, nonzero, scatter, suppress or top_k
+    operands: tuple[Tensor, ...]
+    result: Tensor
+    settings: tuple[tuple[str, str | int], ...]

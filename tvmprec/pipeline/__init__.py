@@ -1,0 +1,1 @@
+"""The order of the passes, and the building of a library."""

@@ -1,0 +1,50 @@
+"""A library in the making."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from ..backends import backend_for
+from ..export.link import Engine, link_library
+from ..export.memory import plan_memory
+from ..lowering.assembler import Assembler
+from ..runtime.info import LibraryInfo, Variant
+from ..schedules.space import Chooser
+from ..schedules.targets import Target
+
+
+class Library:
+    """Each routine that is added to the assembler needs an entry in `variants`."""
+
+    def __init__(self, target: Target, choose: Chooser, folder: Path) -> None:
+        self.backend = backend_for(target, choose)
+        self.assembler = Assembler(self.backend)
+        self.variants: list[Variant] = []
+        self._target, self._folder = target, folder
+        self._engines: dict[int, Engine] = {}  # by the number of stages, which only grows
+
+    def engine(self) -> Engine:
+        """Generates the code, unless the routines added since have no new kernel."""
+        program = self.assembler.program
+        if len(program.stages) not in self._engines:
+            self._engines[len(program.stages)] = self.backend.engine(program, self._folder)
+        return self._engines[len(program.stages)]
+
+    def link(
+        self, precision: str, plan_json: str, prefix: str = "tvmprec", measurable: bool = False
+    ) -> tuple[Path, LibraryInfo]:
+        program = self.assembler.program
+        memory = plan_memory(program)
+        info = LibraryInfo(
+            target=self._target.name,
+            features=list(self._target.features),
+            precision=precision,
+            prefix=prefix,
+            variants=list(self.variants),
+            weight_bytes=memory.constant_bytes,
+            arena_bytes=memory.arena_bytes,
+        )
+        engine = self.engine()
+        if measurable:
+            files, exports = ("measure.c",), ("measure", "__tvm_ffi_measure")
+            engine = replace(engine, runtime_files=engine.runtime_files + files, exports=exports)
+        return link_library(program, memory, info, plan_json, engine, self._folder), info
