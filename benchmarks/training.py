@@ -102,10 +102,10 @@ def our_seconds(batch: int, steps: int) -> tuple[float, float]:
     trainer = Trainer(network, Simulation(network), dataset, batch, 0, Progress())
     state, objective = State(dict(network.arrays)), classification(network, labels)
     start = time.perf_counter()
-    with trainer.crew(objective.loss, batch_statistics=True) as crew:
+    with trainer.workers(objective.loss, batch_statistics=True) as workers:
         compiling = time.perf_counter() - start
         times = [
-            timed(lambda: trainer.step(crew, state, objective, _LR, _MOMENTUM))
+            timed(lambda: trainer.step(workers, state, objective, _LR, _MOMENTUM))
             for _ in range(steps + 1)
         ]
     return compiling, statistics.median(times[1:])

@@ -49,7 +49,7 @@ def splat(value: Expr, lanes: int) -> Expr:
     return value if lanes == lanes_of(value) else tirx.Broadcast(value, lanes)
 
 
-def like(value: Expr, number: float) -> Expr:
+def constant_like(value: Expr, number: float) -> Expr:
     """A constant of the same type as `value`."""
     return splat(tirx.const(number, element_type(value)), lanes_of(value))
 

@@ -10,7 +10,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from . import transcendental
-from .builder import Expr, bitcast, cast, element_type, lanes_of, like, splat, vector_type
+from .builder import Expr, bitcast, cast, constant_like, element_type, lanes_of, splat, vector_type
 from .transcendental import Let
 
 _PREFIX = "tvmprec."
@@ -37,22 +37,24 @@ def widen(x: Expr) -> Expr:
     if element_type(x) != "uint16":
         return cast(cast(x, "int32") if element_type(x) == "uint8" else x, "float32")
     bits = cast(x, "uint32")
-    return bitcast(bits << like(bits, 16), "float32")
+    return bitcast(bits << constant_like(bits, 16), "float32")
 
 
 def _narrow_bf16(let: Let, x: Expr) -> Expr:
     bits = let(bitcast(x, "uint32"))
-    odd = (bits >> like(bits, 16)) & like(bits, 1)
-    nearest = (bits + like(bits, 0x7FFF) + odd) >> like(bits, 16)
-    return cast(tirx.Select(tirx.isnan(x), like(bits, 0x7FC0), nearest), "uint16")
+    odd = (bits >> constant_like(bits, 16)) & constant_like(bits, 1)
+    nearest = (bits + constant_like(bits, 0x7FFF) + odd) >> constant_like(bits, 16)
+    return cast(tirx.Select(tirx.isnan(x), constant_like(bits, 0x7FC0), nearest), "uint16")
 
 
 def _to_uint8(let: Let, x: Expr) -> Expr:
     """Rounds and saturates. The integer clamp costs nothing where it becomes a pack."""
     lanes = lanes_of(x)
-    bounded = tirx.Min(x, like(x, 255))  # So that it fits in an int32.
+    bounded = tirx.Min(x, constant_like(x, 255))  # So that it fits in an int32.
     whole = let(tirx.call_llvm_pure_intrin(vector_type("int32", lanes), "llvm.lrint", bounded))
-    return cast(tirx.Min(tirx.Max(whole, like(whole, 0)), like(whole, 255)), "uint8")
+    return cast(
+        tirx.Min(tirx.Max(whole, constant_like(whole, 0)), constant_like(whole, 255)), "uint8"
+    )
 
 
 def _quantize(let: Let, x: Expr, inverse_scale: Expr, zero_point: Expr) -> Expr:
@@ -65,7 +67,9 @@ def _dequantize(_: Let, x: Expr, scale: Expr, zero_point: Expr) -> Expr:
     return (steps - zero_point if _constant(zero_point) != 0 else steps) * scale
 
 
-def _snap(_: Let, x: Expr, inverse_scale: Expr, low: Expr, high: Expr, scale: Expr) -> Expr:
+def _fake_quantize(
+    _: Let, x: Expr, inverse_scale: Expr, low: Expr, high: Expr, scale: Expr
+) -> Expr:
     """Quantizes and dequantizes. The bounds are in steps from zero."""
     return tirx.nearbyint(tirx.Min(high, tirx.Max(low, x * inverse_scale))) * scale
 
@@ -90,12 +94,12 @@ _DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "multiply": lambda _, x, y: tirx.Mul(x, y),
     "narrow_bf16": _narrow_bf16,
     "narrow_fp16": lambda _, x: cast(x, "float16"),
-    "negative": lambda _, x: x * like(x, -1),
+    "negative": lambda _, x: x * constant_like(x, -1),
     "quantize": _quantize,
-    "relu": lambda _, x: tirx.Max(like(x, 0), x),
+    "relu": lambda _, x: tirx.Max(constant_like(x, 0), x),
     "round": lambda _, x: tirx.nearbyint(x),
     "sigmoid": transcendental.sigmoid,
-    "snap": _snap,
+    "fake_quantize": _fake_quantize,
     "softplus": transcendental.softplus,
     "sqrt": lambda _, x: tirx.sqrt(x),
     "subtract": lambda _, x, y: tirx.Sub(x, y),

@@ -5,7 +5,17 @@ from dataclasses import dataclass
 
 from ..ir.tensor import Tensor
 from . import elementwise
-from .builder import Builder, Expr, Index, Memory, lanes_of, like, ravel_broadcast, splat, unravel
+from .builder import (
+    Builder,
+    Expr,
+    Index,
+    Memory,
+    constant_like,
+    lanes_of,
+    ravel_broadcast,
+    splat,
+    unravel,
+)
 
 _COSTLY = ("divide", "erf", "exp", "gelu", "log", "sigmoid", "softplus", "sqrt", "tanh")
 
@@ -64,7 +74,7 @@ class BroadcastOperand:
             value = splat(self._memory.load(row), lanes)
         else:
             value = self._memory.load(row * self.columns + column, lanes)
-        return value > like(value, 0) if self._is_bool else value
+        return value > constant_like(value, 0) if self._is_bool else value
 
 
 class EpilogueWriter:

@@ -5,10 +5,15 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from ..ir.tensor import Tensor
+from ..support.errors import Error
 
 # Kernels may read, but never write, this many bytes past the end of any buffer.
 OVERREAD_BYTES = 256
 CACHE_LINE = 64
+
+
+class NoKernel(Error):
+    """A template cannot run this spec. The message says why, and the way out."""
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tvm import tirx
 
-from .builder import Expr, bitcast, like
+from .builder import Expr, bitcast, constant_like
 
 Let = Callable[[Expr], Expr]
 
@@ -33,81 +33,88 @@ _TANH_SERIES = (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835)
 
 def clamp(x: Expr, low: float, high: float) -> Expr:
     """Keeps NaN."""
-    return tirx.Min(like(x, high), tirx.Max(like(x, low), x))
+    return tirx.Min(constant_like(x, high), tirx.Max(constant_like(x, low), x))
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    total = like(x, coefficients[-1])
+    total = constant_like(x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
-        total = total * x + like(x, coefficient)
+        total = total * x + constant_like(x, coefficient)
     return total
 
 
 def _with_sign_of(x: Expr, magnitude: Expr) -> Expr:
-    return tirx.Select(x < like(x, 0), like(x, 0) - magnitude, magnitude)
+    return tirx.Select(x < constant_like(x, 0), constant_like(x, 0) - magnitude, magnitude)
 
 
 def _reduced(let: Let, x: Expr) -> tuple[Expr, Expr]:
     """x = n ln 2 + rest. Gives n + 127 in the low bits of an int32, and the rest."""
-    shifted = let(x * like(x, 1 / math.log(2)) + like(x, ROUNDER + 127))
-    whole = let(shifted - like(x, ROUNDER + 127))
-    rest = let(x - whole * like(x, _LN2_HIGH) - whole * like(x, math.log(2) - _LN2_HIGH))
+    shifted = let(x * constant_like(x, 1 / math.log(2)) + constant_like(x, ROUNDER + 127))
+    whole = let(shifted - constant_like(x, ROUNDER + 127))
+    rest = let(
+        x - whole * constant_like(x, _LN2_HIGH) - whole * constant_like(x, math.log(2) - _LN2_HIGH)
+    )
     return let(bitcast(shifted, "int32")), rest
 
 
 def _power_of_two(biased: Expr) -> Expr:
-    return bitcast(biased << like(biased, 23), "float32")
+    return bitcast(biased << constant_like(biased, 23), "float32")
 
 
 def exp(let: Let, x: Expr) -> Expr:
     bits, rest = _reduced(let, let(clamp(x, _EXP_UNDERFLOW, _EXP_OVERFLOW)))
     # Scaling in two halves reaches the largest floats, infinity and the smallest floats.
-    biased = let(bits - bitcast(like(x, ROUNDER), "int32") + like(bits, 127))
-    half = let(biased >> like(bits, 1))
+    biased = let(bits - bitcast(constant_like(x, ROUNDER), "int32") + constant_like(bits, 127))
+    half = let(biased >> constant_like(bits, 1))
     series = _polynomial(rest, [1 / math.factorial(n) for n in range(8)])
     return series * _power_of_two(half) * _power_of_two(biased - half)
 
 
 def exp_of_negative(let: Let, x: Expr) -> Expr:
     """Half the work of `exp`, for x up to 88. It is 0 where the result is not a normal float."""
-    bits, rest = _reduced(let, let(tirx.Max(like(x, -88), x)))
+    bits, rest = _reduced(let, let(tirx.Max(constant_like(x, -88), x)))
     return _polynomial(rest, _EXP_FIT) * _power_of_two(bits)
 
 
 def sigmoid(let: Let, x: Expr) -> Expr:
-    negated = let(tirx.Min(like(x, _EXP_OVERFLOW), like(x, 0) - x))
-    return like(x, 1) / (like(x, 1) + exp_of_negative(let, negated))
+    negated = let(tirx.Min(constant_like(x, _EXP_OVERFLOW), constant_like(x, 0) - x))
+    return constant_like(x, 1) / (constant_like(x, 1) + exp_of_negative(let, negated))
 
 
 def tanh(let: Let, x: Expr) -> Expr:
     size = let(tirx.abs(x))
     far = let(
-        like(x, 2) / (exp_of_negative(let, let(size * like(x, -2))) + like(x, 1)) - like(x, 1)
+        constant_like(x, 2)
+        / (exp_of_negative(let, let(size * constant_like(x, -2))) + constant_like(x, 1))
+        - constant_like(x, 1)
     )
     near = x * _polynomial(let(x * x), _TANH_SERIES)
-    return tirx.Select(size < like(x, 0.3), near, _with_sign_of(x, far))
+    return tirx.Select(size < constant_like(x, 0.3), near, _with_sign_of(x, far))
 
 
 def _erfc_of_positive(let: Let, x: Expr) -> Expr:
-    t = let(like(x, 1) / (x * like(x, _ERFC_P) + like(x, 1)))
-    return t * _polynomial(t, _ERFC_TERMS) * exp_of_negative(let, let(like(x, 0) - x * x))
+    t = let(constant_like(x, 1) / (x * constant_like(x, _ERFC_P) + constant_like(x, 1)))
+    return t * _polynomial(t, _ERFC_TERMS) * exp_of_negative(let, let(constant_like(x, 0) - x * x))
 
 
 def erf(let: Let, x: Expr) -> Expr:
     size = let(tirx.abs(x))
-    far = let(like(x, 1) - _erfc_of_positive(let, size))
+    far = let(constant_like(x, 1) - _erfc_of_positive(let, size))
     near = x * _polynomial(let(x * x), _ERF_SERIES)
-    return tirx.Select(size < like(x, 0.5), near, _with_sign_of(x, far))
+    return tirx.Select(size < constant_like(x, 0.5), near, _with_sign_of(x, far))
 
 
 def gelu(let: Let, x: Expr) -> Expr:
-    tail = let(_erfc_of_positive(let, let(tirx.abs(x) * like(x, math.sqrt(0.5)))) * like(x, 0.5))
-    return x * tirx.Select(x < like(x, 0), tail, like(x, 1) - tail)
+    tail = let(
+        _erfc_of_positive(let, let(tirx.abs(x) * constant_like(x, math.sqrt(0.5))))
+        * constant_like(x, 0.5)
+    )
+    return x * tirx.Select(x < constant_like(x, 0), tail, constant_like(x, 1) - tail)
 
 
 def softplus(let: Let, x: Expr) -> Expr:
     # log(1 + t) = 2 atanh(t / (2 + t)), whose series is short for t up to 1.
-    t = let(exp_of_negative(let, let(like(x, 0) - tirx.abs(x))))
-    s = let(t / (t + like(x, 2)))
+    t = let(exp_of_negative(let, let(constant_like(x, 0) - tirx.abs(x))))
+    s = let(t / (t + constant_like(x, 2)))
     log1p = s * _polynomial(let(s * s), [2 / (2 * n + 1) for n in range(7)])
-    return tirx.Max(like(x, 0), x) + log1p
+    return tirx.Max(constant_like(x, 0), x) + log1p

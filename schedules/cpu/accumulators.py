@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
-from ..builder import Builder, Expr, Index, Memory, first_lanes, lane_range, like, splat
+from ..builder import Builder, Expr, Index, Memory, constant_like, first_lanes, lane_range, splat
 from ..elementwise import widen
 from ..kernel import ceil_div
 from .instructions import Dot
@@ -84,7 +84,11 @@ class Accumulators:
 
     def rows(self) -> list[Expr]:
         rows = [first_lanes([total.load(0) for total in row], self._columns) for row in self._sums]
-        return [x * like(x, self._dot.divisor) for x in rows] if self._dot.divisor > 1 else rows
+        return (
+            [x * constant_like(x, self._dot.divisor) for x in rows]
+            if self._dot.divisor > 1
+            else rows
+        )
 
     def _step(
         self, rows: Sequence[Memory], weights: Weights, steps: Sequence[Index], length: int
@@ -161,8 +165,10 @@ class Accumulators:
         dot = self._dot
         x = memory.load(first * dot.depth, dot.steps_per_load * dot.depth)
         if dot.flips:
-            x = tirx.reinterpret(f"int{8 * dot.depth}x{dot.steps_per_load}", x ^ like(x, 128))
-        return self._builder.let(x * like(x, 1 / dot.divisor) if dot.divisor > 1 else x)
+            x = tirx.reinterpret(
+                f"int{8 * dot.depth}x{dot.steps_per_load}", x ^ constant_like(x, 128)
+            )
+        return self._builder.let(x * constant_like(x, 1 / dot.divisor) if dot.divisor > 1 else x)
 
     def _word(self, memory: Memory, step: Index, length: int) -> Expr:
         dot = self._dot

@@ -18,8 +18,8 @@ from ..builder import (
     Index,
     Memory,
     cast,
+    constant_like,
     first_lanes,
-    like,
     ravel,
     splat,
     unravel,
@@ -229,7 +229,7 @@ class WindowRows:
         x = source.load(at, self.lanes)
         if self.spec.source.dtype == "uint8" and not self.in_bytes:
             x = cast(x, "int32")
-            x = x - like(x, self.spec.zero_point) if self.spec.zero_point else x
+            x = x - constant_like(x, self.spec.zero_point) if self.spec.zero_point else x
         return x if self.in_bytes else widen(x)
 
     def _combine(self, total: Expr, x: Expr, weights: list[Expr], tap: int) -> Expr:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from tvm import tirx
 
 from ...ir.tensor import Tensor
-from ..builder import Builder, Expr, Index, index, like, ravel, splat, unravel, within
+from ..builder import Builder, Expr, Index, constant_like, index, ravel, splat, unravel, within
 from ..elementwise import widen
 from ..epilogue import EpilogueWriter
 from ..kernel import CACHE_LINE, Kernel, Stage, ceil_div, round_up
@@ -85,19 +85,19 @@ def winograd(spec: Convolution, knobs: Knobs, unit: VectorUnit) -> Kernel:
 
 
 def _source_line(d: Sequence[Expr]) -> list[Expr]:
-    two, four, five = (like(d[0], n) for n in (2, 4, 5))
+    two, four, five = (constant_like(d[0], n) for n in (2, 4, 5))
     a, b, c, e = d[4] - four * d[2], d[3] - four * d[1], d[4] - d[2], d[3] - d[1]
     first, last = (four * d[at] + (d[at + 4] - five * d[at + 2]) for at in (0, 1))
     return [first, a + b, a - b, c + two * e, c - two * e, last]
 
 
 def _weight_line(g: Sequence[Expr]) -> list[Expr]:
-    two, near, far = like(g[0], 2), g[0] + g[2], g[0] + like(g[0], 4) * g[2]
+    two, near, far = constant_like(g[0], 2), g[0] + g[2], g[0] + constant_like(g[0], 4) * g[2]
     return [g[0], near + g[1], near - g[1], far + two * g[1], far - two * g[1], g[2]]
 
 
 def _output_line(m: Sequence[Expr]) -> list[Expr]:
-    two, four, eight = (like(m[0], n) for n in (2, 4, 8))
+    two, four, eight = (constant_like(m[0], n) for n in (2, 4, 8))
     a, b, c, d = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
     return [m[0] + a + c, b + two * d, a + four * c, b + eight * d + m[5]]
 
@@ -154,7 +154,9 @@ class _Template:
                     _source_line, lambda y, x: widen(pixels[y, x].load(channel, self.lanes))
                 )
                 for y, x in pixels:
-                    value = rows[y][x] * like(rows[y][x], _WEIGHT_FACTORS[y] * _WEIGHT_FACTORS[x])
+                    value = rows[y][x] * constant_like(
+                        rows[y][x], _WEIGHT_FACTORS[y] * _WEIGHT_FACTORS[x]
+                    )
                     builder.store(
                         self.transformed,
                         (y * _IN + x) * self.plane + patch * self.pitch + channel,

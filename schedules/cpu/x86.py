@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from ..builder import Expr, cast, first_lanes, lanes_of, like, splat
+from ..builder import Expr, cast, constant_like, first_lanes, lanes_of, splat
 from ..saturation import INT16_LIMIT, MOST_INT16_STEPS, int16_reach
 from ..transcendental import Let
 from .instructions import KB, Dot, VectorUnit, float_dots, in_groups, intrinsic, retyped
@@ -23,7 +23,7 @@ def _vpmaddwd(total: Expr, x: Expr, w: Expr) -> Expr:
     """Exact for any weights. It takes the first two bytes of each word of `x`."""
     words, zero = retyped(x, "uint8", 4), 4 * lanes_of(x)
     order = [at for word in range(0, zero, 4) for at in (word, zero, word + 1, zero)]
-    pairs = tirx.Shuffle([words, like(words, 0)], order)
+    pairs = tirx.Shuffle([words, constant_like(words, 0)], order)
     return _add_pairs(total, tirx.reinterpret(f"int16x{lanes_of(w)}", pairs), cast(w, "int16"))
 
 

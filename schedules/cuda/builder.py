@@ -12,7 +12,7 @@ from typing import TypeAlias
 from tvm import ir, tirx
 
 from ...ir.tensor import Tensor, stored_as
-from ..builder import Builder, Expr, Index, Memory, bitcast, like, pointer_type
+from ..builder import Builder, Expr, Index, Memory, bitcast, constant_like, pointer_type
 from ..kernel import Stage, ceil_div, round_up
 
 Condition: TypeAlias = Expr | bool
@@ -93,7 +93,11 @@ def both(*conditions: Condition) -> Condition:
 
 
 def choose(condition: Condition, value: Expr, otherwise: float) -> Expr:
-    return value if condition is True else tirx.Select(condition, value, like(value, otherwise))
+    return (
+        value
+        if condition is True
+        else tirx.Select(condition, value, constant_like(value, otherwise))
+    )
 
 
 def pure(dtype: str, name: str, *operands: Index) -> Expr:
@@ -222,12 +226,12 @@ class GpuBuilder(Builder):
 def _words(values: Sequence[Expr], size: int) -> list[Expr]:
     bits = [bitcast(x, f"uint{8 * size}") for x in values]
     if size == 8:
-        return [(x >> like(x, shift)).astype("uint32") for x in bits for shift in (0, 32)]
+        return [(x >> constant_like(x, shift)).astype("uint32") for x in bits for shift in (0, 32)]
     words = [x.astype("uint32") for x in bits[:: 4 // size]]
     for lane, x in enumerate(bits):
         at, byte = divmod(lane * size, 4)
         if byte:
-            words[at] |= x.astype("uint32") << like(words[at], 8 * byte)
+            words[at] |= x.astype("uint32") << constant_like(words[at], 8 * byte)
     return words
 
 
@@ -235,9 +239,11 @@ def element(words: Memory, lane: int, dtype: str) -> Expr:
     size = item_bytes(dtype)
     if size == 8:
         low, high = (words.load(int32(2 * lane + at)).astype("uint64") for at in (0, 1))
-        return bitcast(low | (high << like(high, 32)), dtype)
+        return bitcast(low | (high << constant_like(high, 32)), dtype)
     word = words.load(int32(lane * size // 4))
-    return bitcast((word >> like(word, lane * size % 4 * 8)).astype(f"uint{8 * size}"), dtype)
+    return bitcast(
+        (word >> constant_like(word, lane * size % 4 * 8)).astype(f"uint{8 * size}"), dtype
+    )
 
 
 def spread_over(items: int) -> tuple[GpuBuilder, int]:

@@ -7,7 +7,7 @@ import math
 
 from tvm import tirx
 
-from ..builder import Expr, bitcast, like
+from ..builder import Expr, bitcast, constant_like
 from ..elementwise import widen
 from ..kernel import Kernel, ceil_div
 from ..specs import Channelwise
@@ -69,6 +69,8 @@ def _value(x: Expr, spec: Channelwise, inside: Condition, padding: float) -> Exp
         return choose(inside, widen(x), padding) if padding else widen(x)
     # A byte in the low bits of 2**23 is converted by a subtraction, which is far quicker.
     bits = x.astype("uint32")
-    shifted = bitcast(bits | like(bits, 0x4B000000), "float32")
-    zero = choose(inside, like(shifted, spec.zero_point), 0) + like(shifted, 2**23)
+    shifted = bitcast(bits | constant_like(bits, 0x4B000000), "float32")
+    zero = choose(inside, constant_like(shifted, spec.zero_point), 0) + constant_like(
+        shifted, 2**23
+    )
     return shifted - zero

@@ -9,7 +9,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from .. import elementwise
-from ..builder import Expr, like
+from ..builder import Expr, constant_like
 from .builder import GpuStage, pure
 from .devices import Gpu
 
@@ -31,7 +31,9 @@ _C_TYPES = {
 }
 _CAN_OVERFLOW = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.LShift, tirx.BitwiseNot)
 _NATIVE: dict[str, Callable[..., Expr]] = {
-    "exp_of_negative": lambda _, x: pure("float32", "gpu_exp2", x * like(x, 1 / math.log(2))),
+    "exp_of_negative": lambda _, x: pure(
+        "float32", "gpu_exp2", x * constant_like(x, 1 / math.log(2))
+    ),
     "narrow_bf16": lambda _, x: pure("uint16", "gpu_to_bf16", x),
     "quantize": lambda _, x, inverse, zero: pure("uint8", "gpu_to_uint8", x * inverse + zero),
     "to_uint8": lambda _, x: pure("uint8", "gpu_to_uint8", x),

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tvm import tirx
 
 from ...ir.tensor import Tensor
-from ..builder import Index, like
+from ..builder import Index, constant_like
 from ..epilogue import Epilogue
 from ..kernel import Kernel
 from ..specs import Planes
@@ -95,7 +95,7 @@ def sweep(nbytes: int) -> Kernel:
     memory = builder.buffer("uint32", fresh=True)
     with builder.each(nbytes // WIDEST) as item:
         a, b, c, d = builder.read(memory, item * 4, 4)
-        with builder.when(tirx.EQ(a ^ b ^ c ^ d, like(a, 0x5BD1E995))):
+        with builder.when(tirx.EQ(a ^ b ^ c ^ d, constant_like(a, 0x5BD1E995))):
             builder.write(memory, item * 4, [d])
     return Kernel("sweep", (builder.finish(blocks),))
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ...ir.tensor import Tensor
 from .. import elementwise
-from ..builder import Expr, Index, Memory, like
+from ..builder import Expr, Index, Memory, constant_like
 from ..epilogue import Epilogue, Operand, Result, Value
 from .builder import Condition, GpuBuilder, item_bytes, offset_of, widest, words_of
 
@@ -43,7 +43,7 @@ class GpuOperand:
     def values(self, words: Memory, count: int) -> list[Expr]:
         values = self._builder.unpack(words, min(count, self.columns), self._memory.dtype)
         values *= count // len(values)
-        return [x > like(x, 0) for x in values] if self._is_bool else values
+        return [x > constant_like(x, 0) for x in values] if self._is_bool else values
 
 
 class GpuEpilogue:

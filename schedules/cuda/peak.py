@@ -2,7 +2,7 @@
 
 from tvm import tirx
 
-from ..builder import like
+from ..builder import constant_like
 from .builder import GpuBuilder, GpuStage, address, pure
 from .devices import WARP, Gpu
 from .tiles import STEP_BYTES
@@ -27,7 +27,7 @@ def peak(weight_type: str, gpu: Gpu) -> tuple[GpuStage, int]:
             for at in (chain * 4 + lane for lane in range(4)):
                 builder.store(sums, at, pure("float32", "fmaf", sums.load(at), factor, factor))
     total = sum((sums.load(at) for at in range(1, 4 * _CHAINS)), sums.load(0))
-    with builder.when(tirx.NE(total, like(total, 0))):
+    with builder.when(tirx.NE(total, constant_like(total, 0))):
         builder.fail()
     products = 16 * 8 * STEP_BYTES // instruction.operand_bytes // WARP if instruction.helper else 4
     blocks = 32 * gpu.multiprocessors

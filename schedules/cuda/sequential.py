@@ -7,8 +7,8 @@ from tvm import tirx
 
 from ...ir.algorithm import Algorithm
 from ...ir.tensor import Tensor
-from ..builder import Expr, like
-from ..kernel import Kernel, ceil_div
+from ..builder import Expr, constant_like
+from ..kernel import Kernel, NoKernel, ceil_div
 from .builder import GpuBuilder, GpuStage, Shared, both, spread_over
 
 _COUNTERS = 256
@@ -32,7 +32,7 @@ def sequential(spec: Algorithm) -> Kernel:
     templates: dict[str, Callable[..., Kernel]]
     templates = {"accumulate": accumulate, "nonzero": nonzero, "scatter": scatter, "top_k": top_k}
     if spec.name not in templates:
-        raise ValueError("CUDA has no kernel for it; a CPU target has")
+        raise NoKernel("CUDA has none for it. Compile for a CPU")
     return templates[spec.name](spec.result, *spec.operands, **dict(spec.settings))
 
 
@@ -115,7 +115,7 @@ def top_k(result: Tensor, rows: Tensor, *, largest: bool) -> Kernel:
     """Each element counts those that rank before it. NaN is the largest, and ties keep order."""
     length, count = rows.shape[-1], result.shape[-1]
     if length > _LONGEST_RANKED:
-        raise ValueError(f"CUDA ranks at most {_LONGEST_RANKED} elements; a CPU target, more")
+        raise NoKernel(f"CUDA ranks at most {_LONGEST_RANKED} elements. Compile for a CPU")
     builder, blocks = spread_over(rows.size)
     source, output = builder.buffer(rows.dtype), builder.buffer("int64")
 
@@ -130,6 +130,6 @@ def top_k(result: Tensor, rows: Tensor, *, largest: bool) -> Kernel:
             (x,) = builder.read(source, row * length + other, 1)
             precedes = tirx.Or(exceeds(x, own), both(tirx.Not(exceeds(own, x)), other < position))
             builder.store(rank, 0, rank.load(0) + precedes.astype("int32"))
-        with builder.when(rank.load(0) < like(position, count)):
+        with builder.when(rank.load(0) < constant_like(position, count)):
             builder.write(output, row * count + rank.load(0), [position.astype("int64")])
     return Kernel("top k", (builder.finish(blocks),))

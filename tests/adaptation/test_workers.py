@@ -160,12 +160,12 @@ def test_workers_with_different_commands_are_refused(folder):
 def test_one_failed_worker_ends_the_job(folder):
     job = """if True:
         import numpy
-        from tvmprec.ranks import Crew, team, together
+        from tvmprec.support.ranks import Workers, team, together
 
         def step(_, count):
             team().sum(numpy.zeros(count))
 
-        together(lambda: Crew(str, "").each(step, [1, 1, 2**50]))
+        together(lambda: Workers(str, "").each(step, [1, 1, 2**50]))
     """
     done = launch(folder, "-c", job, ranks=3)
     assert done.returncode != 0

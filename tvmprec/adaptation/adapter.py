@@ -216,9 +216,9 @@ class _Adapter:
         if resumed == steps:
             return state, resumed
         objective = objective or imitation(network, self._simplified(network.model), self._dataset)
-        with self._trainer.crew(objective.loss, batch_statistics) as crew:
+        with self._trainer.workers(objective.loss, batch_statistics) as workers:
             for done in self._progress.track(range(resumed + 1, steps + 1), "Training"):
-                self._trainer.step(crew, state, objective, request.lr, request.momentum)
+                self._trainer.step(workers, state, objective, request.lr, request.momentum)
                 is_due = done % request.checkpoint_every == 0 or done == steps
                 if request.checkpoint is not None and is_due:
                     state.save(request.checkpoint, run)

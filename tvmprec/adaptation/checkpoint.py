@@ -2,8 +2,6 @@
 
 import json
 import os
-import zipfile
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -11,7 +9,7 @@ import numpy as np
 
 from ..precision.plan import Plan
 from ..support.errors import Error, quoted
-from ..support.files import PathLike, replacing
+from ..support.files import DAMAGED_FILE, PathLike, replacing
 from .worker import Arrays
 
 FORMAT_VERSION = 1
@@ -66,15 +64,7 @@ class State:
                 )
             plan = header["plan"] and Plan.from_json(header["plan"], subject)
             losses, loss_scale = list(map(float, header["losses"])), float(header["loss_scale"])
-        except (
-            OSError,
-            EOFError,
-            LookupError,
-            TypeError,
-            ValueError,
-            zipfile.BadZipFile,
-            zlib.error,
-        ):
+        except DAMAGED_FILE:
             raise Error(
                 f"{os.fspath(path)!r} is damaged, or is no checkpoint. Remove it, or name another."
             ) from None

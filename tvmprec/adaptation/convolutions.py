@@ -11,7 +11,7 @@ from tvm.relax import op
 
 from ..ir.graph import Expr, shape_of, tensor_of
 from ..ir.tensor import Tensor
-from ..lowering.launch import Launch, Operand, launch
+from ..lowering.launch import Argument, Launch, launch
 from ..schedules.cpu.convolution import Convolution, convolution, padding_row
 from ..schedules.cpu.product_space import product_space
 from ..schedules.cpu.winograd import winograd
@@ -116,7 +116,7 @@ class Convolutions:
         unit, result = self._kernels.target.unit, Tensor(shape, "float32")
         spec = Convolution(tensor_of(x), unit.dots["float32"], window, groups, Epilogue(result))
 
-        def describe(operands: list[Operand]) -> Launch:
+        def describe(operands: list[Argument]) -> Launch:
             knobs = product_space(spec, unit).default
             return launch(
                 winograd if knobs.winograd else convolution,

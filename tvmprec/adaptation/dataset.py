@@ -15,6 +15,7 @@ from ..data.images import Images
 from ..data.samples import LABEL, Data, Sample, samples
 from ..runtime.info import TensorInfo
 from ..support.errors import Error
+from ..support.files import DAMAGED_FILE
 from .worker import Arrays
 
 
@@ -81,7 +82,7 @@ def _peeked(data: Data) -> tuple[Data, bool]:
 
 
 def _has_labels(path: Path) -> bool:
-    with suppress(OSError, zipfile.BadZipFile):
+    with suppress(*DAMAGED_FILE):
         if path.is_file() and not path.name.startswith("."):
             with zipfile.ZipFile(path) as archive:
                 return f"{LABEL}.npy" in archive.namelist()

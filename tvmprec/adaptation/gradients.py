@@ -31,7 +31,7 @@ from .kernels import NAMED_CALL, Kernels
 from .pools import pool_gradient
 
 
-class Step:
+class Backward:
     """One operation, as a rule sees it. The rule gives the gradient of the operand `at`."""
 
     def __init__(self, sweep: "_Sweep", var: Var, gradient: Expr) -> None:
@@ -42,7 +42,7 @@ class Step:
         self.emit: Callable[[Expr], Expr] = lambda value: sweep.helper(value, f"{var.name}#back")
 
 
-Rule = Callable[[Step, int], Expr]
+Rule = Callable[[Backward, int], Expr]
 _RULES: dict[str, Rule] = {}
 
 
@@ -59,31 +59,31 @@ def _number(value: float) -> Expr:
 
 
 @_rule(*kinds.CONVOLUTIONS)
-def _convolution(step: Step, at: int) -> Expr:
+def _convolution(step: Backward, at: int) -> Expr:
     convolutions = Convolutions(step.kernels, step.emit)
     rule = convolutions.weight_gradient if at else convolutions.source_gradient
     return rule(step.call, step.gradient)
 
 
 @_rule(*kinds.POOLS)
-def _pool(step: Step, _: int) -> Expr:
+def _pool(step: Backward, _: int) -> Expr:
     return pool_gradient(step.kernels, step.call, step.result, step.gradient)
 
 
 @_rule(NAMED_CALL)
-def _sum_over_ranks(step: Step, _: int) -> Expr:
+def _sum_over_ranks(step: Backward, _: int) -> Expr:
     """The only named call in a forward pass. Every rank's loss depends on each term."""
     return step.kernels.sum_over_ranks(step.gradient, step.operands[1])
 
 
 @_rule("relu")
-def _relu(step: Step, _: int) -> Expr:
+def _relu(step: Backward, _: int) -> Expr:
     """From the result, which is kept anyway. Relax's lets the gradient through at 0."""
     return op.where(op.greater(step.result, _number(0)), step.gradient, _number(0))
 
 
 @_rule("round")
-def _straight_through(step: Step, _: int) -> Expr:
+def _straight_through(step: Backward, _: int) -> Expr:
     """For simulated quantization. A model's own rounding is refused."""
     return step.gradient
 
@@ -93,44 +93,44 @@ def _bell(x: Expr, sharpness: float, height: float) -> Expr:
 
 
 @_rule("erf")
-def _erf(step: Step, _: int) -> Expr:
+def _erf(step: Backward, _: int) -> Expr:
     return step.gradient * _bell(step.x, 1, 2 / math.sqrt(math.pi))
 
 
 @_rule("gelu")
-def _gelu(step: Step, _: int) -> Expr:
+def _gelu(step: Backward, _: int) -> Expr:
     below = (op.erf(step.x * _number(math.sqrt(0.5))) + _number(1)) * _number(0.5)
     return step.gradient * (below + step.x * _bell(step.x, 0.5, 1 / math.sqrt(2 * math.pi)))
 
 
 @_rule("softplus")
-def _softplus(step: Step, _: int) -> Expr:
+def _softplus(step: Backward, _: int) -> Expr:
     return step.gradient * op.sigmoid(step.x)
 
 
 @_rule("max", "min")
-def _extreme(step: Step, _: int) -> Expr:
+def _extreme(step: Backward, _: int) -> Expr:
     """Ties share the gradient."""
     ties = step.emit(op.astype(op.equal(step.x, step.result), "float32"))
     return ties * (step.gradient / op.sum(ties, list(map(int, step.call.attrs.axis)), True))
 
 
 @_rule("concat")
-def _concat(step: Step, at: int) -> Expr:
+def _concat(step: Backward, at: int) -> Expr:
     axis = int(step.call.attrs.axis)
     starts = [0, *itertools.accumulate(shape_of(x)[axis] for x in step.operands)]
     return op.strided_slice(step.gradient, [axis], [starts[at]], [starts[at + 1]])
 
 
 @_rule("pad")
-def _pad(step: Step, _: int) -> Expr:
+def _pad(step: Backward, _: int) -> Expr:
     starts, shape = list(map(int, step.call.attrs.pad_width))[::2], shape_of(step.x)
     ends = [start + n for start, n in zip(starts, shape, strict=True)]
     return op.strided_slice(step.gradient, list(range(len(shape))), starts, ends)
 
 
 @_rule("strided_slice")
-def _slice(step: Step, _: int) -> Expr:
+def _slice(step: Backward, _: int) -> Expr:
     gradient, shape = step.gradient, shape_of(step.x)
     fields = [[int(number) for number in part.fields] for part in step.call.args[1:]]
     for axis, *bounds in zip(*fields, strict=True):
@@ -145,7 +145,7 @@ def _slice(step: Step, _: int) -> Expr:
 
 
 @_rule("take")
-def _take(step: Step, _: int) -> Expr:
+def _take(step: Backward, _: int) -> Expr:
     axis, shape = int(step.call.attrs.axis), shape_of(step.x)
     indices = array_of(step.operands[1]).reshape(-1)
     listed = op.reshape(step.gradient, (*shape[:axis], len(indices), *shape[axis + 1 :]))
@@ -162,7 +162,7 @@ def _scattered(values: Expr, indices: np.ndarray, axis: int, extent: int) -> Exp
     return op.reshape(op.matmul(ones, stacked), (*shape[:axis], extent, *shape[axis + 1 :]))
 
 
-def _from_relax(step: Step, at: int) -> Expr:
+def _from_relax(step: Backward, at: int) -> Expr:
     scratch = relax.BlockBuilder()
     with scratch.testing_scope([]):
         rule = step.call.op.get_attr("FPrimalGradient")
@@ -227,7 +227,7 @@ class _Sweep(Rewriter):
         self.run()
         needed, gradients = _on_the_way(graph, loss, weights), {loss: scale}
         for var in filter(needed.__contains__, reversed(graph.values)):
-            step = Step(self, var, self._as_stored(var, gradients[var]))
+            step = Backward(self, var, self._as_stored(var, gradients[var]))
             for at, operand in enumerate(graph.operands(var)):
                 if operand in needed:
                     part = step.emit(_RULES.get(graph.op(var), _from_relax)(step, at))

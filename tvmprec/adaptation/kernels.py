@@ -14,7 +14,7 @@ from ..export.link import Engine
 from ..ir.graph import LAYERS_ATTRIBUTE, Expr, Graph, dtype_of, shape_of, tensor_of
 from ..lowering import templates
 from ..lowering.backend import Backend
-from ..lowering.launch import Launch, Operand, as_operand, launch
+from ..lowering.launch import Argument, Launch, as_argument, launch
 from ..lowering.sequence import add_routine
 from ..lowering.sites import lower_sites
 from ..passes.fuse_layers import FuseLayers
@@ -41,11 +41,11 @@ class Kernels:
     def __init__(self) -> None:
         self.target = host_target()
         self.backend = backend_for(self.target, by_rule)
-        self._launches: dict[str, Callable[[list[Operand]], Launch]] = {}
+        self._launches: dict[str, Callable[[list[Argument]], Launch]] = {}
 
     def call(
         self,
-        describe: Callable[[list[Operand]], Launch],
+        describe: Callable[[list[Argument]], Launch],
         operands: Sequence[Expr],
         shape: Sequence[int],
     ) -> Expr:
@@ -89,7 +89,7 @@ class Kernels:
         if graph.op(last) != NAMED_CALL:
             return templates.lower(func, backend)
         describe = self._launches[graph.values[last].args[0].global_symbol]
-        return describe(list(map(as_operand, graph.operands(last))))
+        return describe(list(map(as_argument, graph.operands(last))))
 
 
 class _HookedLibrary(Library):

@@ -9,7 +9,7 @@ import numpy as np
 from ..schedules.kernel import ceil_div
 from ..support.errors import Error
 from ..support.progress import Progress
-from ..support.ranks import Crew, team
+from ..support.ranks import Workers, team
 from . import worker
 from .checkpoint import State
 from .dataset import Dataset
@@ -43,9 +43,9 @@ class Trainer:
         batches = np.array_split(self._shuffled(0), ceil_div(count, self.batch))
         weights, parts = self.simulation.rounded(state.arrays, state.scales), []
         self.check_variances(min(map(len, batches)))
-        with self.crew(None, batch_statistics=True) as crew:
+        with self.workers(None, batch_statistics=True) as workers:
             for rows in self.progress.track(batches, "Estimating batch norm"):
-                parts.append(_statistics(self._run(crew, rows, weights)))
+                parts.append(_statistics(self._run(workers, rows, weights)))
         shares = np.array([len(rows) / count for rows in batches])
         for norm in norms:
             means, variances = (
@@ -72,17 +72,22 @@ class Trainer:
                     "or fine-tune with --freeze-statistics."
                 )
 
-    def crew(self, loss: Loss | None, batch_statistics: bool) -> Crew[Worker]:
+    def workers(self, loss: Loss | None, batch_statistics: bool) -> Workers[Worker]:
         ranks = team().size
         spec = Pass(ceil_div(self.batch, ranks), ranks, batch_statistics, loss)
-        return Crew(Worker, build(self.network, self.simulation, spec, self.progress))
+        return Workers(Worker, build(self.network, self.simulation, spec, self.progress))
 
     def step(
-        self, crew: Crew[Worker], state: State, objective: Objective, lr: float, momentum: float
+        self,
+        workers: Workers[Worker],
+        state: State,
+        objective: Objective,
+        lr: float,
+        momentum: float,
     ) -> None:
         epoch, place = divmod(len(state.losses), self.dataset.count // self.batch)
         rows = self._shuffled(epoch)[place * self.batch : (place + 1) * self.batch]
-        results, scale = self._gradients(crew, state, objective, rows)
+        results, scale = self._gradients(workers, state, objective, rows)
         with np.errstate(over="ignore", invalid="ignore"):
             for name in self.network.trainable:
                 if (velocity := results.get(worker.GRADIENT + name)) is None:
@@ -105,7 +110,7 @@ class Trainer:
             state.loss_scale = min(2 * state.loss_scale, _LARGEST_LOSS_SCALE)
 
     def _gradients(
-        self, crew: Crew[Worker], state: State, objective: Objective, rows: np.ndarray
+        self, workers: Workers[Worker], state: State, objective: Objective, rows: np.ndarray
     ) -> tuple[Arrays, float]:
         """With their scale. A step that overflows fp16 is done again, so that none is lost."""
         weights, scaled = (
@@ -114,7 +119,7 @@ class Trainer:
         )
         while True:
             scale = state.loss_scale if scaled else 1.0
-            results = self._run(crew, rows, weights, objective, scale)
+            results = self._run(workers, rows, weights, objective, scale)
             if not math.isfinite(results[worker.LOSS].item()):
                 raise _diverged("loss is", state)
             if not scaled or _are_finite(results):
@@ -128,15 +133,15 @@ class Trainer:
 
     def _run(
         self,
-        crew: Crew[Worker],
+        workers: Workers[Worker],
         rows: np.ndarray,
         weights: Arrays,
         objective: Objective | None = None,
         loss_scale: float = 1.0,
     ) -> Arrays:
         """A rank with fewer samples is given others too, which count for nothing."""
-        share, orders = ceil_div(self.batch, crew.size), []
-        for rank, own in enumerate(np.array_split(rows, crew.size)):
+        share, orders = ceil_div(self.batch, workers.size), []
+        for rank, own in enumerate(np.array_split(rows, workers.size)):
             padded = np.resize(own if len(own) else rows, share)
             inputs = {name: array[padded] for name, array in self.dataset.arrays.items()}
             inputs[worker.SHARES] = (np.arange(share) < len(own)) / np.float32(len(rows))
@@ -144,7 +149,7 @@ class Trainer:
             if objective is not None:
                 inputs |= {worker.TARGET + k: x for k, x in objective.targets(padded).items()}
             orders.append(Order(inputs, None if rank else weights))
-        return crew.each(Worker.run, orders)[0]
+        return workers.each(Worker.run, orders)[0]
 
 
 def _statistics(results: Arrays) -> Arrays:

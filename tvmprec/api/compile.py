@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..calibration.comparison import measure
-from ..calibration.planning import Request
+from ..calibration.planning import ModelOptions
 from ..calibration.search import Metric
 from ..data.samples import Data
 from ..export.source import header
@@ -62,7 +62,7 @@ def compile(
     prefix: str = "tvmprec",
 ) -> Report:
     """Compile an ONNX model to the library `output`, and write its header beside it."""
-    request = Request(
+    request = ModelOptions(
         model, precision, calibration, shapes, overrides, max_error, metric, max_drop, plan,
         quantization, outputs,
     )  # fmt: skip

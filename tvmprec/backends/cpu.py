@@ -11,7 +11,7 @@ from ..export.source import c_table
 from ..ir.algorithm import Algorithm
 from ..ir.tensor import Tensor
 from ..lowering.backend import Weighted
-from ..lowering.launch import Launch, Operand
+from ..lowering.launch import Argument, Launch
 from ..schedules.cpu import copying
 from ..schedules.cpu.attention import attention
 from ..schedules.cpu.codegen import write_object
@@ -27,7 +27,7 @@ from ..schedules.kernel import OVERREAD_BYTES, Kernel, Stage
 from ..schedules.space import Chooser
 from ..schedules.specs import Attention, BatchedMatmul, Channelwise, Planes, RowProgram
 from ..schedules.targets import Target
-from ..support.errors import Error
+from ..support.errors import as_internal_error
 from .cpu_products import launch_product
 from .cpu_windows import launch_window
 
@@ -41,7 +41,7 @@ class CpuBackend:
     def weighted(self, product: Weighted) -> Launch:
         return launch_product(product, self._unit, self._choose)
 
-    def channelwise(self, spec: Channelwise, operands: list[Operand], operations: int) -> Launch:
+    def channelwise(self, spec: Channelwise, operands: list[Argument], operations: int) -> Launch:
         return launch_window(spec, operands, operations, self._unit, self._choose)
 
     def batched_matmul(self, spec: BatchedMatmul) -> Kernel:
@@ -83,13 +83,8 @@ class CpuBackend:
         return peak(dot, self._unit)
 
     def engine(self, program: Program, folder: Path) -> Engine:
-        try:
+        with as_internal_error("generating code"):
             write_object(program.stages, self._unit, self._target.llvm, folder / "kernels.o")
-        except (RuntimeError, ValueError) as cause:
-            detail = " ".join(str(cause).split())[:300]
-            raise Error(
-                f"Code generation failed ({detail}). Try another precision or target."
-            ) from cause
         (folder / "stages.c").write_text(_stages_source(program))
         return Engine(self._target.machine, _RUNTIME, ("stages.c", "kernels.o"))
 

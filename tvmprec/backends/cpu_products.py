@@ -5,7 +5,7 @@ from dataclasses import replace
 from ..ir.graph import tensor_of
 from ..ir.tensor import Tensor
 from ..lowering.backend import Weighted
-from ..lowering.launch import Launch, Operand, launch
+from ..lowering.launch import Argument, Launch, launch
 from ..schedules.cpu.convolution import (
     Convolution,
     convolution,
@@ -45,10 +45,10 @@ def convolution_of(product: Weighted, unit: VectorUnit) -> Convolution:
 
 def with_operands(
     product: Weighted, spec: Convolution, knobs: Knobs, unit: VectorUnit
-) -> tuple[Convolution, list[Operand]]:
+) -> tuple[Convolution, list[Argument]]:
     """A 16-bit source is widened by the kernel, or else ahead of it."""
     stored, padding = tensor_of(product.source), padding_row(spec, product.zero_point)
-    source: Operand = product.source
+    source: Argument = product.source
     if not knobs.winograd and spec.source != stored:
         if widens_its_rows(spec, knobs):
             spec = replace(spec, source=stored)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ..ir.graph import dtype_of
 from ..lowering.backend import Weighted
-from ..lowering.launch import Launch, Operand, launch
+from ..lowering.launch import Argument, Launch, launch
 from ..schedules.cpu.chain import chain, chain_space, pays
 from ..schedules.cpu.channelwise import channelwise, window_space
 from ..schedules.cpu.instructions import VectorUnit
@@ -14,7 +14,7 @@ from .cpu_products import convolution_of, with_operands
 
 
 def launch_window(
-    spec: Channelwise, operands: list[Operand], operations: int, unit: VectorUnit, choose: Chooser
+    spec: Channelwise, operands: list[Argument], operations: int, unit: VectorUnit, choose: Chooser
 ) -> Launch:
     pick, result = choose(window_space(spec, unit)), spec.epilogue.output
 

@@ -14,7 +14,7 @@ from ..ir.algorithm import Algorithm
 from ..ir.graph import tensor_of
 from ..ir.tensor import Tensor
 from ..lowering.backend import Weighted
-from ..lowering.launch import Launch, Operand, launch
+from ..lowering.launch import Argument, Launch, launch
 from ..schedules.cuda import copying
 from ..schedules.cuda.attention import attention
 from ..schedules.cuda.builder import TICKETS, WIDEST, GpuStage
@@ -31,7 +31,7 @@ from ..schedules.epilogue import Epilogue
 from ..schedules.kernel import Kernel, Stage
 from ..schedules.space import Chooser
 from ..schedules.specs import Attention, BatchedMatmul, Channelwise, Planes, RowProgram
-from ..support.errors import Error
+from ..support.errors import Error, as_internal_error
 from .nvrtc import compile_cubin, nvrtc
 
 CUBIN_SECTION, SOURCE_SECTION = ".rodata.cubin", ".tvmprec.cuda"
@@ -58,7 +58,7 @@ class CudaBackend:
             pick=pick,
         )
 
-    def channelwise(self, spec: Channelwise, operands: list[Operand], operations: int) -> Launch:
+    def channelwise(self, spec: Channelwise, operands: list[Argument], operations: int) -> Launch:
         return launch(
             channelwise, (spec, self._gpu), operands, spec.epilogue.output, operations=operations
         )
@@ -106,14 +106,9 @@ class CudaBackend:
         calls = [call for routine in program.routines for call in routine.calls]
         for call in calls:
             _check_limits(call)
-        try:
+        with as_internal_error("generating code"):
             source = cuda_source(stages, self._gpu)
             cubin = compile_cubin(header("instructions.cuh") + source, self._gpu.capability)
-        except (RuntimeError, ValueError) as cause:
-            detail = " ".join(str(cause).split())[:300]
-            raise Error(
-                f"Code generation failed ({detail}). Try another precision or target."
-            ) from cause
         sizes = {call.stage: [buffer.nbytes for buffer in call.arguments] for call in calls}
         notes = "".join(f"// {name} takes buffers of {n} bytes\n" for name, n in sizes.items())
         (folder / "kernels.cu.z").write_bytes(zlib.compress((notes + source).encode()))

@@ -14,7 +14,7 @@ from ..precision.plan import Plan
 from ..precision.statistics import Statistics, TensorStatistics
 from ..schedules.targets import host_target
 from ..support.errors import Error
-from ..support.ranks import Crew
+from ..support.ranks import Workers
 from .observers import Observer, Probe, observations
 
 
@@ -46,7 +46,7 @@ def collect_statistics(model: Simplified, samples: Iterable[Sample]) -> Statisti
     names, count = [x.name for x in model.inputs], 0
     met: set[Hashable] = set()  # Shapes without their batch, which changes no range.
 
-    def tasks(crew: Crew[Observer]) -> Iterator[tuple[Hashable, Sample]]:
+    def tasks(workers: Workers[Observer]) -> Iterator[tuple[Hashable, Sample]]:
         nonlocal count
         built = set()
         for sample in model.progress.track(samples, "Running samples"):
@@ -57,11 +57,11 @@ def collect_statistics(model: Simplified, samples: Iterable[Sample]) -> Statisti
             if shapes not in built:
                 built.add(shapes)
                 probe = Probe(shapes, _probe_library(variants[shapes], axes[shapes]), axes[shapes])
-                crew.each(Observer.learn, [probe] * crew.size)
+                workers.each(Observer.learn, [probe] * workers.size)
             yield shapes, sample
 
-    with model.progress.step("Calibrating"), Crew(Observer, None) as crew:
-        for observed in observations(crew, tasks(crew)):
+    with model.progress.step("Calibrating"), Workers(Observer, None) as workers:
+        for observed in observations(workers, tasks(workers)):
             for name, seen in observed.items():
                 tensors[name].absorb(seen)
     for shapes, variant in variants.items():

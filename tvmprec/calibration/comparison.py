@@ -51,10 +51,10 @@ def measure(
     inner = list(dict.fromkeys([*itertools.chain(*results.values()), *observed]))
     outputs, tensors, kept, count = PooledError(), PooledError(), [], 0
     with (
-        load(library) if runs_on_host(target) else model.on_host(plan, like=target) as real,
+        load(library) if runs_on_host(target) else model.on_host(plan, rounded_for=target) as real,
         model.on_host() as exact,
         model.on_host(exposed=inner) as exact_probe,
-        model.on_host(plan, exposed=inner, like=target) as probe,
+        model.on_host(plan, exposed=inner, rounded_for=target) as probe,
     ):
         for count, sample in enumerate(model.progress.track(stream, "Comparing samples"), 1):
             outputs.add(real.run(sample), exact.run(sample))

@@ -12,7 +12,7 @@ import numpy as np
 from ..data.samples import Sample
 from ..precision.statistics import TensorStatistics
 from ..runtime.loader import Model, load
-from ..support.ranks import Crew, team
+from ..support.ranks import Workers, team
 
 Axes = Mapping[str, int | None]  # each observed tensor's channel axis
 
@@ -50,14 +50,14 @@ class Observer:
 
 
 def observations(
-    crew: Crew[Observer], tasks: Iterable[tuple[Hashable, Sample]]
+    workers: Workers[Observer], tasks: Iterable[tuple[Hashable, Sample]]
 ) -> Iterator[dict[str, TensorStatistics]]:
     """Absorbed in this order, they give the same float sums on any number of ranks."""
     # The caller may fill the same arrays again for its next sample.
     copies = ((key, {name: x.copy() for name, x in sample.items()}) for key, sample in tasks)
-    while dealt := list(islice(copies, crew.size)):
-        yield from crew.each(Observer.observe, dealt)
-    yield from crew.each(Observer.histograms, [None] * crew.size)
+    while dealt := list(islice(copies, workers.size)):
+        yield from workers.each(Observer.observe, dealt)
+    yield from workers.each(Observer.histograms, [None] * workers.size)
 
 
 def load_sent(library: bytes) -> Model:

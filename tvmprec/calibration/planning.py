@@ -28,7 +28,7 @@ _SAMPLES_FOR_REPORT = 16
 
 
 @dataclass(frozen=True)
-class Request:
+class ModelOptions:
     """What `compile` and `tune` share. See `compile`."""
 
     model: ModelSource

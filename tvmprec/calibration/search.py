@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..data.samples import Sample
-from ..passes.switch_layers import Variant
+from ..passes.switch_layers import LayerChoice
 from ..pipeline.model import Simplified
 from ..precision.error import PooledError
 from ..precision.layers import Role
@@ -54,7 +54,7 @@ class Bound:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SearchResult:
     plan: Plan
     statistics: Statistics
     summary: str
@@ -99,7 +99,7 @@ def search(
     bound: Bound,
     options: Quantization | None,
     target: Target,
-) -> Outcome:
+) -> SearchResult:
     ranking: list[Sample] = []
     held_out: list[Sample] = []
     statistics = collect_statistics(
@@ -135,7 +135,7 @@ def search(
     stride = 1
     while True:
         plan = _plan(planner, ladder[rung], free, variants)
-        with model.progress.step("Confirming"), model.on_host(plan, like=target) as real:
+        with model.progress.step("Confirming"), model.on_host(plan, rounded_for=target) as real:
             meets, measured = judge(real)
         if meets or not ladder[rung]:
             break
@@ -146,8 +146,8 @@ def search(
         summary = (
             f"There is nothing to choose: no free layer is faster below fp32 on {target.name}."
         )
-        return Outcome(plan, statistics, summary)
-    return Outcome(plan, statistics, _summary(ladder[rung], free, measured))
+        return SearchResult(plan, statistics, summary)
+    return SearchResult(plan, statistics, _summary(ladder[rung], free, measured))
 
 
 def _holding_out(
@@ -180,8 +180,8 @@ def _is_faster(target: Target, precision: str) -> bool:
 
 
 def _costs(
-    board: Switchboard, samples: Sequence[Sample], variants: Iterable[Variant], target: Target
-) -> dict[Variant, tuple[float, float]]:
+    board: Switchboard, samples: Sequence[Sample], variants: Iterable[LayerChoice], target: Target
+) -> dict[LayerChoice, tuple[float, float]]:
     """Each variant's squared error and the seconds that it saves."""
     errors, seconds, costs = board.sensitivities(samples), board.seconds(samples[0]), {}
     for layer, precision in variants:
@@ -197,7 +197,7 @@ def _costs(
 
 
 def _ladder(
-    costs: Mapping[Variant, tuple[float, float]], layers: Iterable[str]
+    costs: Mapping[LayerChoice, tuple[float, float]], layers: Iterable[str]
 ) -> list[dict[str, str]]:
     """From the fastest mix to fp32. Each rung removes the most error for the time that it costs."""
     mix, steps = {}, []
@@ -222,7 +222,7 @@ def _plan(
     planner: Planner,
     mix: Mapping[str, str],
     free: Iterable[str],
-    variants: Mapping[Variant, LayerPlan],
+    variants: Mapping[LayerChoice, LayerPlan],
 ) -> Plan:
     reason = "int8 here would cost too much accuracy for the time that it saves"
     chosen = {}

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..data.samples import Sample
-from ..passes.switch_layers import SwitchLayers, Variant, switch_name, variant_name
+from ..passes.switch_layers import LayerChoice, SwitchLayers, switch_name, variant_name
 from ..pipeline.model import Simplified
 from ..precision.error import PooledError
 from ..precision.plan import LayerPlan, Plan
@@ -26,7 +26,7 @@ class Mix:
     """Runs like a loaded model in which some layers are lowered."""
 
     def __init__(
-        self, model: Model, variants: Iterable[Variant], lowered: Collection[Variant]
+        self, model: Model, variants: Iterable[LayerChoice], lowered: Collection[LayerChoice]
     ) -> None:
         self._model = model
         self._switches = {switch_name(v): np.array(v in lowered) for v in variants}
@@ -38,13 +38,13 @@ class Mix:
 
 
 class Switchboard:
-    def __init__(self, model: Model, variants: Sequence[Variant], progress: Progress) -> None:
+    def __init__(self, model: Model, variants: Sequence[LayerChoice], progress: Progress) -> None:
         self._model, self._variants, self._progress = model, variants, progress
 
-    def mix(self, lowered: Collection[Variant] = ()) -> Mix:
+    def mix(self, lowered: Collection[LayerChoice] = ()) -> Mix:
         return Mix(self._model, self._variants, lowered)
 
-    def sensitivities(self, samples: Sequence[Sample]) -> dict[Variant, dict[str, float]]:
+    def sensitivities(self, samples: Sequence[Sample]) -> dict[LayerChoice, dict[str, float]]:
         """Each output's relative error when one layer alone is lowered."""
         exact, start = self.mix(), time.perf_counter()
         references = [exact.run(sample) for sample in samples]
@@ -58,10 +58,10 @@ class Switchboard:
             errors[variant] = error.relative()
         return errors
 
-    def seconds(self, sample: Sample, rounds: int = 5) -> dict[Variant, float]:
+    def seconds(self, sample: Sample, rounds: int = 5) -> dict[LayerChoice, float]:
         """Each variant's least time, and that of its layer in fp32."""
         precisions = ["fp32", *dict.fromkeys(precision for _, precision in self._variants)]
-        times: dict[Variant, float] = {}
+        times: dict[LayerChoice, float] = {}
         for precision in precisions * rounds:
             lowered = {variant for variant in self._variants if variant[1] == precision}
             self.mix(lowered).run(sample)
@@ -75,7 +75,7 @@ class Switchboard:
 
 @contextmanager
 def switchboard(
-    model: Simplified, plan: Plan, variants: Mapping[Variant, LayerPlan], like: Target
+    model: Simplified, plan: Plan, variants: Mapping[LayerChoice, LayerPlan], rounded_for: Target
 ) -> Iterator[Switchboard]:
     """`plan` supplies the ranges."""
     switched = model.transformed(SwitchLayers(variants))
@@ -86,6 +86,6 @@ def switchboard(
     }
     layers = {variant_name(*variant): entry for variant, entry in variants.items()}
     with switched.on_host(
-        replace(plan, layers=layers, tensors=plan.tensors | copies), like=like
+        replace(plan, layers=layers, tensors=plan.tensors | copies), rounded_for=rounded_for
     ) as loaded:
         yield Switchboard(loaded, list(variants), model.progress)

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 from ..support.errors import Error
-from ..support.ranks import Echo, together
+from ..support.ranks import ReportedByFirstRank, together
 from .arguments import parser
 
 
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             else:
                 arguments.command(arguments)
             sys.stdout.flush()
-    except Echo:
+    except ReportedByFirstRank:
         return 1
     except Error as error:
         print(f"tvmprec: {error}", file=sys.stderr)

@@ -6,7 +6,6 @@ import math
 import os
 import warnings
 import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -19,7 +18,7 @@ from numpy.typing import ArrayLike
 from ..runtime.info import TensorInfo
 from ..runtime.tensors import as_input, check_names
 from ..support.errors import Error, quoted, shape_text
-from ..support.files import in_reading_order
+from ..support.files import DAMAGED_FILE, in_reading_order
 from .images import Images, image_samples, photos_in
 
 Sample = dict[str, np.ndarray]
@@ -97,7 +96,6 @@ class _ArrayStream:
 
 
 _Arrays = Mapping[str, np.ndarray | _ArrayStream]
-_DAMAGE = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error)
 
 
 def _sources(data: Data, inputs: Sequence[TensorInfo]) -> Iterator[tuple[str, _Arrays]]:
@@ -172,7 +170,7 @@ def _open_arrays(path: Path, names: list[str], stack: ExitStack) -> _Arrays:
             }
         else:
             arrays = {"arr_0": _ArrayStream(file)}
-    except _DAMAGE as error:
+    except DAMAGED_FILE as error:
         raise _unreadable(repr(str(path)), error) from None
     if list(arrays) != ["arr_0"] or names == ["arr_0"]:  # What NumPy calls an unnamed array.
         return arrays
@@ -237,7 +235,7 @@ def _cut(subject: str, arrays: _Arrays, inputs: Sequence[TensorInfo]) -> Iterato
                     if array.shape or isinstance(array, _ArrayStream)
                     else array
                 )
-            except _DAMAGE as error:
+            except DAMAGED_FILE as error:
                 raise _unreadable(subject, error) from None
             sample[tensor.name] = _typed(subject, part, tensor).reshape(tensor.shape)
         yield sample

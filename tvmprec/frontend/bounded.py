@@ -18,7 +18,7 @@ from ..schedules.builder import index, ravel
 from .inference import infer
 from .node import Node, Unsupported
 from .tensors import unravel
-from .values import Held, Length
+from .values import ImportedTensor, Length
 
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 _KEEP_POSITIONS = {
@@ -32,7 +32,9 @@ _KEEP_POSITIONS = {
 _REFUSAL = "this use of a tensor whose length is known only at run time"
 
 
-def convert(node: Node, proto: onnx.NodeProto, operands: Sequence[Held | None]) -> dict[str, Held]:
+def convert(
+    node: Node, proto: onnx.NodeProto, operands: Sequence[ImportedTensor | None]
+) -> dict[str, ImportedTensor]:
     lengths = [x.length if x else None for x in operands]
     first, second, *_ = [*lengths, None]
     if node.op == "NonMaxSuppression" and first and second and not any(lengths[2:]):
@@ -73,7 +75,7 @@ def _is_indexed(node: Node, axis: int) -> bool:
 
 
 def _result_axes(
-    node: Node, proto: onnx.NodeProto, operands: Sequence[Held | None]
+    node: Node, proto: onnx.NodeProto, operands: Sequence[ImportedTensor | None]
 ) -> dict[str, int]:
     """In each result, the one axis that follows when the operands' bounded axis grows."""
     shape, axis = next((x.declared.shape, x.length.axis) for x in operands if x and x.length)

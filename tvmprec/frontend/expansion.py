@@ -7,7 +7,7 @@ from onnx import helper
 
 from .inference import type_proto
 from .node import CONVERTERS, Unsupported
-from .values import Held
+from .values import ImportedTensor
 
 # Their graphs are random, or make a tensor whose size is one of their inputs.
 _NEVER = ("Bernoulli", "BlackmanWindow", "HammingWindow", "HannWindow", "Range", "SequenceMap")
@@ -21,7 +21,7 @@ def can_expand(op_type: str) -> bool:
 
 
 def definition(
-    node: onnx.NodeProto, opset: int, operands: Sequence[Held | None]
+    node: onnx.NodeProto, opset: int, operands: Sequence[ImportedTensor | None]
 ) -> tuple[onnx.GraphProto, int]:
     """The graph and its opset. It has the inputs and outputs that the node does not leave out."""
     schema, function = onnx.defs.get_schema(node.op_type, opset), onnx.FunctionProto()

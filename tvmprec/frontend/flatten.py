@@ -8,6 +8,7 @@ import onnx.inliner
 from google.protobuf.message import EncodeError
 
 from ..support.errors import Error
+from ..support.names import claim_name
 from .nesting import subgraphs_of
 from .node import name_of, operator_of
 
@@ -131,15 +132,9 @@ class FlatGraph:
                 )
             weights = _weights_of(branch)
             own = [*weights, *(name for inner in branch.node for name in inner.output if name)]
-            renamed = outer | {name: self._unused(name) for name in own}
+            # Two branches may use the same name.
+            renamed = outer | {name: claim_name(name, self.names) for name in own}
             self.weights.update((renamed[name], tensor) for name, tensor in weights.items())
             self._add(branch.node, renamed, (*conditions, (node.input[0], taken)))
             node.input.extend(renamed.get(value.name, value.name) for value in branch.output)
         del node.attribute[:]
-
-    def _unused(self, name: str) -> str:
-        """Two branches may use the same name."""
-        while name in self.names:
-            name += "'"
-        self.names.add(name)
-        return name

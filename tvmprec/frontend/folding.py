@@ -12,7 +12,7 @@ from tvm import relax
 from ..ir.graph import Emitter, Expr
 from .flatten import is_branch
 from .node import CONVERTERS, ONNX_DOMAINS, Node, Unsupported
-from .values import MOST_ELEMENTS, Held
+from .values import MOST_ELEMENTS, ImportedTensor
 from .weights import read_weight
 
 _RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
@@ -34,7 +34,7 @@ _MISEVALUATED = {
 MOST_COMPUTED = 2**28
 
 
-class Room:
+class FoldingBudget:
     """How many elements the computed constants may still have at once."""
 
     def __init__(self) -> None:
@@ -60,7 +60,9 @@ def can_fold(node: onnx.NodeProto) -> bool:
     return is_standard and is_trusted and not has_subgraph and not node.op_type.startswith(_RANDOM)
 
 
-def fold(node: onnx.NodeProto, opset: int, operands: list[Held | None]) -> dict[str, np.ndarray]:
+def fold(
+    node: onnx.NodeProto, opset: int, operands: list[ImportedTensor | None]
+) -> dict[str, np.ndarray]:
     if node.op_type == "Constant" and node.attribute[0].name in ("value", "sparse_value"):
         tensor = helper.get_attribute_value(node.attribute[0])
         return {node.output[0]: read_weight(tensor, MOST_ELEMENTS)}
@@ -81,13 +83,13 @@ def fold(node: onnx.NodeProto, opset: int, operands: list[Held | None]) -> dict[
 
 
 def _by_converter(
-    proto: onnx.NodeProto, opset: int, operands: list[Held | None]
+    proto: onnx.NodeProto, opset: int, operands: list[ImportedTensor | None]
 ) -> dict[str, np.ndarray]:
     emitter = Emitter()
     results = Node(proto, opset, operands, emitter).convert()
     return {
-        name: held.value if held.is_known else _computed(emitter, held.value)
-        for name, held in results.items()
+        name: imported.value if imported.is_known else _computed(emitter, imported.value)
+        for name, imported in results.items()
     }
 
 

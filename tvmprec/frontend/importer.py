@@ -23,7 +23,7 @@ from .folding import can_fold
 from .model import declared_inputs, opset_of
 from .node import CONVERTERS, name_of, operator_of
 from .scope import READ_ONLY_SHAPES, Conversion, Scope
-from .values import HALVES, Held, widened
+from .values import HALVES, ImportedTensor, widened
 
 
 def import_model(
@@ -42,7 +42,7 @@ def inner_tensors(
     return [
         TensorInfo(name, x.declared.dtype, x.declared.shape)
         for name, x in importer.scope.values.items()
-        if isinstance(x, Held) and not x.is_known
+        if isinstance(x, ImportedTensor) and not x.is_known
     ]
 
 
@@ -92,11 +92,11 @@ class _Importer:
                 "before them with onnx.utils.extract_model."
             )
         self.scope.run(nodes, self.outputs)
-        held = list(map(self._held, self.outputs))
-        results = list(map(self._output, self.outputs, held))
+        imported = list(map(self._imported, self.outputs))
+        results = list(map(self._output, self.outputs, imported))
         shapes = {
             at: bounded.real_shape(self.emitter, x.value, x.length, self.outputs[at])
-            for at, x in enumerate(held)
+            for at, x in enumerate(imported)
             if x.length
         }
         attributes = {
@@ -119,36 +119,36 @@ class _Importer:
             origins.append(origin)
         return Origins([*origins, *self.casts])
 
-    def _input(self, param: Expr, tensor: TensorInfo, declared: str) -> Held:
+    def _input(self, param: Expr, tensor: TensorInfo, declared: str) -> ImportedTensor:
         if 0 in tensor.shape:
-            return Held(np.empty(tensor.shape, declared))
+            return ImportedTensor(np.empty(tensor.shape, declared))
         if tensor.dtype == "float16":
             param = self.emitter.helper(relax.op.astype(param, "float32"), tensor.name)
-        return Held(param, declared if declared in HALVES else None)
+        return ImportedTensor(param, declared if declared in HALVES else None)
 
-    def _held(self, name: str) -> Held:
+    def _imported(self, name: str) -> ImportedTensor:
         if name not in self.graph.names and name not in self.output_types:
             raise Error(
                 f"There is no tensor {name!r}. The nearest are {nearest(name, self.graph.names)}."
             )
-        if (held := self.scope.value(name, "The model's output")) is None:
+        if (imported := self.scope.value(name, "The model's output")) is None:
             raise Error(f"The tensor {name!r} is in a branch that never runs. Choose another.")
-        if not isinstance(held, Held):
+        if not isinstance(imported, ImportedTensor):
             raise Error(f"Output {name!r} is a sequence. Export its tensors one by one.")
-        dtype, code = held.declared.dtype, self.output_types.get(name, 0)
+        dtype, code = imported.declared.dtype, self.output_types.get(name, 0)
         is_supported = dtype in DTYPE_CODES or dtype in HALVES
         if not is_supported or code not in (0, helper.np_dtype_to_tensor_dtype(np.dtype(dtype))):
             raise Error(
                 f"Output {name!r} is computed as {dtype}, which is not its declared "
                 "type or not a supported one. Export the model again."
             )
-        return held
+        return imported
 
-    def _output(self, name: str, held: Held) -> Expr:
-        is_float16 = held.declared.dtype == "float16"
-        if held.is_known:
-            return constant(held.value if is_float16 else widened(held.value))
-        value = held.value
-        if held.length:
-            value = bounded.packed(self.emitter, value, held.length, name)
+    def _output(self, name: str, imported: ImportedTensor) -> Expr:
+        is_float16 = imported.declared.dtype == "float16"
+        if imported.is_known:
+            return constant(imported.value if is_float16 else widened(imported.value))
+        value = imported.value
+        if imported.length:
+            value = bounded.packed(self.emitter, value, imported.length, name)
         return self.emitter.helper(relax.op.astype(value, "float16"), name) if is_float16 else value

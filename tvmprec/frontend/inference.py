@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 from ..ir.tensor import Tensor
 from .node import ONNX_DOMAINS
-from .values import Held
+from .values import ImportedTensor
 
 _SHAPE_LIKE_ELEMENTS = 64
 
@@ -26,22 +26,22 @@ def type_proto(tensor: Tensor) -> onnx.TypeProto:
 
 
 def infer(
-    node: onnx.NodeProto, opset: int, operands: Sequence[Held | None], longer: int = 0
+    node: onnx.NodeProto, opset: int, operands: Sequence[ImportedTensor | None], longer: int = 0
 ) -> dict[str, Expected]:
     """`longer` is added to each axis whose length is known only at run time."""
     if node.domain not in ONNX_DOMAINS:
         return {name: Expected() for name in node.output if name}
     types, data = {"": onnx.TypeProto()}, {}
-    for name, held in zip(node.input, operands, strict=True):
-        if held is None:
+    for name, imported in zip(node.input, operands, strict=True):
+        if imported is None:
             continue
-        tensor = held.declared
+        tensor = imported.declared
         shape = list(tensor.shape)
-        if held.length:
-            shape[held.length.axis] += longer
+        if imported.length:
+            shape[imported.length.axis] += longer
         types[name] = type_proto(Tensor(tuple(shape), tensor.dtype))
-        if held.is_known and tensor.size <= _SHAPE_LIKE_ELEMENTS:
-            data[name] = numpy_helper.from_array(held.value)
+        if imported.is_known and tensor.size <= _SHAPE_LIKE_ELEMENTS:
+            data[name] = numpy_helper.from_array(imported.value)
     inferred = onnx.shape_inference.infer_node_outputs(
         onnx.defs.get_schema(node.op_type, opset),
         node,

@@ -10,7 +10,7 @@ from onnx import helper
 
 from .node import Unsupported
 from .sequences import Applier, joined, tensor
-from .values import Entry, Held
+from .values import Entry, ImportedTensor
 
 UNROLLED = ("Loop", "Scan")
 MOST_TRIPS = 2048
@@ -67,13 +67,15 @@ def _loop(graph: onnx.GraphProto, operands: list[Entry | None], inner: Inner) ->
     limit, given = [*operands, None, None][:2]
     state = [[] if x is None else x for x in operands[2:]]
     trips = None if limit is None else max(0, _known(limit, "a trip count"))
-    going = Held(np.array(True)) if given is None else given
+    going = ImportedTensor(np.array(True)) if given is None else given
     body = inner.body(graph, _within_limit(trips or 0) if _never_breaks(graph, going) else 0)
     scanned: list[list[Entry]] = []
     for trip in itertools.count() if trips is None else range(trips):
         if given is not None and not _known(going, "a condition"):
             break
-        going, *results = body([Held(np.array(_within_limit(trip + 1) - 1)), going, *state])
+        going, *results = body(
+            [ImportedTensor(np.array(_within_limit(trip + 1) - 1)), going, *state]
+        )
         # Without a first condition the specification ignores the later ones, but engines do not.
         if given is None and trip + 1 != trips and not _known(going, "a condition"):
             raise Unsupported("a condition that turns false in a loop that was given none")
@@ -83,7 +85,9 @@ def _loop(graph: onnx.GraphProto, operands: list[Entry | None], inner: Inner) ->
     return [*state, *(joined(inner, list(map(tensor, c)), 0, new_axis=True) for c in columns)]
 
 
-def _scan(attributes: dict[str, Any], operands: list[Held], inner: Inner) -> list[Held]:
+def _scan(
+    attributes: dict[str, Any], operands: list[ImportedTensor], inner: Inner
+) -> list[ImportedTensor]:
     graph, kept = attributes["body"], len(operands) - attributes["num_scan_inputs"]
     state, sources = operands[:kept], operands[kept:]
 

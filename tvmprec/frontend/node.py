@@ -10,10 +10,11 @@ from tvm import relax
 from ..ir.graph import Emitter, Expr, array_of, constant, dtype_of, is_constant, shape_of
 from ..ir.operators import Element, compute
 from ..support.errors import quoted
-from .values import Held, Value, widened
+from .values import ImportedTensor, Value, widened
 
-# A result is a Held only to give it a run-time length. None stands for an output that is not read.
-Converter = Callable[["Node"], Value | Held | Sequence[Value | Held | None]]
+# A result is an ImportedTensor only to give it a run-time length.
+# None stands for an output that is not read.
+Converter = Callable[["Node"], Value | ImportedTensor | Sequence[Value | ImportedTensor | None]]
 _Registered = TypeVar("_Registered", bound=Converter)
 
 ONNX_DOMAINS = ("", "ai.onnx")
@@ -53,7 +54,7 @@ class Node:
         self,
         proto: onnx.NodeProto,
         opset: int,
-        operands: Sequence[Held | None],
+        operands: Sequence[ImportedTensor | None],
         emitter: Emitter,
         serves: str | None = None,
     ) -> None:
@@ -70,23 +71,31 @@ class Node:
         # An attribute that no converter looked at could change the result, so it is refused.
         self.unread = set(self._attributes)
 
-    def convert(self) -> dict[str, Held]:
+    def convert(self) -> dict[str, ImportedTensor]:
         """The outputs that the converter gives, by name."""
         results = self._converter(self)
         if self.unread:
             raise Unsupported(f"the attribute {quoted(sorted(self.unread))}")
         listed = results if isinstance(results, list | tuple) else [results]
         return {
-            name: self._bound(result if isinstance(result, Held) else Held(result), name)
+            name: self._bound(
+                result if isinstance(result, ImportedTensor) else ImportedTensor(result), name
+            )
             for name, result in zip(self._outputs, listed, strict=False)
             if name and result is not None
         }
 
-    def _bound(self, held: Held, name: str) -> Held:
-        if held.is_known:
-            return held
-        value = self.emit(held.value) if self._is_inner else self._emitter.bind(held.value, name)
-        return Held(array_of(value) if is_constant(value) else value, None, held.length)
+    def _bound(self, imported: ImportedTensor, name: str) -> ImportedTensor:
+        if imported.is_known:
+            return imported
+        value = (
+            self.emit(imported.value)
+            if self._is_inner
+            else self._emitter.bind(imported.value, name)
+        )
+        return ImportedTensor(
+            array_of(value) if is_constant(value) else value, None, imported.length
+        )
 
     def wants(self, output: int) -> bool:
         return output < self.output_count and bool(self.readers[output])
@@ -141,8 +150,8 @@ class Node:
 
     def declared_dtype(self, position: int) -> str:
         """As the model sees it, so perhaps a 16-bit float."""
-        held = self._operands[position]
-        return held.declared.dtype if held else ""
+        imported = self._operands[position]
+        return imported.declared.dtype if imported else ""
 
     def axis(self, axis: int, rank: int | None = None) -> int:
         rank = len(self.shape()) if rank is None else rank

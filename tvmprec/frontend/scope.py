@@ -15,10 +15,10 @@ from ..support.errors import Error, shape_text
 from . import bounded, loops, sequences
 from .expansion import can_expand, definition
 from .flatten import FlatGraph, FlatNode, is_branch
-from .folding import MOST_COMPUTED, Room, can_fold, fold
+from .folding import MOST_COMPUTED, FoldingBudget, can_fold, fold
 from .inference import Expected, infer
 from .node import CONVERTERS, Node, Unsupported, name_of, operator_of
-from .values import HALVES, MOST_ELEMENTS, Entry, Held, type_of
+from .values import HALVES, MOST_ELEMENTS, Entry, ImportedTensor, type_of
 from .weights import read_weight
 
 MOST_UNROLLED_NODES = 20_000
@@ -32,7 +32,7 @@ class Conversion:
     """What a model's graphs share."""
 
     emitter: Emitter
-    room: Room = field(default_factory=Room)
+    budget: FoldingBudget = field(default_factory=FoldingBudget)
     unrolled_nodes: int = 0
     # By the first output of a node: the names of its parts, and the precision of its weights.
     parts: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -102,7 +102,9 @@ class Scope:
                 self._passing.difference_update(flat.reads)
             for name in self._passing.intersection(flat.reads):
                 if last_readers[name] is flat and "" not in self.readers[name]:
-                    self.conversion.room.free(sequences.tensor(self.values.pop(name)).declared.size)
+                    self.conversion.budget.free(
+                        sequences.tensor(self.values.pop(name)).declared.size
+                    )
 
     def value(self, name: str, reader: str) -> Entry | None:
         if name in self.values:
@@ -113,15 +115,19 @@ class Scope:
         array = read_weight(weight, MOST_COMPUTED)
         if isinstance(weight, onnx.SparseTensorProto):
             with _blaming(helper.make_node("Constant", [], [name]), is_inner=False):
-                self.conversion.room.take(array.size)
+                self.conversion.budget.take(array.size)
         elif name not in self._read:
             self._read.add(name)
-            self.conversion.room.allow_for(array.size)
-        return Held(array)
+            self.conversion.budget.allow_for(array.size)
+        return ImportedTensor(array)
 
     def _rules_out(self, condition: str, taken: bool) -> bool:
-        held = self.value(condition, "An If")
-        return isinstance(held, Held) and held.is_known and bool(held.value.all()) != taken
+        imported = self.value(condition, "An If")
+        return (
+            isinstance(imported, ImportedTensor)
+            and imported.is_known
+            and bool(imported.value.all()) != taken
+        )
 
     def _results(
         self, node: onnx.NodeProto, operands: list[Entry | None], captured: dict[str, Entry | None]
@@ -154,12 +160,14 @@ class Scope:
         results = self._converted(node, tensors, dict(zip(node.output, types, strict=True)))
         return [results.get(name, flag) for name in node.output]
 
-    def _of_tensors(self, node: onnx.NodeProto, operands: list[Held | None]) -> Mapping[str, Entry]:
+    def _of_tensors(
+        self, node: onnx.NodeProto, operands: list[ImportedTensor | None]
+    ) -> Mapping[str, Entry]:
         if operator_of(node) in READ_ONLY_SHAPES and operands and (first := operands[0]):
             if first.length:
                 raise Unsupported("reading a length that is known only at run time")
             blank = np.zeros((), first.declared.dtype)
-            operands = [Held(np.broadcast_to(blank, first.declared.shape))]
+            operands = [ImportedTensor(np.broadcast_to(blank, first.declared.shape))]
         expected = infer(node, self.opset, operands)
         shapes = [x.shape for name, x in expected.items() if name in self.readers]
         for shape in filter(None, shapes):
@@ -169,7 +177,11 @@ class Scope:
         if node.op_type.endswith(("Conv", "Pool")):  # Else the window is too large.
             is_empty = is_empty and any(x and not x.declared.size for x in operands)
         if is_empty and not any(x and x.length for x in operands):
-            return {n: Held(np.empty(x.shape, x.dtype)) for n, x in expected.items() if x.shape}
+            return {
+                n: ImportedTensor(np.empty(x.shape, x.dtype))
+                for n, x in expected.items()
+                if x.shape
+            }
         if can_fold(node) and all(x is None or x.is_known for x in operands):
             results = self._folded(node, operands, expected)
         elif can_expand(operator_of(node)):
@@ -180,30 +192,39 @@ class Scope:
             results = dict(zip(filter(None, node.output), listed, strict=False))
         else:
             results = self._converted(node, operands, expected)
-        for name, held in results.items():
-            _check(node, held, expected[name])
+        for name, imported in results.items():
+            _check(node, imported, expected[name])
         return results
 
     def _folded(
-        self, node: onnx.NodeProto, operands: list[Held | None], expected: dict[str, Expected]
-    ) -> dict[str, Held]:
-        room, made = self.conversion.room, sum(math.prod(x.shape or ()) for x in expected.values())
+        self,
+        node: onnx.NodeProto,
+        operands: list[ImportedTensor | None],
+        expected: dict[str, Expected],
+    ) -> dict[str, ImportedTensor]:
+        budget, made = (
+            self.conversion.budget,
+            sum(math.prod(x.shape or ()) for x in expected.values()),
+        )
         if node.op_type == "Constant" and node.attribute[0].name != "sparse_value":
             arrays = fold(node, self.opset, operands)
-            room.allow_for(made)
+            budget.allow_for(made)
         else:
-            room.take(made)
+            budget.take(made)
             arrays = fold(node, self.opset, operands)
-            room.take(sum(array.size for array in arrays.values()) - made)  # ONNX did not know.
+            budget.take(sum(array.size for array in arrays.values()) - made)  # ONNX did not know.
             self._passing.update(arrays)
         return {  # NumPy may widen.
-            name: Held(array.astype(expected[name].dtype or array.dtype, copy=False))
+            name: ImportedTensor(array.astype(expected[name].dtype or array.dtype, copy=False))
             for name, array in arrays.items()
         }
 
     def _converted(
-        self, proto: onnx.NodeProto, operands: Sequence[Held | None], expected: dict[str, Expected]
-    ) -> dict[str, Held]:
+        self,
+        proto: onnx.NodeProto,
+        operands: Sequence[ImportedTensor | None],
+        expected: dict[str, Expected],
+    ) -> dict[str, ImportedTensor]:
         if operator_of(proto) not in CONVERTERS:
             raise Unsupported("the operator, on inputs that are known only at run time")
         node = Node(proto, self.opset, operands, self.conversion.emitter, self.serves)
@@ -212,20 +233,22 @@ class Scope:
         has_lengths = any(x and x.length for x in operands)
         results = bounded.convert(node, proto, operands) if has_lengths else node.convert()
         self.conversion.parts.setdefault(node.serves, {}).update(node.parts)
-        for name, held in results.items():
+        for name, imported in results.items():
             if (dtype := expected[name].dtype) in HALVES:
                 results[name] = (
-                    Held(held.value.astype(dtype)) if held.is_known else replace(held, half=dtype)
+                    ImportedTensor(imported.value.astype(dtype))
+                    if imported.is_known
+                    else replace(imported, half=dtype)
                 )
                 self.conversion.stored[node.serves] = HALVES[dtype]
         return results
 
 
-def _check(node: onnx.NodeProto, held: Held, expected: Expected) -> None:
+def _check(node: onnx.NodeProto, imported: ImportedTensor, expected: Expected) -> None:
     """Only what is computed at run time is limited in type and size."""
-    got = held.declared
-    if not held.is_known:
-        if type_of(held.value).dtype not in DTYPE_CODES:
+    got = imported.declared
+    if not imported.is_known:
+        if type_of(imported.value).dtype not in DTYPE_CODES:
             raise Unsupported(f"the type {got.dtype}")
         if got.size > MOST_ELEMENTS or min(got.shape, default=1) < 1:
             raise Unsupported(f"a result of the shape {shape_text(got.shape)}")
@@ -266,12 +289,17 @@ class _Inner:
         return run
 
     def apply(
-        self, op_type: str, *operands: Held | np.ndarray, outputs: int = 1, **attributes: object
-    ) -> list[Held]:
+        self,
+        op_type: str,
+        *operands: ImportedTensor | np.ndarray,
+        outputs: int = 1,
+        **attributes: object,
+    ) -> list[ImportedTensor]:
         """An operator as opset 18 defines it."""
         names = [f"output {at}" for at in range(outputs)]
         inputs = {
-            f"input {at}": x if isinstance(x, Held) else Held(x) for at, x in enumerate(operands)
+            f"input {at}": x if isinstance(x, ImportedTensor) else ImportedTensor(x)
+            for at, x in enumerate(operands)
         }
         node = helper.make_node(op_type, list(inputs), names, **attributes)  # type: ignore[arg-type]
         scope = Scope(self.conversion, FlatGraph(onnx.GraphProto()), 18, inputs, self.serves)

@@ -8,7 +8,7 @@ import onnx
 from onnx import helper
 
 from .node import Unsupported, operator_of
-from .values import Entry, Held
+from .values import Entry, ImportedTensor
 
 OPERATORS = (
     *("ConcatFromSequence", "SequenceAt", "SequenceConstruct", "SequenceEmpty", "SequenceErase"),
@@ -19,12 +19,16 @@ _MOST_PARTS = 2048
 
 class Applier(Protocol):
     def apply(
-        self, op_type: str, *operands: Held | np.ndarray, outputs: int = 1, **attributes: object
-    ) -> list[Held]: ...
+        self,
+        op_type: str,
+        *operands: ImportedTensor | np.ndarray,
+        outputs: int = 1,
+        **attributes: object,
+    ) -> list[ImportedTensor]: ...
 
 
-def tensor(entry: Entry | None) -> Held:
-    if not isinstance(entry, Held):
+def tensor(entry: Entry | None) -> ImportedTensor:
+    if not isinstance(entry, ImportedTensor):
         raise ValueError("a tensor is missing, or is a sequence")
     return entry
 
@@ -34,7 +38,9 @@ def handles(node: onnx.NodeProto, operands: list[Entry | None]) -> bool:
     return operator_of(node) in OPERATORS or passes_one_on
 
 
-def joined(inner: Applier, parts: Sequence[Held], axis: int, new_axis: bool) -> Held:
+def joined(
+    inner: Applier, parts: Sequence[ImportedTensor], axis: int, new_axis: bool
+) -> ImportedTensor:
     if new_axis:
         parts = [inner.apply("Unsqueeze", part, np.array([axis]))[0] for part in parts]
     return inner.apply("Concat", *parts, axis=axis)[0]
@@ -53,7 +59,7 @@ def convert(node: onnx.NodeProto, operands: list[Entry | None], inner: Applier) 
     if node.op_type == "Identity":
         return first
     if node.op_type == "SequenceLength":
-        return Held(np.array(len(first)))
+        return ImportedTensor(np.array(len(first)))
     if node.op_type == "ConcatFromSequence":
         return joined(inner, first, attributes["axis"], attributes.get("new_axis", 0))
     if node.op_type == "SequenceInsert":
@@ -71,7 +77,9 @@ def _known(entry: Entry) -> np.ndarray:
     return np.asarray(tensor(entry).value)
 
 
-def _split(inner: Applier, x: Held, split: Entry | None, axis: int, keep: bool) -> list[Held]:
+def _split(
+    inner: Applier, x: ImportedTensor, split: Entry | None, axis: int, keep: bool
+) -> list[ImportedTensor]:
     extent, sizes = x.declared.shape[axis], np.array(1) if split is None else _known(split)
     if (len(sizes) if sizes.ndim else extent / sizes.item()) > _MOST_PARTS:
         raise Unsupported(f"over {_MOST_PARTS} parts")

@@ -99,6 +99,6 @@ def unless(node: Node, is_bad: Callable[[Expr], Expr], x: Expr) -> Expr:
     return node.emit(op.add(x, take(constant([0], dtype_of(x)), flags, 0)))
 
 
-def number(like: Expr, value: float) -> Expr:
+def number(typed: Expr, value: float) -> Expr:
     """A scalar of another's type."""
-    return tirx.const(value, str(like.ty.dtype))
+    return tirx.const(value, str(typed.ty.dtype))

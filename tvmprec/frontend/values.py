@@ -25,7 +25,7 @@ class Length:
 
 
 @dataclass(frozen=True, eq=False)
-class Held:
+class ImportedTensor:
     """A tensor. An empty one is always a constant."""
 
     value: Value
@@ -44,7 +44,7 @@ class Held:
 
 
 # A list is an ONNX sequence.
-Entry: TypeAlias = Held | list[Held]
+Entry: TypeAlias = ImportedTensor | list[ImportedTensor]
 
 
 def type_of(value: Value) -> Tensor:

@@ -14,7 +14,8 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax
 
-from ..support.errors import Error
+from ..support.errors import Error, InternalError
+from ..support.names import claim_name
 from .tensor import Tensor
 
 Expr: TypeAlias = ir.Expr
@@ -27,6 +28,7 @@ _SHARED_WITH_NUMPY = ("float16", "float32", "int8", "uint8")
 
 # Otherwise a refusal inside a pass comes back out of TVM as a RuntimeError.
 tvm_ffi.register_error("tvmprec.Error", Error)
+tvm_ffi.register_error("tvmprec.InternalError", InternalError)
 
 
 def tensor_of(value: Expr) -> Tensor:
@@ -159,10 +161,7 @@ class Emitter:
 
     def reserve(self, name: str) -> str:
         """A name like this one that nothing else has."""
-        while name in self._taken:
-            name += "'"
-        self._taken.add(name)
-        return name
+        return claim_name(name, self._taken)
 
     def function(
         self, params: list[Var], result: Expr, attributes: Mapping[str, object] | None = None

@@ -1,7 +1,8 @@
 """The 8-bit grids that an already quantized model puts its tensors on.
 
-Such a model is kept in float32, like any other. Where it quantizes and dequantizes, `snap` rounds
-to the grid. A tensor on a grid can be stored in uint8 with no loss, so a plan changes only speed.
+Such a model is kept in float32, like any other. Where it quantizes and dequantizes, `fake_quantize`
+rounds to the grid. A tensor on a grid can be stored in uint8 with no loss, so a plan changes only
+speed.
 """
 
 from dataclasses import dataclass
@@ -13,10 +14,10 @@ from ..support.errors import Error
 from . import kinds
 from .graph import Expr, Graph, Var, array_of, constant, dtype_of, is_constant
 
-ir.register_op_attr("relax.snap", "FInferType", lambda call, _: call.args[0].ty)
-ir.register_op_attr("relax.snap", "FPurity", True)
-_SNAP = ir.Op.get("relax.snap")
-_SNAP.set_num_inputs(3)
+ir.register_op_attr("relax.fake_quantize", "FInferType", lambda call, _: call.args[0].ty)
+ir.register_op_attr("relax.fake_quantize", "FPurity", True)
+_FAKE_QUANTIZE = ir.Op.get("relax.fake_quantize")
+_FAKE_QUANTIZE.set_num_inputs(3)
 
 # Each element of the result is one of the operands', or zero.
 _KEEP_GRID = kinds.SELECTIONS | {"maximum", "minimum", "pad", "relu", "tile", "where"}
@@ -31,7 +32,7 @@ class Grid:
 
     @staticmethod
     def of(graph: Graph, var: Var) -> "Grid":
-        """Of a `quantize`, a `dequantize` or a `snap`. int8 is uint8 with a higher zero point."""
+        """Of a `quantize`, `dequantize` or `fake_quantize`. int8 is uint8 with 128 added."""
         _, scale, zero_point = graph.operands(var)
         if not all(is_constant(x) and array_of(x).size == 1 for x in (scale, zero_point)) or (
             dtype_of(zero_point) not in ("int8", "uint8", "float32")
@@ -48,18 +49,18 @@ class Grid:
         steps = np.rint(values / np.float32(self.scale)) + self.zero_point
         return self.values(steps.clip(0, 255))
 
-    def snap(self, x: Expr) -> Expr:
+    def fake_quantize(self, x: Expr) -> Expr:
         if is_constant(x):
             return constant(self.nearest(array_of(x)))
         numbers = (constant(number, "float32") for number in (self.scale, self.zero_point))
-        return ir.Call(_SNAP, [x, *numbers])
+        return ir.Call(_FAKE_QUANTIZE, [x, *numbers])
 
 
 def find_grids(graph: Graph) -> dict[Expr, Grid]:
     """Every tensor that is known to lie on a grid."""
     grids: dict[Expr, Grid] = {}
     for var, call in graph.values.items():
-        if graph.op(var) == "snap":
+        if graph.op(var) == "fake_quantize":
             grids[var] = Grid.of(graph, var)
         elif grids and graph.op(var) in _KEEP_GRID and dtype_of(var) == "float32":
             floats = [x for x in graph.operands(var) if dtype_of(x) == "float32"]

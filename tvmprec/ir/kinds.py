@@ -36,7 +36,7 @@ VECTORIZED = {
         "relu",
         "round",
         "sigmoid",
-        "snap",
+        "fake_quantize",
         "softplus",
         "sqrt",
         "subtract",

@@ -9,7 +9,7 @@ from ..export.program import Buffer, Call, Guard, Peak, Program, Routine
 from ..ir.graph import Expr
 from ..schedules.kernel import Kernel
 from .backend import Backend
-from .launch import Launch, Operand
+from .launch import Argument, Launch
 
 
 class Assembler:
@@ -38,7 +38,7 @@ class Assembler:
     ) -> list[Buffer]:
         """Appends to the latest routine. Gives `results`, or new buffers."""
 
-        def resolve(operand: Operand) -> Buffer:
+        def resolve(operand: Argument) -> Buffer:
             if isinstance(operand, Launch):
                 return self.add(operand, bound, layer, guards)[0]
             return self.constant(operand) if isinstance(operand, np.ndarray) else bound[operand]

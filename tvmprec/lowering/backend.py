@@ -17,7 +17,7 @@ from ..schedules.epilogue import Epilogue
 from ..schedules.kernel import Kernel, Stage
 from ..schedules.specs import Attention, BatchedMatmul, Channelwise, Planes, RowProgram
 from ..schedules.window import Window
-from .launch import Launch, Operand
+from .launch import Argument, Launch
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,9 +30,9 @@ class Weighted:
     groups: int
     zero_point: int  # what padding reads; the epilogue takes it off the sums
     epilogue: Epilogue
-    epilogue_operands: tuple[Operand, ...]
+    epilogue_operands: tuple[Argument, ...]
     operations: int
-    widened_source: Callable[[], Operand]  # a 16-bit source in float32
+    widened_source: Callable[[], Argument]  # a 16-bit source in float32
 
 
 class Backend(Protocol):
@@ -41,7 +41,7 @@ class Backend(Protocol):
     def weighted(self, product: Weighted) -> Launch: ...
 
     def channelwise(
-        self, spec: Channelwise, operands: list[Operand], operations: int
+        self, spec: Channelwise, operands: list[Argument], operations: int
     ) -> Launch: ...
 
     def batched_matmul(self, spec: BatchedMatmul) -> Kernel: ...

@@ -53,8 +53,8 @@ class EpilogueReader(StepReader):
     def evaluate(self, var: Var) -> Value:
         if var == self._anchor:
             return self._written(self._sums)
-        if self.graph.op(var) == "snap":
-            return self._written(self._snapped(var))
+        if self.graph.op(var) == "fake_quantize":
+            return self._written(self._rounded(var))
         if self.graph.op(var) != "quantize":
             return super().evaluate(var)
         _, (source,), (inverse_scale, zero_point) = operation_of(self.graph, var)
@@ -79,8 +79,8 @@ class EpilogueReader(StepReader):
             return _Line(
                 ((self.add("widen", [self.value(operands[0])]), scale),), -zero_point * scale
             )
-        if operation == "snap":
-            return self._snapped(var)
+        if operation == "fake_quantize":
+            return self._rounded(var)
         if operation == "relu":
             return self._line(operands[0]).clipped(0.0, np.inf)
         if len(operands) != 2 or operands[0] == operands[1]:
@@ -100,7 +100,7 @@ class EpilogueReader(StepReader):
             return self._line(operands[0]).mapped(number, 0.0)
         return None
 
-    def _snapped(self, var: Var) -> _Line:
+    def _rounded(self, var: Var) -> _Line:
         _, (source,), (inverse_scale, low, high, scale) = operation_of(self.graph, var)
         steps = self._line(source).mapped(inverse_scale, 0.0).clipped(low, high)
         return _Line(((self.add("round", [self._written(steps)]), scale),))

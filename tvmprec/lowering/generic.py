@@ -9,7 +9,7 @@ from ..ir.graph import Expr, Graph, array_of, dtype_of, is_constant, shape_of, s
 from ..ir.tensor import stored_as
 from ..schedules import elementwise
 from .backend import Backend
-from .launch import Launch, as_operand
+from .launch import Launch, as_argument
 from .steps import operation_of
 
 # TVM lacks some of these, and has only rough series for others.
@@ -56,7 +56,7 @@ def lower_generic(graph: Graph, backend: Backend) -> Launch:
             output = builder.emit_output(new[graph.outputs[0]])
         builder.emit_func_output(output)
     module = builder.get()
-    operands = tuple(map(as_operand, arguments))
+    operands = tuple(map(as_argument, arguments))
     key = tvm_ffi.StructuralKey(module)
     return Launch(
         key, lambda: backend.generic(_as_loops(module)), operands, (tensor_of(graph.outputs[0]),)

@@ -43,17 +43,17 @@ class Launch:
         return replace(self, key=changed.key, build=changed.build, settings=settings)
 
 
-Operand: TypeAlias = Var | np.ndarray | Launch
+Argument: TypeAlias = Var | np.ndarray | Launch
 
 
-def as_operand(value: Expr) -> Operand:
+def as_argument(value: Expr) -> Argument:
     return array_of(value) if is_constant(value) else value
 
 
 def launch(
     template: Callable[..., Kernel],
     settings: tuple[Hashable, ...],
-    operands: list[Operand],
+    operands: list[Argument],
     *results: Tensor,
     operations: int = 0,
     pick: Pick | None = None,

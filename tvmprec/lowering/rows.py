@@ -11,7 +11,7 @@ from ..schedules import specs
 from ..schedules.epilogue import Result, Value
 from ..schedules.specs import SPREAD, RowProgram
 from .backend import Backend
-from .launch import Launch, as_operand, launch
+from .launch import Launch, as_argument, launch
 from .steps import StepReader
 
 
@@ -90,7 +90,7 @@ def lower_attention(graph: Graph, found: Attention, backend: Backend) -> Launch:
         width,
         reader.program(shape, found.weighting[-1:]),
     )
-    sources = [as_operand(view.source) for view in (found.queries, found.keys, found.values)]
+    sources = [as_argument(view.source) for view in (found.queries, found.keys, found.values)]
     operations = 2 * math.prod(shape) * (depth + width)
     return launch(
         backend.attention,

@@ -8,7 +8,7 @@ from ..export.program import Buffer, Routine
 from ..ir.graph import Expr, Graph, Var, array_of, is_constant, tensor_of
 from ..support.progress import Progress
 from .assembler import Assembler
-from .sites import Site, blaming
+from .sites import Site, naming_node
 from .templates import copy_of
 
 
@@ -37,7 +37,7 @@ def add_routine(
         elif site := sites.get(var):
             bound = {operand: buffer_of(x) for operand, x in site.arguments.items()}
             guards = tuple((buffers[flag], taken) for flag, taken in site.conditions)
-            with blaming(site.layer):
+            with naming_node(site.layer):
                 assembler.add(site.launch, bound, site.layer, guards, results_of(var))
             buffers[var] = results[var][0]
     for output in graph.outputs:

@@ -9,7 +9,8 @@ import tvm
 from tvm import ir, relax
 
 from ..ir.graph import Expr, Graph, Var
-from ..support.errors import Error
+from ..schedules.kernel import NoKernel
+from ..support.errors import Error, as_internal_error
 from ..support.progress import Progress
 from .backend import Backend
 from .branches import Condition, branch_conditions
@@ -30,14 +31,13 @@ class Site:
 
 
 @contextmanager
-def blaming(layer: str | None) -> Iterator[None]:
+def naming_node(layer: str | None) -> Iterator[None]:
+    """A template's refusal, or a bug in it, is reported with the node that it was made for."""
     try:
-        yield
-    except (RuntimeError, TypeError, ValueError) as cause:
-        detail = " ".join(str(cause).split())[:300]
-        raise Error(
-            f"No kernel could be made for node {layer!r} ({detail}). Export the model without it."
-        ) from cause
+        with as_internal_error(f"making the kernel of node {layer!r}"):
+            yield
+    except NoKernel as cause:
+        raise Error(f"Node {layer!r} has no kernel: {cause}.") from None
 
 
 def lower_sites(
@@ -55,7 +55,7 @@ def lower_sites(
             continue
         func, layer = module[value.op], _layer(graph, var)
         arguments = dict(zip(func.params, graph.operands(var), strict=True))
-        with blaming(layer):
+        with naming_node(layer):
             relower = partial(lowering, func)
             sites[var] = Site(relower(backend), relower, arguments, layer, conditions[var])
             _absorb_producer(graph, sites, var)

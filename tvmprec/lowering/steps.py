@@ -8,7 +8,7 @@ from ..ir.graph import Expr, Graph, Var, array_of, dtype_of, is_constant, tensor
 from ..ir.tensor import Tensor
 from ..schedules import epilogue
 from ..schedules.epilogue import Result, Step, Value
-from .launch import Operand
+from .launch import Argument
 
 NARROWINGS = {"bfloat16": "narrow_bf16", "float16": "narrow_fp16"}
 
@@ -19,7 +19,7 @@ def operation_of(graph: Graph, var: Var) -> tuple[str, list[Expr], list[float]]:
     if op in ("quantize", "dequantize"):
         scale, zero_point = (array_of(operand).item() for operand in operands[1:])
         return op, operands[:1], [1 / scale if op == "quantize" else scale, float(zero_point)]
-    if op == "snap":
+    if op == "fake_quantize":
         scale, zero_point = (array_of(operand).item() for operand in operands[1:])
         return op, operands[:1], [1 / scale, -zero_point, 255 - zero_point, scale]
     return NARROWINGS.get(dtype_of(var), "widen") if op == "astype" else op, operands, []
@@ -29,7 +29,7 @@ class StepReader:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.steps: list[Step] = []
-        self.operands: list[Operand] = []
+        self.operands: list[Argument] = []
         self.types: list[Tensor] = []
         self.values: dict[Expr, Value] = {}
 
@@ -58,7 +58,7 @@ class StepReader:
         self.steps.append(Step(operation, tuple(arguments)))
         return Result(len(self.steps))
 
-    def _operand(self, operand: Operand, tensor: Tensor) -> Value:
+    def _operand(self, operand: Argument, tensor: Tensor) -> Value:
         self.operands.append(operand)
         self.types.append(tensor)
         return epilogue.Operand(len(self.types) - 1)

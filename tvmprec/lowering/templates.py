@@ -16,7 +16,7 @@ from ..schedules.window import Window
 from .backend import Backend, Weighted
 from .epilogues import EpilogueReader
 from .generic import lower_generic
-from .launch import Launch, Operand, as_operand, launch
+from .launch import Argument, Launch, as_argument, launch
 from .planes import lower_planes
 from .rows import lower_attention, lower_rows
 from .steps import NARROWINGS, operation_of
@@ -50,10 +50,10 @@ def copy_of(source: Var, backend: Backend) -> Launch:
     return launch(backend.concatenate, (1, (tensor.nbytes,)), [source], tensor)
 
 
-def _in_float32(graph: Graph, value: Expr, backend: Backend) -> Operand:
+def _in_float32(graph: Graph, value: Expr, backend: Backend) -> Argument:
     """Widening once, ahead of a product, is cheaper than doing so for each of its tiles."""
     if not kinds.is_widening(graph, value):
-        return as_operand(value)
+        return as_argument(value)
     operation, (source,), numbers = operation_of(graph, value)
     size = tensor_of(source).size
     epilogue = Epilogue(Tensor((size,), "float32"), steps=(Step(operation, (Result(0), *numbers)),))
@@ -145,11 +145,11 @@ def _concat(graph: Graph, anchor: Var, backend: Backend) -> Launch:
     parts, result = graph.operands(anchor), tensor_of(anchor)
     rows = math.prod(result.shape[: graph.values[anchor].attrs.axis])
     row_bytes = tuple(tensor_of(part).nbytes // rows for part in parts)
-    return launch(backend.concatenate, (rows, row_bytes), list(map(as_operand, parts)), result)
+    return launch(backend.concatenate, (rows, row_bytes), list(map(as_argument, parts)), result)
 
 
 def _sequential(graph: Graph, anchor: Var, backend: Backend) -> Launch:
-    spec, operands = algorithm_of(graph.values[anchor]), map(as_operand, graph.operands(anchor))
+    spec, operands = algorithm_of(graph.values[anchor]), map(as_argument, graph.operands(anchor))
     return launch(backend.sequential, (spec,), list(operands), spec.result)
 
 
@@ -164,4 +164,4 @@ def _gather(graph: Graph, anchor: Var, backend: Backend) -> Launch:
         tensor_of(indices).size,
         dtype_of(indices),
     )
-    return launch(backend.gather, settings, [as_operand(table), indices], tensor_of(anchor))
+    return launch(backend.gather, settings, [as_argument(table), indices], tensor_of(anchor))

@@ -5,6 +5,7 @@ from tvm import ir, relax
 
 from ..ir.graph import Emitter, Expr, shape_of
 from ..support.errors import Error
+from ..support.names import claim_name
 
 _SPLIT = ir.Op.get("relax.split")
 
@@ -111,7 +112,4 @@ class _Flattener:
         return self._bind(relax.op.where(flag, first, second), name)
 
     def _bind(self, value: Expr, name: str) -> Expr:
-        while name in self.taken:
-            name += "'"
-        self.taken.add(name)
-        return self.emitter.bind(value, name)
+        return self.emitter.bind(value, claim_name(name, self.taken))

@@ -97,7 +97,7 @@ class IntegerProducts(Rewriter):
         if any(padding):
             widths = [0, 0, 0, 0, *(padding[a + end] for a in range(rank) for end in (0, rank))]
             padded = op.add(op.nn.pad(op.subtract(x, zero), widths), zero)
-            x = Grid(1, 128 if dtype == "int8" else 0).snap(padded)
+            x = Grid(1, 128 if dtype == "int8" else 0).fake_quantize(padded)
         return getattr(op.nn, f"conv{rank}d")(
             x, weights, strides=attrs.strides, dilation=attrs.dilation, groups=attrs.groups
         )

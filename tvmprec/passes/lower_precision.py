@@ -26,7 +26,7 @@ from ..ir.graph import (
     shape_of,
     substitute,
 )
-from ..precision.layers import Layer, Layers, Role
+from ..precision.layers import GraphLayer, Layers, Role
 from ..precision.plan import STORAGE, LayerPlan, Plan
 from ..precision.shared_ranges import SharedRanges
 from ..support.errors import Error, nearest
@@ -105,7 +105,7 @@ class _Lowerer(Rewriter):
     def rewrite(self, var: Var) -> Expr:
         layer = self._layers[self.graph.layer(var) or ""]
         precision = self._entry(layer.name).precision
-        if self.graph.op(var) == "snap" and var in self._on_grid:
+        if self.graph.op(var) == "fake_quantize" and var in self._on_grid:
             return self._stored_on_grid(var, layer, precision)
         if self.graph.op(var) == "reshape":
             return super().rewrite(var)
@@ -124,7 +124,7 @@ class _Lowerer(Rewriter):
             )
         return substitute(call, lambda x: self._read(layer, x, precision))
 
-    def _stored_on_grid(self, var: Var, layer: Layer, precision: str) -> Expr:
+    def _stored_on_grid(self, var: Var, layer: GraphLayer, precision: str) -> Expr:
         source = self.graph.operands(var)[0]
         stored = op.quantize(
             self._read(layer, source, precision), *self._scale(var), out_dtype="uint8"
@@ -143,7 +143,7 @@ class _Lowerer(Rewriter):
         )
         return self._widen(var, precision)
 
-    def _read(self, layer: Layer, operand: Expr, precision: str) -> Expr:
+    def _read(self, layer: GraphLayer, operand: Expr, precision: str) -> Expr:
         tensor = self.graph.viewed(operand)
         if tensor in self._on_grid:
             return self._widen(operand, "int8")
@@ -167,7 +167,7 @@ class _Lowerer(Rewriter):
             and (precision != "int8" or tensor.name in self._plan.tensors)
         )
 
-    def _int8_product(self, var: Var, layer: Layer) -> Expr:
+    def _int8_product(self, var: Var, layer: GraphLayer) -> Expr:
         call = self.graph.values[var]
         if self.graph.op(var) != "matmul" and not _has_onnx_layout(call):
             raise Error(

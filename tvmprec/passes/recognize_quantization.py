@@ -1,4 +1,4 @@
-"""Brings an already quantized model to one form, whichever its file has: float32 with `snap`.
+"""Brings each form of an already quantized model to one: float32 with `fake_quantize`.
 
 `quantize` and `dequantize` come from the frontend with one constant scale, on 8-bit types. None
 is left afterwards. Every rounding that the file asks for is kept.
@@ -67,7 +67,7 @@ class _ToFloat(Rewriter):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         self._twins: dict[Expr, tuple[Expr, Grid]] = {}
-        self._snapped: dict[tuple[Expr, Grid], Expr] = {}
+        self._rounded: dict[tuple[Expr, Grid], Expr] = {}
 
     def rewrite(self, var: Var) -> Expr:
         graph = self.graph
@@ -83,9 +83,9 @@ class _ToFloat(Rewriter):
         """The integers themselves are computed to the letter, for whatever reads them."""
         source, scale, zero_point = self.graph.operands(var)
         x, grid, limits = self.new(source), Grid.of(self.graph, var), np.iinfo(dtype_of(var))
-        if (x, grid) not in self._snapped:
-            self._snapped[x, grid] = self.helper(grid.snap(x), var.name)
-        self._twins[var] = self._snapped[x, grid], grid
+        if (x, grid) not in self._rounded:
+            self._rounded[x, grid] = self.helper(grid.fake_quantize(x), var.name)
+        self._twins[var] = self._rounded[x, grid], grid
         steps = op.add(op.round(op.divide(x, scale)), _number(array_of(zero_point)))
         bounded = op.minimum(op.maximum(steps, _number(limits.min)), _number(limits.max))
         return op.astype(bounded, dtype_of(var))
@@ -102,7 +102,7 @@ class _ToFloat(Rewriter):
         else:
             steps = op.astype(self.new(stored), "float32")
             shift = (128 if dtype_of(stored) == "int8" else 0) - grid.zero_point
-        return grid.snap(op.multiply(op.add(steps, _number(shift)), _number(grid.scale)))
+        return grid.fake_quantize(op.multiply(op.add(steps, _number(shift)), _number(grid.scale)))
 
     def _select(self, var: Var) -> None:
         graph, call = self.graph, self.graph.values[var]
@@ -130,7 +130,11 @@ class _Hoister(Rewriter):
         self._grids = find_grids(graph)
         self._early: dict[Expr, Grid] = {}  # The operands of these are rounded in their stead.
         for var in reversed(graph.values):
-            if grid := self._grids[var] if graph.op(var) == "snap" else self._early.get(var):
+            if (
+                grid := self._grids[var]
+                if graph.op(var) == "fake_quantize"
+                else self._early.get(var)
+            ):
                 for x in graph.operands(var):
                     moves = graph.op(x) in _COMMUTING and graph.sole_user(x) is not None
                     if moves and self._grids.get(x) != grid:
@@ -138,20 +142,22 @@ class _Hoister(Rewriter):
 
     def rewrite(self, var: Var) -> Expr:
         graph = self.graph
-        if graph.op(var) == "snap" and self._lies_on(graph.operands(var)[0], self._grids[var]):
+        if graph.op(var) == "fake_quantize" and self._lies_on(
+            graph.operands(var)[0], self._grids[var]
+        ):
             return self.new(graph.operands(var)[0])
         if var in self._early:
-            return substitute(graph.values[var], lambda x: self._snapped(x, var))
+            return substitute(graph.values[var], lambda x: self._rounded(x, var))
         return super().rewrite(var)
 
     def _lies_on(self, old: Expr, grid: Grid) -> bool:
         return old in self._early or self._grids.get(old) == grid
 
-    def _snapped(self, old: Expr, user: Var) -> Expr:
+    def _rounded(self, old: Expr, user: Var) -> Expr:
         if self._lies_on(old, self._early[user]):
             return self.new(old)
         serves = old if old in self.graph.values else user
-        return self.helper(self._early[user].snap(self.new(old)), serves.name)
+        return self.helper(self._early[user].fake_quantize(self.new(old)), serves.name)
 
 
 def _number(value: object) -> Expr:

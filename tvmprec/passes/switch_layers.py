@@ -11,7 +11,7 @@ from tvm import relax
 
 from ..ir.graph import LAYERS_ATTRIBUTE, Expr, Graph, Rewriter, Var, function_pass, substitute
 
-Variant = tuple[str, str]  # a layer and a precision
+LayerChoice = tuple[str, str]  # a layer and a precision
 
 
 def variant_name(name: str, precision: str) -> str:
@@ -19,16 +19,16 @@ def variant_name(name: str, precision: str) -> str:
     return f"{name}\x1f{precision}"
 
 
-def switch_name(variant: Variant) -> str:
+def switch_name(variant: LayerChoice) -> str:
     return variant_name(*variant) + "?"
 
 
-def SwitchLayers(variants: Iterable[Variant]) -> tvm.transform.Pass:
+def SwitchLayers(variants: Iterable[LayerChoice]) -> tvm.transform.Pass:
     return function_pass("SwitchLayers", lambda graph: _Switcher(graph, list(variants)).switched())
 
 
 class _Switcher(Rewriter):
-    def __init__(self, graph: Graph, variants: list[Variant]) -> None:
+    def __init__(self, graph: Graph, variants: list[LayerChoice]) -> None:
         super().__init__(graph)
         self._switches = {
             v: relax.Var(switch_name(v), relax.TensorType((), "bool")) for v in variants

@@ -165,13 +165,13 @@ class Simplified:
         *,
         prefix: str = "tvmprec",
         exposed: Sequence[str] = (),
-        like: Target | None = None,
+        rounded_for: Target | None = None,
         choose: Chooser = by_rule,
     ) -> tuple[Path, LibraryInfo]:
-        """`exposed` tensors replace the outputs. Weights are rounded as for `like`."""
+        """`exposed` tensors replace the outputs. Weights are rounded as for `rounded_for`."""
         library = Library(target, choose, folder)
         for variant, own in self.planned(plan):
-            variant.fused(own, (like or target).limits_pairs, exposed).add_to(library)
+            variant.fused(own, (rounded_for or target).limits_pairs, exposed).add_to(library)
         with self.progress.step("Generating code and linking"):
             return library.link(plan.precision, plan.to_json(), prefix)
 
@@ -187,7 +187,11 @@ class Simplified:
 
     @contextmanager
     def on_host(
-        self, plan: Plan | None = None, *, exposed: Sequence[str] = (), like: Target | None = None
+        self,
+        plan: Plan | None = None,
+        *,
+        exposed: Sequence[str] = (),
+        rounded_for: Target | None = None,
     ) -> Iterator[Model]:
         """Our own library is the only engine: it calibrates, compares and searches too."""
         with tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch:
@@ -196,7 +200,7 @@ class Simplified:
                 host_target(),
                 Path(scratch),
                 exposed=exposed,
-                like=like,
+                rounded_for=rounded_for,
             )
             with load(path) as model:
                 yield model

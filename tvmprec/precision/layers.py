@@ -16,7 +16,7 @@ from .weights import QuantizedWeights, recover_steps, weight_rows
 # They do not magnify the rounding of their operands.
 _GENTLE = kinds.POOLS | kinds.SELECTIONS | {
     *("abs", "add", "gelu", "greater", "less", "maximum", "minimum", "multiply", "negative"),
-    *("pad", "relu", "sigmoid", "snap", "subtract", "tanh", "where"),
+    *("pad", "relu", "sigmoid", "fake_quantize", "subtract", "tanh", "where"),
 }  # fmt: skip
 _KEEP_ANGLES = (kinds.SELECTIONS - kinds.MAX_POOLS) | {"add", "cos", "divide", "multiply", "sin"}
 
@@ -30,7 +30,7 @@ class Role(Enum):
 
 
 @dataclass
-class Layer:
+class GraphLayer:
     name: str
     members: list[Var]
     role: Role
@@ -42,7 +42,7 @@ class Layer:
     results: list[Expr] = field(default_factory=list)
 
 
-class Layers(dict[str, Layer]):
+class Layers(dict[str, GraphLayer]):
     """By name, in the order that they finish."""
 
     def __init__(self, graph: Graph) -> None:
@@ -65,7 +65,7 @@ class Layers(dict[str, Layer]):
     def producer(self, tensor: Expr) -> str | None:
         return self.graph.layer(tensor) if tensor in self.graph.values else None
 
-    def own_weights(self, layer: Layer) -> QuantizedWeights | None:
+    def own_weights(self, layer: GraphLayer) -> QuantizedWeights | None:
         """A product's weights in integers, if the model has quantized both of its operands."""
         if layer.product is None or layer.operands[0] not in self.grids:
             return None
@@ -110,7 +110,7 @@ class Layers(dict[str, Layer]):
                 pins[layer] = pinned[node]
         return pins | {name: pinned[name] for name in self if name in pinned}
 
-    def makes_angles(self, layer: Layer) -> bool:
+    def makes_angles(self, layer: GraphLayer) -> bool:
         """Whether a sine reads its result. Rounding a large position would turn it to noise."""
         return not self._angles.isdisjoint(layer.members)
 
@@ -123,17 +123,17 @@ class Layers(dict[str, Layer]):
                 angles.update([var, *graph.operands(var)])
         return angles
 
-    def has_token_rows(self, layer: Layer) -> bool:
+    def has_token_rows(self, layer: GraphLayer) -> bool:
         return self.graph.op(layer.product) == "matmul" and len(shape_of(layer.product)) > 2
 
-    def reduction(self, layer: Layer) -> int:
+    def reduction(self, layer: GraphLayer) -> int:
         """How many products make one element of the result."""
         if layer.product is None:
             return 0
         shape = shape_of(layer.weights[0])
         return shape[0] if self.graph.op(layer.product) == "matmul" else math.prod(shape[1:])
 
-    def _describe(self, name: str, members: list[Var]) -> Layer:
+    def _describe(self, name: str, members: list[Var]) -> GraphLayer:
         graph = self.graph
         working = [var for var in members if graph.op(var) != "reshape"]
         read = dict.fromkeys(graph.viewed(x) for var in working for x in graph.operands(var))
@@ -144,10 +144,12 @@ class Layers(dict[str, Layer]):
             (product,) = products
             source, weights = map(graph.viewed, graph.operands(product))
             side = [x for x in outside if x != source]
-            return Layer(name, members, Role.WEIGHTED, product, [weights], [source], side)
+            return GraphLayer(name, members, Role.WEIGHTED, product, [weights], [source], side)
         selects = all(graph.op(v) in kinds.SELECTIONS or kinds.is_branch(graph, v) for v in members)
         if selects and floats and all(dtype_of(var) == "float32" for var in members):
             role = Role.SELECTION if outside else Role.TABLE
-            return Layer(name, members, role, None, list(filter(is_constant, floats)), outside)
+            return GraphLayer(name, members, role, None, list(filter(is_constant, floats)), outside)
         is_gentle = all(graph.op(var) in _GENTLE for var in members)
-        return Layer(name, members, Role.GENTLE if is_gentle else Role.SENSITIVE, None, [], outside)
+        return GraphLayer(
+            name, members, Role.GENTLE if is_gentle else Role.SENSITIVE, None, [], outside
+        )

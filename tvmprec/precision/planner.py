@@ -9,7 +9,7 @@ from ..ir import kinds
 from ..ir.graph import array_of
 from ..ir.provenance import Origins
 from ..support.errors import Error, nearest
-from .layers import Layer, Layers, Role
+from .layers import GraphLayer, Layers, Role
 from .options import Quantization
 from .plan import LayerPlan, Plan
 from .prequantized import Prequantized
@@ -66,7 +66,7 @@ class Planner:
         """Whether the model itself has the layer in int8, and no override says otherwise."""
         return name not in self._pinned and self._given.is_int8(name)
 
-    def _decide(self, layer: Layer, wanted: str, precision: str) -> LayerPlan:
+    def _decide(self, layer: GraphLayer, wanted: str, precision: str) -> LayerPlan:
         name, has_scales = layer.name, self._given.has_scales(layer)
         by_row = self._options.row_scales and self._layers.has_token_rows(layer) and not has_scales
         if layer.role is Role.TABLE and wanted == "int8":
@@ -86,7 +86,7 @@ class Planner:
             return LayerPlan(wanted, "an override asks for it", by_row)
         return LayerPlan("fp32" if reason else wanted, reason, by_row)
 
-    def _own_half(self, layer: Layer) -> str | None:
+    def _own_half(self, layer: GraphLayer) -> str | None:
         """The 16-bit precision of a layer's weights in the model, unless something forbids it."""
         half = self._origins[layer.name].stored if layer.name in self._origins else None
         if not half or layer.role not in (Role.WEIGHTED, Role.TABLE) or layer.name in self._pinned:
@@ -96,7 +96,7 @@ class Planner:
     def _is_raised(self, name: str) -> bool:
         return self._pinned[name] != "int8" and self._given.is_int8(name)
 
-    def _obstacle(self, layer: Layer, wanted: str) -> str | None:
+    def _obstacle(self, layer: GraphLayer, wanted: str) -> str | None:
         """Why the layer would be wrong in this precision."""
         if wanted == "fp32":
             return None
@@ -124,7 +124,7 @@ class Planner:
             return f"a sum of over {_LONGEST_INT8_SUM} products could overflow int32"
         return None
 
-    def _caution(self, layer: Layer) -> str | None:
+    def _caution(self, layer: GraphLayer) -> str | None:
         """Why the layer is left alone unless an override says otherwise."""
         if layer.role is not Role.SENSITIVE:
             is_angle = self._layers.makes_angles(layer)

@@ -6,7 +6,7 @@ import re
 from ..ir import kinds
 from ..ir.graph import dtype_of
 from ..ir.provenance import Origins
-from .layers import Layer, Layers, Role
+from .layers import GraphLayer, Layers, Role
 
 _QUANTIZED_OPERATOR = re.compile("[Qq]uantize|^QLinear|^QGemm|Integer")
 
@@ -31,16 +31,16 @@ class Prequantized:
             and all(tensor in grids for tensor in (*layer.operands, *layer.results))
         )
 
-    def has_scales(self, layer: Layer) -> bool:
+    def has_scales(self, layer: GraphLayer) -> bool:
         """Whether it can run in int8 without calibration, if need be by rounding its weights."""
         return all(tensor in self._layers.grids for tensor in layer.operands)
 
-    def mixes_scales(self, layer: Layer) -> bool:
+    def mixes_scales(self, layer: GraphLayer) -> bool:
         """A selection cannot store in one scale what the model has in several."""
         tensors = (*layer.operands, *layer.members) if layer.role is Role.SELECTION else ()
         return len(set(map(self._layers.grids.get, tensors))) > 1
 
-    def why_not_int8(self, layer: Layer) -> str | None:
+    def why_not_int8(self, layer: GraphLayer) -> str | None:
         """For a layer that one would expect in int8."""
         graph, is_on_grid = self._layers.graph, self.has_scales(layer) and bool(layer.operands)
         products = [x for x in layer.members if graph.op(x) in {*kinds.CONVOLUTIONS, "matmul"}]

@@ -4,13 +4,12 @@ import json
 import math
 import os
 import zipfile
-import zlib
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ..support.errors import Error
-from ..support.files import PathLike, replacing
+from ..support.files import DAMAGED_FILE, PathLike, replacing
 
 FORMAT_VERSION = 1
 _HEADER = "tvmprec_statistics"
@@ -122,15 +121,7 @@ class Statistics:
                     for at, (name, low, high, finite) in enumerate(header["tensors"])
                 }
                 return Statistics(header["model"], header["samples"], tensors)
-        except (
-            OSError,
-            EOFError,
-            LookupError,
-            TypeError,
-            ValueError,
-            zipfile.BadZipFile,
-            zlib.error,
-        ):
+        except DAMAGED_FILE:
             raise Error(
                 f"{os.fspath(path)!r} is missing or holds no statistics. Calibrate again."
             ) from None
@@ -140,5 +131,5 @@ def holds_statistics(path: PathLike) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
             return f"{_HEADER}.npy" in archive.namelist()
-    except (OSError, zipfile.BadZipFile):
+    except DAMAGED_FILE:
         return False

@@ -3,6 +3,8 @@
 import os
 import re
 import secrets
+import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,6 +12,16 @@ from pathlib import Path
 from .errors import Error
 
 PathLike = str | os.PathLike[str]
+# What reading a missing, cut or scrambled file raises: from zip, NumPy, JSON or a look-up in it.
+DAMAGED_FILE = (
+    OSError,
+    EOFError,
+    LookupError,
+    TypeError,
+    ValueError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 def in_reading_order(paths: Iterable[Path]) -> list[Path]:

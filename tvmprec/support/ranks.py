@@ -14,7 +14,7 @@ from typing import Any, Generic, NoReturn, Self, TypeVar
 
 import numpy as np
 
-from .errors import Error
+from .errors import Error, error_text
 
 T = TypeVar("T")
 A = TypeVar("A")
@@ -26,7 +26,7 @@ _SPIN_SECONDS, _LONGEST_NAP = 1e-3, 0.05
 _FLUSH_SECONDS = 0.2  # mpiexec drops the output that it has not yet passed on when a job aborts.
 
 
-class Echo(Error):
+class ReportedByFirstRank(Error):
     """On the other ranks: the first one has failed, and reports it."""
 
 
@@ -121,7 +121,7 @@ def _join() -> Any:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as cause:
         raise Error(
-            f"Several workers need MPI ({str(cause).splitlines()[0]}). Install tvmprec[mpi], or "
+            f"Several workers need MPI ({error_text(cause)}). Install tvmprec[mpi], or "
             "run without mpiexec."
         ) from None
     if MPI.COMM_WORLD.size == 1:
@@ -133,7 +133,7 @@ def _join() -> Any:
 
 
 def _lead(joined: Team, work: Callable[[], T], command: object) -> T:
-    outcome: T | Echo
+    outcome: T | ReportedByFirstRank
     with joined.ending_on_failure():
         differing = [rank for rank in range(1, joined.size) if joined.receive(rank) != command]
     try:
@@ -144,7 +144,7 @@ def _lead(joined: Team, work: Callable[[], T], command: object) -> T:
             )
         outcome = result = work()
     except BaseException as error:
-        outcome = Echo(str(error) or "The first worker was stopped.")
+        outcome = ReportedByFirstRank(str(error) or "The first worker was stopped.")
         raise
     finally:
         with joined.ending_on_failure():
@@ -162,13 +162,13 @@ def _follow(joined: Team, command: object) -> Any:
             if key is None:
                 break
             joined.send(_obey(members, key, function, argument), 0)
-    if isinstance(argument, Echo):
+    if isinstance(argument, ReportedByFirstRank):
         raise argument
     return argument
 
 
 def _obey(members: dict[int, Any], key: int, function: Callable | None, argument: object) -> object:
-    """The first order makes a crew's member, and one without a function drops it."""
+    """The first order makes a worker, and one without a function drops it."""
     if function is None:
         del members[key]
     elif key in members:
@@ -178,7 +178,7 @@ def _obey(members: dict[int, Any], key: int, function: Callable | None, argument
     return None
 
 
-class Crew(Generic[T]):
+class Workers(Generic[T]):
     """An object on each rank. Functions travel by name, and their arguments are pickled."""
 
     _keys = itertools.count()

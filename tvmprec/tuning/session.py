@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from ..calibration.planning import Request
+from ..calibration.planning import ModelOptions
 from ..calibration.search import Metric
 from ..data.samples import Data
 from ..frontend.model import ModelSource, Shapes
@@ -82,7 +82,7 @@ def tune(
         raise Error(f"Cannot tune for {minutes!r} minutes. Give a positive number.")
     end = time.monotonic() + 60 * minutes
     check_threads(threads)
-    request = Request(
+    request = ModelOptions(
         model, precision, calibration, shapes, overrides, max_error, metric, max_drop, plan,
         quantization, outputs,
     )  # fmt: skip

@@ -17,7 +17,7 @@ from ..pipeline.library import Library
 from ..runtime.info import Layer, LibraryInfo, TensorInfo, Variant
 from ..schedules.space import Choice, Pick, Space, by_rule
 from ..schedules.targets import Target
-from ..support.errors import Error
+from ..support.errors import Error, error_text
 from .machine import Machine
 from .protocol import Failure, Request, Timings
 from .runner import Runner
@@ -68,7 +68,7 @@ class Bench:
                 raise
             if len(choices) == 1:
                 self._build(task, [], folder)  # A full disk is not the candidate's fault.
-                yield Trial(choices[0], error=" ".join(str(cause).split())[:300])
+                yield Trial(choices[0], error=error_text(cause))
                 return
             for half in (choices[::2], choices[1::2]):
                 yield from self.try_all(task, half, runner, folder)

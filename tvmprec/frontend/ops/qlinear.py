@@ -8,7 +8,7 @@ from tvm.relax import op
 
 from ...ir.graph import Expr
 from ..node import Node, Unsupported, Value, converts
-from .quantized import dequantize, dynamic_quantize, integer_product, like, optional, quantize
+from .quantized import convert_as, dequantize, dynamic_quantize, integer_product, optional, quantize
 
 
 def _microsoft(*op_types: str) -> list[str]:
@@ -39,12 +39,12 @@ def _bias(node: Node, position: int) -> np.ndarray | None:
 @converts("QLinearConv")
 def _conv(node: Node) -> Value:
     operands = [_input(node, 0), _input(node, 3, axis=0), _bias(node, 8)]
-    return _output(node, like(node, "Conv", operands), 6)
+    return _output(node, convert_as(node, "Conv", operands), 6)
 
 
 @converts("QLinearMatMul")
 def _matmul(node: Node) -> Value:
-    return _output(node, like(node, "MatMul", [_input(node, 0, -2), _input(node, 3, -1)]), 6)
+    return _output(node, convert_as(node, "MatMul", [_input(node, 0, -2), _input(node, 3, -1)]), 6)
 
 
 @converts(*_microsoft("QGemm"))
@@ -53,19 +53,19 @@ def _gemm(node: Node) -> Value:
     bias = None if bias is None else bias * np.float32(node.attribute("alpha", 1))
     if node.attribute("beta", 1) != 1:
         raise Unsupported("beta")
-    result = like(node, "Gemm", [_input(node, 0), weights, bias])
+    result = convert_as(node, "Gemm", [_input(node, 0), weights, bias])
     return _output(node, result, 7) if node.has(7) else result
 
 
 @converts(*_microsoft("QLinearAdd", "QLinearMul"))
 def _binary(node: Node) -> Value:
     operands = [_input(node, 0), _input(node, 3)]
-    return _output(node, like(node, node.op.removeprefix("QLinear"), operands), 6)
+    return _output(node, convert_as(node, node.op.removeprefix("QLinear"), operands), 6)
 
 
 @converts(*_microsoft("QLinearLeakyRelu", "QLinearSigmoid"))
 def _activation(node: Node) -> Value:
-    return _output(node, like(node, node.op.removeprefix("QLinear"), [_input(node, 0)]), 3)
+    return _output(node, convert_as(node, node.op.removeprefix("QLinear"), [_input(node, 0)]), 3)
 
 
 @converts(*_microsoft("QLinearAveragePool", "QLinearGlobalAveragePool"))
@@ -83,13 +83,13 @@ def _softmax(node: Node) -> Value:
 @converts(*_microsoft("QLinearConcat"))
 def _concat(node: Node) -> Value:
     parts = [_input(node, position) for position in range(2, len(node.inputs), 3)]
-    return _output(node, like(node, "Concat", parts), 0, typed_like=2)
+    return _output(node, convert_as(node, "Concat", parts), 0, typed_like=2)
 
 
 @converts(*_microsoft("QLinearWhere"))
 def _where(node: Node) -> Value:
     operands = [node.inputs[0], _input(node, 1), _input(node, 4)]
-    return _output(node, like(node, "Where", operands), 7, typed_like=1)
+    return _output(node, convert_as(node, "Where", operands), 7, typed_like=1)
 
 
 def _scaled_sums(node: Node, sums: Expr, scale: Expr, weights_scale: int, bias: int) -> Expr:

@@ -21,7 +21,7 @@ _STORED = (*_BYTES, "int16", "uint16")
 _SMALLEST_SCALE, _LARGEST_SCALE = 1e-30, 1e30
 
 
-def like(node: Node, op_type: str, inputs: Sequence[Value | None]) -> Value:
+def convert_as(node: Node, op_type: str, inputs: Sequence[Value | None]) -> Value:
     """What another operator's converter makes of other inputs, with this node's attributes."""
     other = copy.copy(node)
     other.op, other.inputs = op_type, [_bound(node, value) for value in inputs]
@@ -186,7 +186,9 @@ def _centred(node: Node, x: Value, zero_point: Value | None, axis: int) -> Value
 def integer_product(node: Node, op_type: str, inputs: Sequence[Value | None]) -> Value:
     """Of two tensors, then their zero points."""
     axes = (1, 0) if op_type == "Conv" else (-2, -1)
-    return like(node, op_type, [_centred(node, inputs[n], inputs[n + 2], axes[n]) for n in (0, 1)])
+    return convert_as(
+        node, op_type, [_centred(node, inputs[n], inputs[n + 2], axes[n]) for n in (0, 1)]
+    )
 
 
 @converts("ConvInteger", "MatMulInteger")

@@ -10,7 +10,7 @@ from ...ir.operators import sequential
 from ...ir.tensor import Tensor
 from ..node import Node, Unsupported, Value, converts, take
 from ..tensors import replaced, reshape, transpose
-from ..values import Held, Length
+from ..values import ImportedTensor, Length
 from .index import lengths_within
 
 
@@ -28,7 +28,7 @@ def _cumulative(node: Node) -> Expr:
 
 
 @converts("TopK")
-def _top_k(node: Node) -> list[Held]:
+def _top_k(node: Node) -> list[ImportedTensor]:
     node.ignore("sorted")  # They always are.
     axis, shape, length = node.axis(node.attribute("axis", -1)), node.shape(), None
     if node.has(1) and not node.is_known(1):
@@ -51,7 +51,7 @@ def _top_k(node: Node) -> list[Held]:
         node.tensor(),
         indices,
     )
-    return [Held(values, length=length), Held(indices, length=length)]
+    return [ImportedTensor(values, length=length), ImportedTensor(indices, length=length)]
 
 
 def _count(node: Node, flags: Expr) -> Expr:
@@ -65,7 +65,7 @@ def _positions(node: Node, flags: Expr, size: int) -> tuple[Expr, Expr]:
 
 
 @converts("NonZero")
-def _nonzero(node: Node) -> Held:
+def _nonzero(node: Node) -> ImportedTensor:
     shape, x = node.shape(), node.tensor()
     if not shape:
         raise Unsupported("a scalar")
@@ -79,11 +79,11 @@ def _nonzero(node: Node) -> Held:
         strides,
         constant(shape, "int64"),
     )
-    return Held(coordinates, length=Length(1, count))
+    return ImportedTensor(coordinates, length=Length(1, count))
 
 
 @converts("Compress")
-def _compress(node: Node) -> Held:
+def _compress(node: Node) -> ImportedTensor:
     is_flat = node.attribute("axis") is None
     x = reshape(node, node.tensor(), [-1]) if is_flat else node.tensor()
     shape = (math.prod(node.shape()),) if is_flat else node.shape()
@@ -92,9 +92,9 @@ def _compress(node: Node) -> Held:
         raise Unsupported("a condition that is longer than its data")
     if not node.is_known(1):
         found, count = _positions(node, node.tensor(1), size)
-        return Held(take(x, found, axis), length=Length(axis, count))
+        return ImportedTensor(take(x, found, axis), length=Length(axis, count))
     kept = np.flatnonzero(node.array(1))
-    return Held(
+    return ImportedTensor(
         take(x, constant(kept), axis)
         if kept.size
         else np.empty(replaced(shape, axis, 0), node.dtype())
@@ -102,7 +102,7 @@ def _compress(node: Node) -> Held:
 
 
 @converts("NonMaxSuppression")
-def _suppress(node: Node) -> Held | Value:
+def _suppress(node: Node) -> ImportedTensor | Value:
     (batches, classes, boxes), centred = node.shape(1), node.attribute("center_point_box", 0)
     if node.shape() != (batches, boxes, 4):
         raise ValueError("its boxes do not fit its scores")
@@ -119,4 +119,4 @@ def _suppress(node: Node) -> Held | Value:
     kind, settings = Tensor((bound, 3), "int64"), {"centred": centred, "filters": node.has(4)}
     chosen = node.emit(sequential("suppress", kind, *operands, **settings))
     count = _count(node, node.compute([bound], lambda rows, at: rows(at, 0) >= 0, chosen))
-    return Held(chosen, length=Length(0, count))
+    return ImportedTensor(chosen, length=Length(0, count))
