@@ -13,6 +13,7 @@ from tvm import ir, tirx
 
 from ..ir.tensor import Tensor, stored_as
 from .kernel import CACHE_LINE, Stage, round_up
+from .parameters import Parameter, Scalar, Slot
 
 Expr: TypeAlias = ir.Expr
 Index: TypeAlias = Expr | int
@@ -99,9 +100,9 @@ def ravel_broadcast(coordinates: Sequence[Index], shape: Sequence[int]) -> Expr:
     return ravel([0 if n == 1 else at for at, n in zip(trailing, shape, strict=True)], shape)
 
 
-def within(value: Expr, extent: int) -> Expr:
+def within(value: Expr, extent: Index) -> Expr:
     """`0 <= value < extent` in one comparison."""
-    return tirx.Cast("uint64", value) < tirx.const(extent, "uint64")
+    return tirx.Cast("uint64", value) < index(extent).astype("uint64")
 
 
 def pointer_type(dtype: str) -> ir.PointerType:
@@ -137,19 +138,38 @@ class Builder:
         self._params: list[ir.Var] = []
         self._scopes: list[list[tirx.Stmt]] = [[]]
         self._own, self._own_bytes = tirx.Var("own", pointer_type("int32")), CACHE_LINE
+        self._block = tirx.Var("parameters", pointer_type("int64"))
+        self._slots: dict[Slot, Expr] = {}
         self.begin, self.end = tirx.Var("begin", "int64"), tirx.Var("end", "int64")
 
     def emit(self, statement: tirx.Stmt) -> None:
         self._scopes[-1].append(statement)
 
     def pointer(self, dtype: str) -> ir.Var:
-        """Add a parameter."""
+        """Add a pointer to the stage's arguments."""
         self._params.append(tirx.Var(f"p{len(self._params)}", pointer_type(dtype)))
         return self._params[-1]
 
     def argument(self, dtype: str) -> Memory:
-        """Add a parameter and view what it points to."""
+        """Add a pointer and view what it points to."""
         return self.view(self.pointer(stored_as(dtype)), dtype)
+
+    def scalar(self, number: Scalar, dtype: str = "float32") -> Expr:
+        """A literal, or a slot of the call's parameter block."""
+        assert not isinstance(number, Parameter), "only a launch gives a parameter its slot"
+        if not isinstance(number, Slot):
+            return tirx.const(number, dtype)
+        if number not in self._slots:
+            self._slots[number] = self._read_slot(number)
+        return self._slots[number].astype(dtype)
+
+    def _read_slot(self, slot: Slot) -> Expr:
+        """Once, ahead of every loop that is open."""
+        inner, self._scopes = self._scopes[1:], self._scopes[:1]
+        stride = Tensor((), "int64").nbytes // Tensor((), slot.dtype).nbytes
+        value = self.let(self.view(self._block, slot.dtype).load(slot.position * stride))
+        self._scopes += inner
+        return value
 
     def view(self, address: Expr, dtype: str) -> Memory:
         """TVM tells LLVM that views never overlap. If the stage writes there, use `after`."""
@@ -238,7 +258,7 @@ class Builder:
         self.emit(tirx.IfThenElse(condition, body, None))
 
     def finish(self, tasks: int) -> Stage:
-        params = [*self._params, self._own, self.begin, self.end]
+        params = [*self._params, self._block, self._own, self.begin, self.end]
         return Stage(
             tirx.PrimFunc(params, self._close(), ir.PrimType("int32")), tasks, self._own_bytes
         )

@@ -16,13 +16,14 @@ from .builder import (
     splat,
     unravel,
 )
+from .parameters import Scalar
 
 _COSTLY = ("divide", "erf", "exp", "gelu", "log", "sigmoid", "softplus", "sqrt", "tanh")
 
 
 @dataclass(frozen=True)
 class Operand:
-    """A tensor that is broadcast against the output. Each is a parameter of the kernel."""
+    """A tensor that is broadcast against the output. Each is an argument of the kernel."""
 
     position: int
 
@@ -34,7 +35,7 @@ class Result:
     steps: int
 
 
-Value = Operand | Result | float
+Value = Operand | Result | Scalar
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Epilogue:
 
 
 class BroadcastOperand:
-    """The stage's next parameter, read as if it had `shape`. Its columns are the last axis."""
+    """The stage's next argument, read as if it had `shape`. Its columns are the last axis."""
 
     def __init__(self, builder: Builder, tensor: Tensor, shape: tuple[int, ...]) -> None:
         self._is_bool, self._shape = tensor.dtype == "bool", shape
@@ -78,7 +79,7 @@ class BroadcastOperand:
 
 
 class EpilogueWriter:
-    """Declares the epilogue's operands and the output as the stage's next parameters."""
+    """Declares the epilogue's operands and the output as the stage's next arguments."""
 
     def __init__(self, builder: Builder, epilogue: Epilogue, output: Memory | None = None) -> None:
         self._builder, self._epilogue = builder, epilogue
@@ -96,10 +97,10 @@ class EpilogueWriter:
         builder, lanes = self._builder, lanes_of(accumulator)
         results = [builder.let(accumulator)]
 
-        def evaluate(value: Value) -> Expr | float:
+        def evaluate(value: Value) -> Expr:
             if isinstance(value, Operand):
                 return self._operands[value.position].load(row, column, lanes)
-            return results[value.steps] if isinstance(value, Result) else value
+            return results[value.steps] if isinstance(value, Result) else builder.scalar(value)
 
         for step in self._epilogue.steps:
             result = elementwise.apply(step.operation, *map(evaluate, step.arguments))

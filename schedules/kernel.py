@@ -30,10 +30,11 @@ PRECISION_OF |= {"uint8": "int8", "int8": "int8"}
 
 @dataclass(frozen=True)
 class Stage:
-    """`int32 f(pointers..., int32 *own, int64 begin, int64 end)` runs tasks begin to end.
+    """`int32 f(pointers..., int64 *parameters, int32 *own, int64 begin, int64 end)`.
 
-    Tasks are independent. `own` is memory of the calling thread's: a task that meets an index out
-    of range sets its first word to 1, and the rest lasts while the stage runs.
+    It runs tasks begin to end, which are independent. `parameters` is the call's parameter block.
+    `own` is memory of the calling thread's: a task that meets an index out of range sets its first
+    word to 1, and the rest lasts while the stage runs.
     """
 
     func: tirx.PrimFunc

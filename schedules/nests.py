@@ -6,6 +6,8 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from ..ir.tensor import Tensor
+from .builder import Builder, Expr
+from .parameters import Slot
 
 # Code generation is exponential in how deeply operations that reuse their operand are nested.
 _REUSE = dict.fromkeys(("erf", "exp", "gelu", "sigmoid", "softplus", "tanh"), 3)
@@ -20,6 +22,30 @@ LOWERING = [
     tirx.transform.ConvertSSA(),
     tirx.transform.VectorizeLoop(),
 ]
+
+_SLOT = "tvmprec_slot"
+
+ir.register_op_attr(_SLOT, "TCallEffectKind", tirx.CallEffectKind.Pure.value)
+
+
+def slot_reference(slot: Slot) -> Expr:
+    """Stands for a parameter in a function that has no stages yet."""
+    return tirx.call_intrin(slot.dtype, ir.Op.get(_SLOT), tirx.const(slot.position, "int32"))
+
+
+def with_slots_read(body: tirx.Stmt, builder: Builder) -> tirx.Stmt:
+    """Replaces each `slot_reference` with what the builder's stage gets."""
+
+    def read(call: ir.Call) -> Expr:
+        if not _is_slot(call):
+            return call
+        return builder.scalar(Slot(int(call.args[0]), str(call.ty.dtype)), str(call.ty.dtype))
+
+    return tvm_ffi.structural_map(body, (ir.Call, read))
+
+
+def _is_slot(node: object) -> bool:
+    return isinstance(node, ir.Call) and getattr(node.op, "name", "") == _SLOT
 
 
 def prepared(func: tirx.PrimFunc) -> s_tir.Schedule:
@@ -68,9 +94,10 @@ def work_of(block: s_tir.SBlock) -> int:
 
 
 def _count(node: object, kind: type) -> int:
+    """A parameter costs no more than a literal, so it does not count."""
     found: list[object] = []
     tvm_ffi.structural_walk(node, (kind, found.append))
-    return len(found)
+    return sum(not _is_slot(x) for x in found)
 
 
 def _reuse(node: object) -> int:

@@ -10,6 +10,7 @@ from tvm import tirx
 from ..ir.tensor import Tensor
 from .builder import Expr, index
 from .epilogue import Epilogue, Result, Step
+from .parameters import Scalar
 from .window import Window
 
 # How each combines two values, and what it starts from.
@@ -35,7 +36,7 @@ class Channelwise:
     window: Window
     output_pixels: tuple[int, ...]  # batch, then spatial axes
     epilogue: Epilogue
-    zero_point: int = 0
+    zero_point: Scalar = 0
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Planes:
     source: Tensor  # [images, channels, height, width]
     epilogue: Epilogue  # the same for every element
     before: tuple[int, int]
-    fill: int
+    fill: Scalar
 
 
 @dataclass(frozen=True)

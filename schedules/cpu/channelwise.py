@@ -18,7 +18,6 @@ from ..builder import (
     Index,
     Memory,
     cast,
-    constant_like,
     first_lanes,
     ravel,
     splat,
@@ -126,7 +125,7 @@ def _with_unit_axis(spec: Channelwise) -> Channelwise:
 
 
 class WindowRows:
-    """Declares all operands but the source, and the output, as the stage's next parameters.
+    """Declares all operands but the source, and the output, as the stage's next arguments.
 
     `source_row` says where a row of the source lies. Rows are counted across images.
     """
@@ -229,7 +228,8 @@ class WindowRows:
         x = source.load(at, self.lanes)
         if self.spec.source.dtype == "uint8" and not self.in_bytes:
             x = cast(x, "int32")
-            x = x - constant_like(x, self.spec.zero_point) if self.spec.zero_point else x
+            if self.spec.zero_point:
+                x -= splat(self.builder.scalar(self.spec.zero_point, "int32"), self.lanes)
         return x if self.in_bytes else widen(x)
 
     def _combine(self, total: Expr, x: Expr, weights: list[Expr], tap: int) -> Expr:

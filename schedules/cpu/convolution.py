@@ -114,7 +114,7 @@ def convolution(spec: Convolution, knobs: Knobs, unit: VectorUnit) -> Kernel:
 
 
 class ConvolutionTiles:
-    """Declares the operands, and the output unless one is given, as the stage's next parameters."""
+    """Declares the operands, and the output unless one is given, as the stage's next arguments."""
 
     def __init__(
         self,

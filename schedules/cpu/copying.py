@@ -7,6 +7,7 @@ from tvm import tirx
 
 from ..builder import Builder, Index, Memory, index, unravel, within
 from ..kernel import CACHE_LINE, Kernel, ceil_div
+from ..parameters import Scalar
 from .instructions import VectorUnit
 
 _TASK_BYTES = 16384
@@ -44,20 +45,20 @@ def concatenate(
 
 
 def gather(
-    outer: int, extent: int, row_bytes: int, count: int, index_dtype: str, unit: VectorUnit
+    outer: int, extent: Scalar, row_bytes: int, count: int, index_dtype: str, unit: VectorUnit
 ) -> Kernel:
     """Picks `count` rows of `extent`, in each of `outer` blocks. Negative indices count back."""
     builder = Builder()
     table, indices = builder.argument("uint8"), builder.argument(index_dtype)
-    output = builder.argument("uint8")
+    output, rows = builder.argument("uint8"), builder.scalar(extent, "int64")
     with builder.loop(builder.begin, builder.end) as task:
         block, position = unravel(task, (outer, count))
         given = builder.let(indices.load(position).astype("int64"))
-        row = builder.let(tirx.Select(given < 0, given + extent, given))
-        with builder.when(within(row, extent)):
-            start = (block * extent + row) * row_bytes
+        row = builder.let(tirx.Select(given < 0, given + rows, given))
+        with builder.when(within(row, rows)):
+            start = (block * rows + row) * row_bytes
             _copy(builder, table, start, output, task * row_bytes, row_bytes, unit)
-        with builder.when(tirx.Not(within(row, extent))):
+        with builder.when(tirx.Not(within(row, rows))):
             builder.fail()
     return Kernel("gather", (builder.finish(outer * count),))
 

@@ -5,7 +5,17 @@ from tvm import ir, s_tir, tirx
 
 from ..builder import Builder
 from ..kernel import Kernel, Stage, ceil_div
-from ..nests import LOWERING, SPATIAL, blocks_of, extent_of, finished, loops_of, prepared, work_of
+from ..nests import (
+    LOWERING,
+    SPATIAL,
+    blocks_of,
+    extent_of,
+    finished,
+    loops_of,
+    prepared,
+    with_slots_read,
+    work_of,
+)
 from .instructions import VectorUnit
 
 _TASK_ELEMENTS = 4096
@@ -83,5 +93,5 @@ def _stage(buffers: list[ir.Var], nest: tirx.For, elements: int) -> Stage:
     *lowered, builder.begin, builder.end = func.params
     for buffer in lowered:
         builder.emit(tirx.DeclBuffer(buffer, data=builder.pointer(str(buffer.dtype))))
-    builder.emit(func.body)
+    builder.emit(with_slots_read(func.body, builder))
     return builder.finish(ceil_div(iterations, per_task))

@@ -14,7 +14,8 @@ def interleave_planes(spec: Planes, unit: VectorUnit) -> Kernel:
     builder, (images, channels, height, width) = Builder(), spec.source.shape
     source, writer = builder.argument(spec.source.dtype), EpilogueWriter(builder, spec.epilogue)
     _, rows, columns, _ = spec.epilogue.output.shape
-    fill, (top, left) = tirx.const(spec.fill, stored_as(spec.epilogue.output.dtype)), spec.before
+    fill = builder.scalar(spec.fill, stored_as(spec.epilogue.output.dtype))
+    top, left = spec.before
     with builder.loop(builder.begin, builder.end) as task:
         image, row = unravel(task, (images, rows))
         y, start = builder.let(row - top), builder.let(task * (columns * channels))

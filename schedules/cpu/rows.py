@@ -40,7 +40,7 @@ def rowwise(program: RowProgram, outputs: tuple[Tensor, ...], unit: VectorUnit) 
 
 
 class RowWriter:
-    """Declares the program's operands as the stage's next parameters.
+    """Declares the program's operands as the stage's next arguments.
 
     A value's level is how many reductions lead to it. There is a pass over the row for each level.
     """
@@ -134,8 +134,8 @@ class RowWriter:
     def _value(
         self, value: Value, column: Expr, lanes: int, level: int, known: dict[Value, Expr]
     ) -> Expr:
-        if isinstance(value, float):
-            return tirx.const(value, "float32")
+        if not isinstance(value, Operand | Result):
+            return self._builder.scalar(value)
         if isinstance(value, Operand):
             return self._operands[value.position].load(self._row, column, lanes)
         if value in self._scalars:

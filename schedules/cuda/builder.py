@@ -14,6 +14,7 @@ from tvm import ir, tirx
 from ...ir.tensor import Tensor, stored_as
 from ..builder import Builder, Expr, Index, Memory, bitcast, constant_like, pointer_type
 from ..kernel import Stage, ceil_div, round_up
+from ..parameters import Slot
 
 Condition: TypeAlias = Expr | bool
 
@@ -27,10 +28,12 @@ class GpuStage(Stage):
     """A kernel with a block for each task. `own_bytes` is a block's shared memory.
 
     After its buffers it takes the tickets, the guards, where to note a failure, the number of
-    guards and the number of the call.
+    guards and the number of the call. Then come the first 32 bits of each slot of the parameter
+    block, by value: an instruction reads those from the constant bank, as it does a literal.
     """
 
     threads: int
+    slots: int
 
 
 @dataclass(frozen=True)
@@ -115,13 +118,21 @@ class GpuBuilder(Builder):
         self.tickets = tirx.Var("tickets", pointer_type("uint32"))
         self._failure = tirx.Var("failure", pointer_type("int32"))
         self._call = tirx.Var("call", "int32")
+        self._words: list[ir.Var] = []
         self.thread = self.let(pure("int32", "gpu_thread"))
         self.block = self.let(pure("int32", "gpu_block"))
 
     def buffer(self, dtype: str, fresh: bool = False) -> Global:
-        """Add a parameter. A bool is read and written as a byte."""
+        """Add a pointer. A bool is read and written as a byte."""
         dtype = "uint8" if dtype == "bool" else stored_as(dtype)
         return Global(self.pointer(dtype), dtype, fresh)
+
+    def _read_slot(self, slot: Slot) -> Expr:
+        self._words += [
+            tirx.Var("slot", "int32") for _ in range(len(self._words), slot.position + 1)
+        ]
+        word = self._words[slot.position]
+        return bitcast(word, "float32") if slot.dtype == "float32" else word
 
     def reserve(self, end: int) -> None:
         self.shared_bytes = max(self.shared_bytes, round_up(end, WIDEST))
@@ -217,10 +228,18 @@ class GpuBuilder(Builder):
         """`distinct` promises that no thread reads what another one writes."""
         guards, count = tirx.Var("guards", pointer_type("uint64")), tirx.Var("count", "int32")
         is_due = tirx.call_extern("bool", "gpu_is_due", guards, count)
-        params = [*self._params, self.tickets, guards, self._failure, count, self._call]
+        params = [
+            *self._params,
+            self.tickets,
+            guards,
+            self._failure,
+            count,
+            self._call,
+            *self._words,
+        ]
         func = tirx.PrimFunc(params, tirx.IfThenElse(is_due, self._close(), None))
         func = func.with_attr("tirx.noalias", distinct)
-        return GpuStage(func, max(tasks, 1), self.shared_bytes, self.threads)
+        return GpuStage(func, max(tasks, 1), self.shared_bytes, self.threads, len(self._words))
 
 
 def _words(values: Sequence[Expr], size: int) -> list[Expr]:

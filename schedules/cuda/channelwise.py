@@ -7,7 +7,7 @@ import math
 
 from tvm import tirx
 
-from ..builder import Expr, bitcast, constant_like
+from ..builder import Expr, bitcast, constant_like, element_type
 from ..elementwise import widen
 from ..kernel import Kernel, ceil_div
 from ..specs import Channelwise
@@ -31,6 +31,7 @@ def channelwise(spec: Channelwise, gpu: Gpu) -> Kernel:
     writer, axes = GpuEpilogue(builder, spec.epilogue), range(len(window.size))
     in_bytes = spec.kind == "max" and spec.source.dtype == "uint8"
     start = -math.inf if spec.kind == "max" and not in_bytes else 0
+    zero_point = builder.scalar(spec.zero_point)
 
     with builder.each(math.prod(items)) as item:
         image, *line, stretch, vector = builder.unravel(item, items)
@@ -48,7 +49,7 @@ def channelwise(spec: Channelwise, gpu: Gpu) -> Kernel:
                 inside = both(*(within(at[a], shape[a + 1]) for a in axes))
                 first = offset_of([image, *at, channel], shape)
                 for lane, x in enumerate(builder.read(source, first, count, inside)):
-                    x = x if in_bytes else _value(x, spec, inside, start)
+                    x = x if in_bytes else _value(x, zero_point, inside, start)
                     total = totals.load(pixel * count + lane)
                     x = x * factors[lane] if factors else x
                     combined = tirx.Max(total, x) if spec.kind == "max" else total + x
@@ -63,14 +64,12 @@ def channelwise(spec: Channelwise, gpu: Gpu) -> Kernel:
     return Kernel(label, (builder.finish(blocks),), multiplies="float32" if weights else None)
 
 
-def _value(x: Expr, spec: Channelwise, inside: Condition, padding: float) -> Expr:
+def _value(x: Expr, zero_point: Expr, inside: Condition, padding: float) -> Expr:
     """Of an element that was read as zero unless `inside`."""
-    if spec.source.dtype != "uint8":
+    if element_type(x) != "uint8":
         return choose(inside, widen(x), padding) if padding else widen(x)
     # A byte in the low bits of 2**23 is converted by a subtraction, which is far quicker.
     bits = x.astype("uint32")
     shifted = bitcast(bits | constant_like(bits, 0x4B000000), "float32")
-    zero = choose(inside, constant_like(shifted, spec.zero_point), 0) + constant_like(
-        shifted, 2**23
-    )
-    return shifted - zero
+    offset = constant_like(shifted, 2**23)
+    return shifted - choose(inside, zero_point + offset, 2**23)

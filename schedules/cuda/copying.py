@@ -10,6 +10,7 @@ from ...ir.tensor import Tensor
 from ..builder import Index, constant_like
 from ..epilogue import Epilogue
 from ..kernel import Kernel
+from ..parameters import Scalar
 from ..specs import Planes
 from .builder import (
     WIDEST,
@@ -17,7 +18,6 @@ from .builder import (
     GpuBuilder,
     address,
     both,
-    choose,
     int32,
     offset_of,
     spread_over,
@@ -42,19 +42,20 @@ def concatenate(rows: int, row_bytes: Sequence[int]) -> Kernel:
     return Kernel("concat", (builder.finish(blocks),))
 
 
-def gather(outer: int, extent: int, row_bytes: int, count: int, index_dtype: str) -> Kernel:
+def gather(outer: int, extent: Scalar, row_bytes: int, count: int, index_dtype: str) -> Kernel:
     """Picks `count` rows of `extent`, in each of `outer` blocks. Negative indices count back."""
     width = widest(WIDEST, row_bytes)
     items = (outer, count, row_bytes // width)
     builder, blocks = spread_over(math.prod(items))
     table, indices, output = map(builder.buffer, ("uint8", index_dtype, "uint8"))
+    rows = builder.scalar(extent, "int32")
     with builder.each(math.prod(items)) as item:
         block, position, piece = builder.unravel(item, items)
         given = builder.read(indices, position, 1)[0].astype("int64")
-        row = builder.let(tirx.Select(given < 0, given + extent, given))
-        exists = row.astype("uint64") < tirx.const(extent, "uint64")
+        row = builder.let(tirx.Select(given < 0, given + rows.astype("int64"), given))
+        exists = row.astype("uint64") < rows.astype("uint64")
         with builder.when(exists):
-            start = (block * extent + row.astype("int32")) * row_bytes + piece * width
+            start = (block * rows + row.astype("int32")) * row_bytes + piece * width
             _copy(builder, table, start, output, item * width, width)
         with builder.when(tirx.Not(exists)):
             builder.fail()
@@ -82,7 +83,8 @@ def interleave_planes(spec: Planes) -> Kernel:
         inside, values = both(within(y, shape[2]), within(x, shape[3])), []
         for plane in range(shape[1]):
             values += builder.read(source, offset_of([image, plane, y, x], shape), 1, inside)
-        values = [choose(inside, x, spec.fill) for x in writer.finished(int32(0), 0, values)]
+        fill = builder.scalar(spec.fill, writer.output.dtype)
+        values = [tirx.Select(inside, x, fill) for x in writer.finished(int32(0), 0, values)]
         count = widest(4, shape[1])
         for plane in range(0, shape[1], count):
             builder.write(writer.output, pixel * shape[1] + plane, values[plane : plane + count])

@@ -16,7 +16,7 @@ def vector_length(output: Tensor, *counts: int) -> int:
 
 
 class GpuOperand:
-    """The stage's next parameter, read as if it had `shape`. Its columns are the last axis."""
+    """The stage's next argument, read as if it had `shape`. Its columns are the last axis."""
 
     def __init__(self, builder: GpuBuilder, tensor: Tensor, shape: tuple[int, ...]) -> None:
         self._builder, self._is_bool, self._shape = builder, tensor.dtype == "bool", shape
@@ -47,7 +47,7 @@ class GpuOperand:
 
 
 class GpuEpilogue:
-    """Declares the epilogue's operands and the output as the stage's next parameters."""
+    """Declares the epilogue's operands and the output as the stage's next arguments."""
 
     def __init__(self, builder: GpuBuilder, epilogue: Epilogue) -> None:
         self._builder, self._epilogue = builder, epilogue
@@ -81,6 +81,7 @@ class GpuEpilogue:
     def finished(
         self, row: Expr, column: Index, sums: Sequence[Expr], turn: Index = 0
     ) -> list[Expr]:
+        builder = self._builder
         known: dict[Value, Sequence[Expr]] = {Result(0): sums}
         for position, operand in enumerate(self._operands):
             known[Operand(position)] = (
@@ -89,9 +90,12 @@ class GpuEpilogue:
                 else operand.load(row, column, len(sums))
             )
         for number, step in enumerate(self._epilogue.steps, 1):
-            arguments = [known.get(x) or [x] * len(sums) for x in step.arguments]
+            arguments = [
+                known[x] if isinstance(x, Operand | Result) else [builder.scalar(x)] * len(sums)
+                for x in step.arguments
+            ]
             known[Result(number)] = [
-                self._builder.kept(elementwise.apply(step.operation, *lane))
+                builder.kept(elementwise.apply(step.operation, *lane))
                 for lane in zip(*arguments, strict=True)
             ]
         return list(known[Result(len(self._epilogue.steps))])

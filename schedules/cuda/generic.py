@@ -6,7 +6,7 @@ import tvm
 from tvm import ir, s_tir, tirx
 
 from ..kernel import Kernel
-from ..nests import LOWERING, blocks_of, extent_of, finished, loops_of, prepared
+from ..nests import LOWERING, blocks_of, extent_of, finished, loops_of, prepared, with_slots_read
 from .builder import GpuStage, spread_over
 
 _FEW_RESULTS, _LONG_REDUCTION = 16384, 128
@@ -60,5 +60,5 @@ def _stage(buffers: list[ir.Var], nest: tirx.For) -> GpuStage:
         builder.emit(tirx.DeclBuffer(buffer, data=builder.pointer(str(buffer.dtype))))
     with builder.each(int(nest.extent)) as item:
         builder.emit(tirx.Bind(position, item.astype("uint32").astype(position.ty.dtype)))
-        builder.emit(func.body)
+        builder.emit(with_slots_read(func.body, builder))
     return builder.finish(blocks, distinct=True)

@@ -61,11 +61,11 @@ gpu_inline bool gpu_is_last(uint *tickets, int at, int count) {
 }
 
 #if __CUDA_ARCH__ >= 800
-// Starts to move N bytes to shared memory. Unless `inside`, it writes the word `Fill` there.
-template <int N, uint Fill, class Pointer>
-gpu_inline void gpu_fetch(int to, Pointer base, int at, bool inside) {
-  uint words[4] = {Fill, Fill, Fill, Fill};
-  if constexpr (!Fill) gpu_copy_async<N>(to, base, inside ? at : 0, inside);
+// Starts to move N bytes to shared memory. Unless `inside`, it writes the word `fill` there.
+template <int N, bool FillIsZero, class Pointer>
+gpu_inline void gpu_fetch(int to, Pointer base, int at, bool inside, uint fill) {
+  uint words[4] = {fill, fill, fill, fill};
+  if constexpr (FillIsZero) gpu_copy_async<N>(to, base, inside ? at : 0, inside);
   else if (inside) gpu_copy_async<N>(to, base, at, true);
   else gpu_store_shared<N>(words, to);
 }
@@ -106,10 +106,10 @@ gpu_inline void gpu_commit() {}
 template <int Pending> gpu_inline void gpu_wait() {}
 #endif
 
-// Reads N bytes into registers, or else gives them the word `Fill`.
-template <int N, uint Fill, bool Fresh, class Pointer>
-gpu_inline void gpu_hold(uint *words, Pointer base, int at, bool inside) {
+// Reads N bytes into registers, or else gives them the word `fill`.
+template <int N, bool Fresh, class Pointer>
+gpu_inline void gpu_hold(uint *words, Pointer base, int at, bool inside, uint fill) {
 #pragma unroll
-  for (int i = 0; i < (N + 3) / 4; i++) words[i] = Fill;
+  for (int i = 0; i < (N + 3) / 4; i++) words[i] = fill;
   if (inside) Fresh ? gpu_load_fresh<N>(words, base, at) : gpu_load<N>(words, base, at);
 }

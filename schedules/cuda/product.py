@@ -11,6 +11,7 @@ from ...ir.tensor import Tensor
 from ..builder import Expr, Index
 from ..epilogue import Epilogue
 from ..kernel import Kernel, round_up
+from ..parameters import Scalar
 from ..specs import BatchedMatmul
 from ..window import Window
 from .builder import (
@@ -41,7 +42,7 @@ class Convolution:
     source: Tensor
     window: Window
     groups: int
-    zero_point: int
+    zero_point: Scalar
     epilogue: Epilogue
 
     @property

@@ -53,7 +53,7 @@ def rowwise(program: RowProgram, outputs: tuple[Tensor, ...], gpu: Gpu) -> Kerne
 
 
 class RowTeam:
-    """Declares the program's operands as the stage's next parameters.
+    """Declares the program's operands as the stage's next arguments.
 
     A value's level is how many reductions lead to it. There is a pass over the row for each level.
     A team of more than a warp must be the whole block.
@@ -159,8 +159,8 @@ class RowTeam:
         inside: Condition,
         known: dict[Value, list[Expr]],
     ) -> list[Expr]:
-        if isinstance(value, float):
-            return [tirx.const(value, "float32")] * count
+        if not isinstance(value, Operand | Result):
+            return [self._builder.scalar(value)] * count
         if value in self._scalars:
             return [self._scalars[value]] * count
         if value in known:

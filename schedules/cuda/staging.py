@@ -7,6 +7,7 @@ from tvm import tirx
 
 from ..builder import Expr
 from ..kernel import ceil_div
+from ..parameters import Scalar
 from .builder import WIDEST, Condition, Global, GpuBuilder, address, divide, int32, item_bytes
 from .devices import Gpu
 
@@ -22,7 +23,7 @@ class Fetched:
     locate: Callable[[Expr, Expr], tuple[Expr, Condition]]
     run: int  # elements that are adjacent and aligned along the reduction
     rows_are_adjacent: bool = False
-    fill: int = 0  # the byte that stands for what does not exist
+    fill: Scalar = 0  # the byte that stands for what does not exist
 
 
 @dataclass(frozen=True)
@@ -58,16 +59,18 @@ class Copy:
 
     def start(self, step: Expr, slot: Expr) -> None:
         builder, side = self._builder, self._side
-        settings = f"{self._width}, {side.fill * 0x01010101}u"
+        fill = builder.scalar(side.fill, "uint32") * tirx.const(0x01010101, "uint32")
         for turn, row, place in self._pieces():
             along = step * (self._depth // self._width) + place
             at, inside = side.locate(row, builder.let(along * side.run))
             source = side.memory.pointer, at, tirx.const(True, "bool") if inside is True else inside
             if self._held is None:
-                builder.call(f"gpu_fetch<{settings}>", self._at(slot, row, place), *source)
+                name = f"gpu_fetch<{self._width}, {int(not side.fill)}>"
+                builder.call(name, self._at(slot, row, place), *source, fill)
             else:
                 words = address(self._held, turn * self._words)
-                builder.call(f"gpu_hold<{settings}, {int(side.memory.fresh)}>", words, *source)
+                name = f"gpu_hold<{self._width}, {int(side.memory.fresh)}>"
+                builder.call(name, words, *source, fill)
 
     def finish(self, slot: Expr) -> None:
         if self._held is None:

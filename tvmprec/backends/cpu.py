@@ -7,7 +7,7 @@ from tvm import tirx
 
 from ..export.link import Engine
 from ..export.program import Program
-from ..export.source import c_table
+from ..export.source import c_struct, c_table
 from ..ir.algorithm import Algorithm
 from ..ir.tensor import Tensor
 from ..lowering.backend import Weighted
@@ -24,6 +24,7 @@ from ..schedules.cpu.rows import rowwise
 from ..schedules.cpu.sequential import sequential
 from ..schedules.epilogue import Epilogue
 from ..schedules.kernel import OVERREAD_BYTES, Kernel, Stage
+from ..schedules.parameters import Scalar
 from ..schedules.space import Chooser
 from ..schedules.specs import Attention, BatchedMatmul, Channelwise, Planes, RowProgram
 from ..schedules.targets import Target
@@ -65,7 +66,7 @@ class CpuBackend:
         return copying.concatenate(rows, row_bytes, placed, self._unit)
 
     def gather(
-        self, outer: int, extent: int, row_bytes: int, count: int, index_dtype: str
+        self, outer: int, extent: Scalar, row_bytes: int, count: int, index_dtype: str
     ) -> Kernel:
         return copying.gather(outer, extent, row_bytes, count, index_dtype, self._unit)
 
@@ -90,7 +91,9 @@ class CpuBackend:
 
 
 def _stages_source(program: Program) -> str:
-    rows = [f"{{call_{name}, {stage.tasks}}}" for name, stage in program.stages.items()]
+    rows = [
+        c_struct(kernel=f"call_{name}", tasks=stage.tasks) for name, stage in program.stages.items()
+    ]
     own_bytes = max((stage.own_bytes for stage in program.stages.values()), default=0)
     return "\n".join(
         [
@@ -105,7 +108,8 @@ def _stages_source(program: Program) -> str:
 def _thunk(name: str, pointers: int) -> str:
     passed = "".join(f"p[{at}], " for at in range(pointers))
     return (
-        f"int32_t {name}({'void *, ' * pointers}int32_t *, int64_t, int64_t);\n"
-        f"static void call_{name}(void *const *p, int32_t *own, int64_t begin, int64_t end) {{\n"
-        f"  {name}({passed}own, begin, end);\n}}"
+        f"int32_t {name}({'void *, ' * pointers}const void *, int32_t *, int64_t, int64_t);\n"
+        f"static void call_{name}(void *const *p, const void *parameters, int32_t *own,\n"
+        "    int64_t begin, int64_t end) {\n"
+        f"  {name}({passed}parameters, own, begin, end);\n}}"
     )

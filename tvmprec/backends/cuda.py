@@ -9,7 +9,7 @@ from tvm import tirx
 
 from ..export.link import Engine
 from ..export.program import Call, Program
-from ..export.source import c_table, embedded
+from ..export.source import c_struct, c_table, embedded
 from ..ir.algorithm import Algorithm
 from ..ir.graph import tensor_of
 from ..ir.tensor import Tensor
@@ -29,6 +29,7 @@ from ..schedules.cuda.rows import rowwise
 from ..schedules.cuda.sequential import sequential
 from ..schedules.epilogue import Epilogue
 from ..schedules.kernel import Kernel, Stage
+from ..schedules.parameters import Scalar, unless_zero
 from ..schedules.space import Chooser
 from ..schedules.specs import Attention, BatchedMatmul, Channelwise, Planes, RowProgram
 from ..support.errors import Error, as_internal_error
@@ -37,7 +38,7 @@ from .nvrtc import compile_cubin, nvrtc
 CUBIN_SECTION, SOURCE_SECTION = ".rodata.cubin", ".tvmprec.cuda"
 _RUNTIME = ("cuda_driver.h", "cuda_stages.h", "cuda_driver.c", "cuda_engine.c")
 _MOST_BUFFER_BYTES = 2**31 - 2**20  # Indices have 32 bits, and a tile can overhang.
-_MOST_BUFFERS = 500  # A kernel's parameters have 4 KB.
+_MOST_BUFFERS = 500  # A kernel's arguments have 4 KB. Two slots take the room of one buffer.
 
 
 class CudaBackend:
@@ -47,7 +48,8 @@ class CudaBackend:
 
     def weighted(self, product: Weighted) -> Launch:
         source, epilogue = tensor_of(product.source), product.epilogue
-        spec = Convolution(source, product.window, product.groups, product.zero_point, epilogue)
+        zero_point = unless_zero(product.zero_point)
+        spec = Convolution(source, product.window, product.groups, zero_point, epilogue)
         pick = self._choose(product_space(spec, self._gpu))
         return launch(
             convolution,
@@ -85,7 +87,7 @@ class CudaBackend:
         return copying.concatenate(rows, row_bytes)
 
     def gather(
-        self, outer: int, extent: int, row_bytes: int, count: int, index_dtype: str
+        self, outer: int, extent: Scalar, row_bytes: int, count: int, index_dtype: str
     ) -> Kernel:
         return copying.gather(outer, extent, row_bytes, count, index_dtype)
 
@@ -119,7 +121,14 @@ class CudaBackend:
     def _stages_source(self, program: Program, stages: dict[str, GpuStage]) -> str:
         buffers = program.pointer_counts()
         rows = [
-            f'{{"{name}", {stage.tasks}, {stage.threads}, {stage.own_bytes}, {buffers[name]}}}'
+            c_struct(
+                name=f'"{name}"',
+                blocks=stage.tasks,
+                threads=stage.threads,
+                shared_bytes=stage.own_bytes,
+                buffers=buffers[name],
+                slots=stage.slots,
+            )
             for name, stage in stages.items()
         ]
         siblings = "".join(f"{x.capability}, " for x in GPUS if x.host == self._gpu.host)
@@ -131,8 +140,7 @@ class CudaBackend:
                 c_table("stages", "stage", rows),
                 c_table("results", "count", [str(len(r.outputs)) for r in program.routines]),
                 f"const int rt_capability = {self._gpu.capability}, rt_tickets = {TICKETS};",
-                f"const int rt_host_capabilities[] = {{{siblings}0}};",
-                f"const int rt_most_buffers = {max(buffers.values(), default=0)};\n",
+                f"const int rt_host_capabilities[] = {{{siblings}0}};\n",
             ]
         )
 
@@ -140,7 +148,7 @@ class CudaBackend:
 def _check_limits(call: Call) -> None:
     if any(buffer.nbytes > _MOST_BUFFER_BYTES for buffer in call.arguments):
         problem = "has a tensor of 2 GB or more. Use a smaller batch"
-    elif len(call.arguments) > _MOST_BUFFERS:
+    elif len(call.arguments) + len(call.parameters) / 2 > _MOST_BUFFERS:
         problem = f"has over {_MOST_BUFFERS} operands. Split it"
     elif any(buffer.place()[1] % WIDEST for buffer in call.arguments):
         problem = f"has an operand that is not aligned to {WIDEST} bytes. Change its shape"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..schedules.kernel import Stage
+from ..schedules.parameters import ParameterBlock
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +37,7 @@ class Call:
     operations: int
     guards: tuple[Guard, ...] = ()  # It is skipped unless all of them hold.
     schedule: str | None = None  # where its knobs came from
+    parameters: ParameterBlock = ()
 
 
 @dataclass(frozen=True)

@@ -45,9 +45,12 @@ def program_source(program: Program, memory: MemoryPlan, info: LibraryInfo) -> s
     ports: list[str] = []
     calls: list[str] = []
     arguments: list[str] = []
+    parameters: list[str] = []
     guards: list[str] = []
     for routine, variant in zip(program.routines, info.variants, strict=True):
-        routines.append(f"{{{len(ports)}, {len(calls)}, {len(routine.calls)}}}")
+        routines.append(
+            c_struct(first_port=len(ports), first_call=len(calls), calls=len(routine.calls))
+        )
         ports += _ports(variant.inputs, routine.inputs, memory, {})
         shapes = [
             TensorInfo("", "int64", (len(variant.outputs[at].shape),)) for at in routine.bounded
@@ -55,14 +58,26 @@ def program_source(program: Program, memory: MemoryPlan, info: LibraryInfo) -> s
         links = {at: len(variant.outputs) + n - at for n, at in enumerate(routine.bounded)}
         ports += _ports([*variant.outputs, *shapes], routine.outputs, memory, links)
         for call in routine.calls:
-            places = f"{len(arguments)}, {len(guards)}, {len(call.guards)}"
-            calls.append(f"{{{stages[call.stage]}, {places}, {layers.get(call.layer or '', -1)}}}")
-            guards += [f"{{{memory.offset(flag)}u, {int(value)}}}" for flag, value in call.guards]
+            calls.append(
+                c_struct(
+                    stage=stages[call.stage],
+                    first_argument=len(arguments),
+                    first_parameter=len(parameters),
+                    first_guard=len(guards),
+                    guards=len(call.guards),
+                    layer=layers.get(call.layer or "", -1),
+                )
+            )
+            guards += [c_struct(offset=memory.offset(b), value=int(x)) for b, x in call.guards]
             arguments += [
-                f"{{{memory.offset(b)}u, {int(b.data is not None)}}}" for b in call.arguments
+                c_struct(offset=memory.offset(b), is_weight=int(b.data is not None))
+                for b in call.arguments
             ]
+            parameters += map(_parameter, call.parameters)
     peaks = [
-        f"{{{stages[peak.stage]}, {peak.operations}}}" if peak else "{0}"
+        c_struct(stage=stages[peak.stage], operations=peak.operations)
+        if peak
+        else c_struct(operations=0)
         for peak in map(program.peaks.get, layers)
     ]
     tables = {
@@ -70,6 +85,7 @@ def program_source(program: Program, memory: MemoryPlan, info: LibraryInfo) -> s
         "ports": ("port", ports),
         "calls": ("call", calls),
         "arguments": ("argument", arguments),
+        "parameters": ("parameter", parameters),
         "guards": ("guard", guards),
         "peaks": ("peak", peaks),
         "features": ("name", list(map(c_string, info.features))),
@@ -115,11 +131,27 @@ def _ports(
     links: dict[int, int],
 ) -> list[str]:
     return [
-        f"{{{c_string(t.name)}, (const int64_t[]){{{', '.join(map(str, t.shape or [0]))}}}, "
-        f"{len(t.shape)}, {DTYPE_CODES[t.dtype]}, {memory.offset(b)}u, {b.nbytes}u, "
-        f"{links.get(at, 0)}}}"
+        c_struct(
+            name=c_string(t.name),
+            shape=f"(const int64_t[]){{{', '.join(map(str, t.shape or [0]))}}}",
+            rank=len(t.shape),
+            dtype=DTYPE_CODES[t.dtype],
+            offset=memory.offset(b),
+            bytes=b.nbytes,
+            real_shape=links.get(at, 0),
+        )
         for at, (t, b) in enumerate(zip(tensors, buffers, strict=True))
     ]
+
+
+def _parameter(value: float | int) -> str:
+    """Hexadecimal keeps every bit of a float."""
+    return c_struct(real=f"{value.hex()}f") if isinstance(value, float) else c_struct(integer=value)
+
+
+def c_struct(**fields: str | int) -> str:
+    """A designated initializer. A string is C text."""
+    return "{" + ", ".join(f".{name} = {value}" for name, value in fields.items()) + "}"
 
 
 def c_table(name: str, kind: str, rows: Sequence[str]) -> str:

@@ -54,7 +54,16 @@ class Assembler:
             name, operations = f"kernel{number}_{at}", 0 if at else launch.operations
             self.program.stages[name] = stage
             self.program.routines[-1].calls.append(
-                Call(name, arguments, layer, kernel.label, operations, guards, origin)
+                Call(
+                    name,
+                    arguments,
+                    layer,
+                    kernel.label,
+                    operations,
+                    guards,
+                    origin,
+                    launch.parameters,
+                )
             )
         if kernel.multiplies and layer is not None:
             self.program.peaks[layer] = self._peak(kernel.multiplies)

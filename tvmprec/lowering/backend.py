@@ -15,6 +15,7 @@ from ..ir.graph import Var
 from ..ir.tensor import Tensor
 from ..schedules.epilogue import Epilogue
 from ..schedules.kernel import Kernel, Stage
+from ..schedules.parameters import Scalar
 from ..schedules.specs import Attention, BatchedMatmul, Channelwise, Planes, RowProgram
 from ..schedules.window import Window
 from .launch import Argument, Launch
@@ -60,7 +61,7 @@ class Backend(Protocol):
         """Parts that are `placed` were written in place, and are no operands."""
 
     def gather(
-        self, outer: int, extent: int, row_bytes: int, count: int, index_dtype: str
+        self, outer: int, extent: Scalar, row_bytes: int, count: int, index_dtype: str
     ) -> Kernel: ...
 
     def sequential(self, spec: Algorithm) -> Kernel: ...

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..ir.graph import Expr, Var, array_of, is_constant, tensor_of
 from ..schedules.epilogue import Epilogue, Result, Value
-from .steps import StepReader, operation_of
+from .steps import StepReader, as_parameter, operation_of
 
 Numbers = np.ndarray | float
 
@@ -63,7 +63,7 @@ class EpilogueReader(StepReader):
             np.where(line.low < 0.5, -np.inf, line.low),
             np.where(line.high > 254.5, np.inf, line.high),
         )
-        return self.add("to_uint8", [self._written(replace(line, low=low, high=high))])
+        return self.add("to_uint8", [self._written(replace(line, low=low, high=high), True)])
 
     def _line(self, value: Expr) -> _Line:
         is_inner = value in self.graph.values and len(self.graph.users[value]) == 1
@@ -103,14 +103,15 @@ class EpilogueReader(StepReader):
     def _rounded(self, var: Var) -> _Line:
         _, (source,), (inverse_scale, low, high, scale) = operation_of(self.graph, var)
         steps = self._line(source).mapped(inverse_scale, 0.0).clipped(low, high)
-        return _Line(((self.add("round", [self._written(steps)]), scale),))
+        return _Line(((self.add("round", [self._written(steps, True)]), scale),))
 
     def _sum(self, first: Expr, second: Expr) -> _Line:
         lines = [self._line(first), self._line(second)]
         a, b = (_Line(((self._written(line), 1.0),)) if line.clips else line for line in lines)
         return _Line(a.terms + b.terms, a.shift + b.shift)
 
-    def _written(self, line: _Line) -> Value:
+    def _written(self, line: _Line, is_quantized: bool = False) -> Value:
+        """The bounds of a quantized line depend on its scale, so they are parameters too."""
         total = self.constant(np.asarray(line.shift)) if np.any(line.shift) else None
         for value, factor in line.terms:
             if np.any(factor != 1):
@@ -119,5 +120,8 @@ class EpilogueReader(StepReader):
         assert total is not None
         for operation, bound in (("at_least", line.low), ("at_most", line.high)):
             if np.isfinite(bound).any():
-                total = self.add(operation, [total, self.constant(np.asarray(bound))])
+                limit = self.constant(np.asarray(bound))
+                if is_quantized and isinstance(limit, float):
+                    limit = as_parameter(limit)
+                total = self.add(operation, [total, limit])
         return total

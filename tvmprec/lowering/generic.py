@@ -8,9 +8,11 @@ from ..ir import kinds
 from ..ir.graph import Expr, Graph, array_of, dtype_of, is_constant, shape_of, substitute, tensor_of
 from ..ir.tensor import stored_as
 from ..schedules import elementwise
+from ..schedules.nests import slot_reference
+from ..schedules.parameters import Parameter, Slot
 from .backend import Backend
 from .launch import Launch, as_argument
-from .steps import operation_of
+from .steps import operation_of, scalar_for
 
 # TVM lacks some of these, and has only rough series for others.
 _FROM_LIBM = {
@@ -42,11 +44,12 @@ def lower_generic(graph: Graph, backend: Backend) -> Launch:
     ]
     builder = relax.BlockBuilder()
     new: dict[Expr, Expr] = dict(zip(arguments, params, strict=True))
+    block: list[float] = []
     with builder.function("kernel", params, {"Primitive": True}, private=True):
         with builder.dataflow():
             for var, call in graph.values.items():
                 if kinds.is_vectorized(graph, var):
-                    new[var] = _emit_vectorized(builder, graph, var, new)
+                    new[var] = _emit_vectorized(builder, graph, var, new, block)
                 elif graph.op(var) in _FROM_LIBM:
                     new[var] = builder.emit_te(_from_libm, new[call.args[0]], graph.op(var))
                 elif graph.op(var) in ("max", "min") and "float" in dtype_of(var):
@@ -58,23 +61,36 @@ def lower_generic(graph: Graph, backend: Backend) -> Launch:
     module = builder.get()
     operands = tuple(map(as_argument, arguments))
     key = tvm_ffi.StructuralKey(module)
+    results = (tensor_of(graph.outputs[0]),)
     return Launch(
-        key, lambda: backend.generic(_as_loops(module)), operands, (tensor_of(graph.outputs[0]),)
+        key, lambda: backend.generic(_as_loops(module)), operands, results, parameters=tuple(block)
     )
 
 
 def _emit_vectorized(
-    builder: relax.BlockBuilder, graph: Graph, var: Expr, new: dict[Expr, Expr]
+    builder: relax.BlockBuilder, graph: Graph, var: Expr, new: dict[Expr, Expr], block: list[float]
 ) -> Expr:
+    """Appends its parameters to `block`."""
     operation, operands, numbers = operation_of(graph, var)
     variables = [operand for operand in operands if operand in new]
+
+    def scalar(number: float, dtype: str = "float32") -> Expr:
+        passed = scalar_for(operation, number) if dtype == "float32" else number
+        if not isinstance(passed, Parameter):
+            return tirx.const(number, dtype)
+        block.append(passed.value)
+        return slot_reference(Slot(len(block) - 1, dtype))
+
+    constants = {x: scalar(array_of(x).item(), dtype_of(x)) for x in operands if x not in new}
+    scalars = list(map(scalar, numbers))
 
     def compute(*tensors: te.Tensor) -> te.Tensor:
         def element(*at: Expr) -> Expr:
             values = [
-                _element(x, tensors[variables.index(x)] if x in new else None, at) for x in operands
+                _element(x, tensors[variables.index(x)], at) if x in new else constants[x]
+                for x in operands
             ]
-            return elementwise.apply(operation, *values, *numbers)
+            return elementwise.apply(operation, *values, *scalars)
 
         return te.compute(shape_of(var), element, operation)
 
@@ -111,9 +127,7 @@ def _from_libm(x: te.Tensor, name: str) -> te.Tensor:
     return te.compute(x.shape, lambda *at: tirx.call_pure_extern(str(x.dtype), name, x(*at)), name)
 
 
-def _element(operand: Expr, tensor: te.Tensor | None, at: tuple[Expr, ...]) -> Expr:
-    if tensor is None:
-        return tirx.const(array_of(operand).item(), dtype_of(operand))
+def _element(operand: Expr, tensor: te.Tensor, at: tuple[Expr, ...]) -> Expr:
     shape = shape_of(operand)
     return tensor(
         *(0 if n == 1 else i for i, n in zip(at[len(at) - len(shape) :], shape, strict=True))

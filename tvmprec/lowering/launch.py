@@ -9,6 +9,7 @@ import numpy as np
 from ..ir.graph import Expr, Var, array_of, is_constant
 from ..ir.tensor import Tensor
 from ..schedules.kernel import Kernel
+from ..schedules.parameters import ParameterBlock, extract
 from ..schedules.space import Pick
 
 
@@ -29,6 +30,7 @@ class Launch:
     work: object = None  # what the back end was asked for, if a reader may absorb it
     # Given the launch that writes its first operand: one that does both, if that is faster.
     absorb: "Callable[[Launch], Launch | None] | None" = None
+    parameters: ParameterBlock = ()  # the values of the slots in its settings
 
     def variables(self) -> list[Var]:
         """The parameters of the fused function that it reads, as often as it reads them."""
@@ -59,6 +61,9 @@ def launch(
     pick: Pick | None = None,
     takes_pitch: bool = False,
 ) -> Launch:
+    """Each `Parameter` in the settings goes to the call's block, and stays out of the key."""
+    settings, parameters = extract(settings)
+
     def build() -> Kernel:
         return template(*settings)
 
@@ -72,4 +77,5 @@ def launch(
         template,
         settings,
         takes_pitch,
+        parameters=parameters,
     )

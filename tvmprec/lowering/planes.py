@@ -2,11 +2,12 @@
 
 from ..ir import kinds
 from ..ir.graph import Graph, dtype_of, shape_of, tensor_of
-from ..schedules.epilogue import Epilogue, Result, Step
+from ..schedules.epilogue import Epilogue, Result
+from ..schedules.parameters import unless_zero
 from ..schedules.specs import Planes
 from .backend import Backend
 from .launch import Launch, launch
-from .steps import operation_of
+from .steps import operation_of, step_of
 
 _MOST_PLANES = 4
 
@@ -16,7 +17,7 @@ def lower_planes(graph: Graph, backend: Backend) -> Launch | None:
     members, steps = list(graph.values), []
     if kinds.is_narrowing(graph, members[0]):
         operation, _, numbers = operation_of(graph, members.pop(0))
-        steps.append(Step(operation, (Result(0), *numbers)))
+        steps.append(step_of(operation, Result(0), *numbers))
     if list(map(graph.op, members)) not in (["permute_dims"], ["permute_dims", "pad"]):
         return None
     (source,), last = graph.params, graph.values[members[-1]].attrs
@@ -34,7 +35,6 @@ def lower_planes(graph: Graph, backend: Backend) -> Launch | None:
     ):
         return None
     result = tensor_of(members[-1])
-    spec = Planes(
-        tensor_of(source), Epilogue(result, steps=tuple(steps)), (widths[2], widths[4]), int(fill)
-    )
+    epilogue = Epilogue(result, steps=tuple(steps))
+    spec = Planes(tensor_of(source), epilogue, (widths[2], widths[4]), unless_zero(int(fill)))
     return launch(backend.interleave_planes, (spec,), [source], result)

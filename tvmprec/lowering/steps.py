@@ -8,9 +8,14 @@ from ..ir.graph import Expr, Graph, Var, array_of, dtype_of, is_constant, tensor
 from ..ir.tensor import Tensor
 from ..schedules import epilogue
 from ..schedules.epilogue import Result, Step, Value
+from ..schedules.parameters import Parameter, Scalar
 from .launch import Argument
 
 NARROWINGS = {"bfloat16": "narrow_bf16", "float16": "narrow_fp16"}
+# Their numbers are scales, shifts and zero points. Others, such as a divisor or a clip's bound,
+# are the same in equal layers, and as literals they get cheaper instructions.
+_AFFINE = ("add", "subtract", "multiply", "quantize", "dequantize", "fake_quantize")
+_LARGEST = float(np.finfo("float32").max)
 
 
 def operation_of(graph: Graph, var: Var) -> tuple[str, list[Expr], list[float]]:
@@ -21,8 +26,24 @@ def operation_of(graph: Graph, var: Var) -> tuple[str, list[Expr], list[float]]:
         return op, operands[:1], [1 / scale if op == "quantize" else scale, float(zero_point)]
     if op == "fake_quantize":
         scale, zero_point = (array_of(operand).item() for operand in operands[1:])
-        return op, operands[:1], [1 / scale, -zero_point, 255 - zero_point, scale]
+        return op, operands[:1], [1 / scale, float(-zero_point), 255.0 - zero_point, scale]
     return NARROWINGS.get(dtype_of(var), "widen") if op == "astype" else op, operands, []
+
+
+def as_parameter(number: float) -> Scalar:
+    """Zeros, ones and infinities belong to the structure, and stay literal."""
+    is_structural = abs(number) in (0, 1) or not abs(number) <= _LARGEST
+    return number if is_structural else Parameter(float(np.float32(number)))
+
+
+def scalar_for(operation: str, number: float) -> Scalar:
+    return as_parameter(number) if operation in _AFFINE else number
+
+
+def step_of(operation: str, *arguments: Value) -> Step:
+    """With parameters for the numbers in which equal layers differ."""
+    passed = (scalar_for(operation, x) if isinstance(x, float) else x for x in arguments)
+    return Step(operation, tuple(passed))
 
 
 class StepReader:
@@ -55,7 +76,7 @@ class StepReader:
         return self._operand(array, Tensor(array.shape, array.dtype.name))
 
     def add(self, operation: str, arguments: Sequence[Value]) -> Result:
-        self.steps.append(Step(operation, tuple(arguments)))
+        self.steps.append(step_of(operation, *arguments))
         return Result(len(self.steps))
 
     def _operand(self, operand: Argument, tensor: Tensor) -> Value:

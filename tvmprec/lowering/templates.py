@@ -10,7 +10,8 @@ from ..ir.attention import find_attention
 from ..ir.graph import Expr, Graph, Var, array_of, dtype_of, shape_of, tensor_of
 from ..ir.operators import algorithm_of
 from ..ir.tensor import Tensor
-from ..schedules.epilogue import Epilogue, Result, Step
+from ..schedules.epilogue import Epilogue, Result
+from ..schedules.parameters import Parameter, unless_zero
 from ..schedules.specs import BatchedMatmul, Channelwise
 from ..schedules.window import Window
 from .backend import Backend, Weighted
@@ -19,7 +20,7 @@ from .generic import lower_generic
 from .launch import Argument, Launch, as_argument, launch
 from .planes import lower_planes
 from .rows import lower_attention, lower_rows
-from .steps import NARROWINGS, operation_of
+from .steps import NARROWINGS, operation_of, step_of
 
 
 def lower(func: relax.Function, backend: Backend) -> Launch:
@@ -56,7 +57,9 @@ def _in_float32(graph: Graph, value: Expr, backend: Backend) -> Argument:
         return as_argument(value)
     operation, (source,), numbers = operation_of(graph, value)
     size = tensor_of(source).size
-    epilogue = Epilogue(Tensor((size,), "float32"), steps=(Step(operation, (Result(0), *numbers)),))
+    epilogue = Epilogue(
+        Tensor((size,), "float32"), steps=(step_of(operation, Result(0), *numbers),)
+    )
     return launch(
         backend.mapping, (Tensor((size,), dtype_of(source)), epilogue), [source], tensor_of(value)
     )
@@ -95,7 +98,7 @@ def _weighted(graph: Graph, anchor: Var, backend: Backend) -> Launch:
             window,
             result.shape[:-1],
             reader.read(anchor),
-            zero_point,
+            unless_zero(zero_point),
         )
         operands = [source, taps, *reader.operands]
         return backend.channelwise(depthwise, operands, operations)
@@ -124,9 +127,9 @@ def _pool(graph: Graph, anchor: Var, backend: Backend) -> Launch:
     elif dtype_of(anchor) in NARROWINGS:
         reader.then(NARROWINGS[dtype_of(anchor)])
     epilogue = reader.read(anchor, 1.0 if is_max else scale / window.taps)
-    pixels = epilogue.output.shape[:-1]
+    pixels, taken_off = epilogue.output.shape[:-1], 0 if is_max else unless_zero(zero_point)
     spec = Channelwise(
-        "max" if is_max else "sum", tensor_of(source), window, pixels, epilogue, zero_point
+        "max" if is_max else "sum", tensor_of(source), window, pixels, epilogue, taken_off
     )
     return backend.channelwise(spec, [source, *reader.operands], 0)
 
@@ -159,7 +162,7 @@ def _gather(graph: Graph, anchor: Var, backend: Backend) -> Launch:
     row_bytes = Tensor(shape[axis + 1 :], dtype_of(table)).nbytes
     settings = (
         math.prod(shape[:axis]),
-        shape[axis],
+        Parameter(shape[axis]),
         row_bytes,
         tensor_of(indices).size,
         dtype_of(indices),

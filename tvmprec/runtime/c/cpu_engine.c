@@ -91,7 +91,8 @@ static int run_calls(rt_engine *engine, const rt_routine *routine, double *layer
     if (is_skipped(engine, call)) continue;
     const rt_stage *stage = &rt_stages[call->stage];
     void *const *arguments = engine->arguments + call->first_argument;
-    if (rt_pool_execute(engine->pool, stage->kernel, arguments, stage->tasks))
+    const rt_parameter *parameters = rt_parameters + call->first_parameter;
+    if (rt_pool_execute(engine->pool, stage->kernel, arguments, parameters, stage->tasks))
       return rt_fail("Node '%.400s' met an index that is out of range, or an integer divisor of 0. "
                      "Check the inputs.",
                      call->layer < 0 ? "" : rt_layers[call->layer]);
@@ -133,7 +134,7 @@ double rt_engine_peak(rt_engine *engine, const rt_peak *peak) {
   double *best = &engine->peaks[peak->stage];
   for (int rounds = *best ? 0 : PEAK_ROUNDS; rounds; rounds--) {
     double start = rt_seconds();
-    rt_pool_execute(engine->pool, stage->kernel, NULL, stage->tasks);
+    rt_pool_execute(engine->pool, stage->kernel, NULL, NULL, stage->tasks);
     double rate = peak->operations / (rt_seconds() - start);
     if (rate > *best) *best = rate;
   }

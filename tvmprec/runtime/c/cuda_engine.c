@@ -7,7 +7,7 @@
 #include "cuda_stages.h"
 #include "engine.h"
 
-enum { LINE = 256, PEAK_ROUNDS = 10, COMMON_PARAMETERS = 5 };
+enum { LINE = 256, PEAK_ROUNDS = 10, COMMON_ARGUMENTS = 5 };
 
 #define FAILS(call, ...) rt_driver_failed(&engine->driver, engine->driver.call(__VA_ARGS__), #call)
 
@@ -96,22 +96,26 @@ static int allocate_on_device(rt_engine *engine) {
   return failed;
 }
 
-/* The parameters are those that schedules/cuda/builder.py gives every kernel. */
+/* The arguments are those that schedules/cuda/builder.py gives every kernel. */
 static int launch(rt_engine *engine, const rt_call *call, int32_t number) {
   const rt_stage *stage = &rt_stages[call->stage];
-  rt_address addresses[rt_most_buffers + 1];
-  void *parameters[rt_most_buffers + COMMON_PARAMETERS];
+  rt_address addresses[stage->buffers + 1];
+  void *arguments[stage->buffers + COMMON_ARGUMENTS + stage->slots];
   for (uint32_t i = 0; i < stage->buffers; i++) {
     const rt_argument *argument = &rt_arguments[call->first_argument + i];
     addresses[i] = (argument->is_weight ? engine->weights : engine->arena) + argument->offset;
-    parameters[i] = &addresses[i];
+    arguments[i] = &addresses[i];
   }
   rt_address guards = engine->guards + call->first_guard * sizeof(uint64_t);
   int32_t count = call->guards;
   void *common[] = {&engine->tickets, &guards, &engine->failure_on_device, &count, &number};
-  memcpy(parameters + stage->buffers, common, sizeof common);
+  memcpy(arguments + stage->buffers, common, sizeof common);
+  /* The driver copies the first 32 bits of each slot. Every host is little-endian. */
+  void **slots = arguments + stage->buffers + COMMON_ARGUMENTS;
+  for (uint32_t i = 0; i < stage->slots; i++)
+    slots[i] = (void *)&rt_parameters[call->first_parameter + i];
   return FAILS(cuLaunchKernel, engine->functions[call->stage], stage->blocks, 1, 1, stage->threads,
-               1, 1, stage->shared_bytes, engine->stream, parameters, NULL);
+               1, 1, stage->shared_bytes, engine->stream, arguments, NULL);
 }
 
 static int mark(rt_engine *engine, int event) {

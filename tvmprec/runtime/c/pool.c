@@ -32,6 +32,7 @@ struct rt_pool {
   /* Valid for whoever holds a task that is not yet finished. */
   rt_kernel *kernel;
   void *const *arguments;
+  const void *parameters;
   int threads;
   pid_t process;
   _Atomic uint32_t generation;
@@ -61,10 +62,9 @@ static void announce(rt_pool *pool) {
   if (pool->sleepers) syscall(SYS_futex, &pool->generation, FUTEX_WAKE_PRIVATE, INT_MAX, 0, 0, 0);
 }
 
-static int faults(rt_kernel *kernel, void *const *arguments, int32_t *memory, int64_t begin,
-                  int64_t end) {
+static int faults(const rt_pool *pool, int32_t *memory, int64_t begin, int64_t end) {
   *memory = 0;
-  kernel(arguments, memory, begin, end);
+  pool->kernel(pool->arguments, pool->parameters, memory, begin, end);
   return *memory;
 }
 
@@ -78,7 +78,7 @@ static uint32_t drain(rt_pool *pool, share *from, int32_t *memory, int is_owner)
     uint64_t left = is_owner ? seen + (count << 32) : seen - count;
     if (!atomic_compare_exchange_weak(&from->unclaimed, &seen, left)) continue;
     uint64_t first = is_owner ? begin : end - count;
-    if (faults(pool->kernel, pool->arguments, memory, first, first + count)) pool->faulted = 1;
+    if (faults(pool, memory, first, first + count)) pool->faulted = 1;
     finished += count;
     seen = left;
   }
@@ -148,13 +148,15 @@ rt_pool *rt_pool_start(int threads, char *memory, size_t own_bytes) {
   return NULL;
 }
 
-int rt_pool_execute(rt_pool *pool, rt_kernel *kernel, void *const *arguments, uint32_t tasks) {
-  if (pool->threads == 1 || tasks == 1) {
-    pool->shares[0].memory[CARRIED] = 0;
-    return faults(kernel, arguments, pool->shares[0].memory, 0, tasks);
-  }
+int rt_pool_execute(rt_pool *pool, rt_kernel *kernel, void *const *arguments,
+                    const void *parameters, uint32_t tasks) {
   pool->kernel = kernel;
   pool->arguments = arguments;
+  pool->parameters = parameters;
+  if (pool->threads == 1 || tasks == 1) {
+    pool->shares[0].memory[CARRIED] = 0;
+    return faults(pool, pool->shares[0].memory, 0, tasks);
+  }
   pool->unfinished = tasks;
   for (uint64_t i = 0, n = pool->threads; i < n; i++)
     pool->shares[i].unclaimed = (tasks * i / n) << 32 | tasks * (i + 1) / n;

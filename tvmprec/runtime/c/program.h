@@ -11,12 +11,12 @@ typedef struct {
   const int64_t *shape;
   int32_t rank, dtype;
   size_t offset, bytes; /* in the arena */
-  int32_t real_shape;   /* if `shape` is only a bound: how many ports on the real one is; else 0 */
+  int32_t real_shape;   /* offset to the port that holds its actual shape; 0 if that is static */
 } rt_port;
 
 typedef struct {
   int32_t stage; /* in the engine's table */
-  int32_t first_argument, first_guard, guards;
+  int32_t first_argument, first_parameter, first_guard, guards;
   int32_t layer; /* negative for a copy that belongs to none */
 } rt_call;
 
@@ -30,6 +30,12 @@ typedef struct {
   size_t offset;
   int is_weight; /* else it is in the arena */
 } rt_argument;
+
+/* A slot of a call's parameter block: a number in which the calls of one kernel differ. */
+typedef union {
+  float real;      /* a scale, a shift or a bound */
+  int64_t integer; /* a zero point or an extent */
+} rt_parameter;
 
 /* A call is skipped unless the bool at this place in the arena has this value. */
 typedef struct {
@@ -47,6 +53,7 @@ extern const rt_routine rt_routines[];
 extern const rt_port rt_ports[];
 extern const rt_call rt_calls[];
 extern const rt_argument rt_arguments[];
+extern const rt_parameter rt_parameters[];
 extern const rt_guard rt_guards[];
 extern const rt_peak rt_peaks[];
 extern const rt_name rt_features[], rt_layers[];
