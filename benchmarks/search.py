@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from onnx import helper, numpy_helper, parser
 
-from tvmprec.pipeline.model import simplify
+from tvmprec.pipeline.reading import read_layers
 from tvmprec.precision.plan import Plan
 from tvmprec.schedules.space import Choice
 from tvmprec.schedules.targets import host_target
@@ -56,7 +56,7 @@ def job_for(shape: Shape, threads: int) -> Job:
     )
     graph.initializer.append(numpy_helper.from_array(weights, "w"))
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
-    return Job(simplify(model, Progress()), Plan("fp32", {}), [], host_target(), threads)
+    return Job(read_layers(model, Progress()), Plan("fp32", {}), [], host_target(), threads)
 
 
 def best_of(job: Job, search: Search, trials: int, runner: Runner) -> tuple[float, float, float]:

@@ -11,12 +11,12 @@ from tvm.relax.transform import DecomposeOpsForInference, FoldConstant
 from .calibration.collection import check_needs_no_data, collect_statistics, without_nan
 from .data.samples import Data, samples, started
 from .ir.graph import Graph
-from .ir.provenance import Origins
 from .passes.assign_layers import AssignLayers
 from .passes.channels_last import ChannelsLast
 from .passes.flatten import Flatten
 from .passes.lower_precision import LowerPrecision, check_layers
-from .pipeline.model import Simplified, simplified_layers
+from .pipeline.model import LayeredModel
+from .pipeline.phases import Phase, Settings, run_phases
 from .precision.options import Quantization
 from .precision.overrides import resolve_overrides
 from .precision.plan import Plan, check_precision
@@ -40,7 +40,8 @@ def Simplify(
         # A second time, since TVM's passes leave tuples and repeat names.
         tidy = [Flatten(), DecomposeOpsForInference(), FoldConstant(), Flatten()]
         module = tvm.transform.Sequential(tidy)(module)
-        return simplified_layers(module, precision, _pinned(module, overrides), None)
+        settings = Settings(precision, _pinned(module, overrides))
+        return run_phases(module, settings, Phase.DIVIDE, Phase.MERGE)
 
     return tvm.transform.module_pass(simplify, 0, "Simplify")
 
@@ -55,7 +56,7 @@ def make_plan(
 ) -> Plan:
     """For a module that `Simplify` has been through."""
     check_precision(precision, "The precision")
-    model = Simplified(module, [], "", _pinned(module, overrides), Progress())
+    model = LayeredModel(module, [], "", _pinned(module, overrides), Progress())
     check_layers(model.layers.graph)
     _check_splits(model, precision)
     statistics = {}
@@ -68,9 +69,9 @@ def make_plan(
     return Planner(model.layers, model.pinned, statistics, quantization).plan(precision)
 
 
-def _check_splits(model: Simplified, precision: str) -> None:
+def _check_splits(model: LayeredModel, precision: str) -> None:
     made = model.layers.graph.splits
-    needed = Graph(AssignLayers(precision, model.pinned, made)(model.module)["main"]).splits
+    needed = Graph(AssignLayers(precision, model.pinned)(model.module)["main"]).splits
     if missing := sorted(set(needed) - set(made)):
         raise Error(
             f"An override must split a layer at {quoted(missing)}. "
@@ -79,4 +80,4 @@ def _check_splits(model: Simplified, precision: str) -> None:
 
 
 def _pinned(module: tvm.IRModule, overrides: Mapping[str, str] | None) -> dict[str, str]:
-    return resolve_overrides(overrides, Origins.of(Graph(module["main"])))
+    return resolve_overrides(overrides, Graph(module["main"]).origins)

@@ -12,7 +12,7 @@ from tests.support.architectures import Net, beyond, layer_of, precisions, run, 
 from tests.support.graphs import TOLERANCE, random_samples, reference, results
 from tvmprec import Quantization
 from tvmprec.ir.graph import Graph
-from tvmprec.pipeline.model import simplify
+from tvmprec.pipeline.reading import read_layers
 from tvmprec.precision.ranges import scale_and_zero_point
 from tvmprec.support.progress import Progress
 from tvmprec.transform import LowerPrecision
@@ -21,7 +21,7 @@ INT8 = TOLERANCE["int8"]
 
 
 def lowered(model, plan):
-    return Graph(LowerPrecision(plan)(simplify(model, Progress(), plan=plan).module)["main"])
+    return Graph(LowerPrecision(plan)(read_layers(model, Progress(), plan=plan).module)["main"])
 
 
 def error_with(model, folder, samples, **options):

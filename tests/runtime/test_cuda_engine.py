@@ -130,7 +130,7 @@ def test_without_the_extra(tmp_path, monkeypatch):
 def test_what_has_no_kernel_is_refused_by_name(tmp_path):
     inputs = {"boxes": normal(1, 6, 4), "scores": normal(1, 2, 6)}
     model = build([op("NonMaxSuppression", "boxes", "scores", [3])], 20, inputs)
-    with pytest.raises(tvmprec.Error, match=r"NonMaxSuppression.*CUDA has no kernel"):
+    with pytest.raises(tvmprec.Error, match=r"NonMaxSuppression.*no kernel: CUDA"):
         tvmprec.compile(model, tmp_path / "x.so", target="cuda-sm80")
 
 

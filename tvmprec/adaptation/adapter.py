@@ -15,7 +15,8 @@ from ..calibration.collection import collect_statistics
 from ..data.images import Images
 from ..data.samples import Data
 from ..frontend.model import ModelSource, Shapes, digest_of, read_model
-from ..pipeline.model import Simplified, simplify
+from ..pipeline.model import LayeredModel
+from ..pipeline.reading import read_layers
 from ..precision.options import Quantization
 from ..precision.overrides import resolve_overrides
 from ..precision.plan import check_precision
@@ -258,8 +259,8 @@ class _Adapter:
         simulation.follow(state.plan, model.layers)
         self._trainer = replace(self._trainer, simulation=simulation)
 
-    def _simplified(self, model: onnx.ModelProto) -> Simplified:
-        return simplify(
+    def _simplified(self, model: onnx.ModelProto) -> LayeredModel:
+        return read_layers(
             model,
             self._progress,
             shapes={tensor.name: tensor.shape for tensor in self._network.declared},

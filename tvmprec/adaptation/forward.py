@@ -13,7 +13,8 @@ from tvm.relax import op
 
 from ..frontend.importer import import_model
 from ..frontend.node import name_of
-from ..ir.graph import Expr, Graph, Rewriter, Var, constant, shape_of
+from ..ir.graph import Expr, Graph, Var, constant, shape_of
+from ..ir.rewriting import Rewriter
 from ..passes.channels_last import ChannelsLast
 from ..passes.pad_thin_inputs import PadThinInputs
 from ..runtime.info import TensorInfo

@@ -15,7 +15,6 @@ from ..ir import kinds
 from ..ir.graph import (
     Expr,
     Graph,
-    Rewriter,
     Var,
     array_of,
     constant,
@@ -24,7 +23,7 @@ from ..ir.graph import (
     shape_of,
     substitute,
 )
-from ..ir.provenance import Origins
+from ..ir.rewriting import Rewriter
 from ..support.errors import Error
 from .convolutions import Convolutions
 from .kernels import NAMED_CALL, Kernels
@@ -193,15 +192,13 @@ def check_gradients(graph: Graph, loss: Var, weights: Sequence[Var]) -> None:
         is_known = name in _RULES or (name and graph.values[var].op.get_attr("FPrimalGradient"))
         return bool(is_known) and name != "round" and dtype_of(var) == "float32"
 
-    needed, origins = _on_the_way(graph, loss, weights), Origins.of(graph)
+    needed = _on_the_way(graph, loss, weights)
     if not needed:
         raise Error(
             "No weight that can be trained has a gradient. Fine-tuning needs a Conv, Gemm, MatMul "
             "or BatchNormalization that leads to a float32 output."
         )
-    lacking = [
-        origins.of_variable(v.name) for v in graph.values if v in needed and not has_gradient(v)
-    ]
+    lacking = [graph.origin(v.name) for v in graph.values if v in needed and not has_gradient(v)]
     if firsts := {node.op: node.name for node in reversed(lacking)}:
         listed = "; ".join(f"{name} (node {node!r})" for name, node in sorted(firsts.items()))
         raise Error(

@@ -1,6 +1,5 @@
 """Calls in a Relax function that name their kernel, and the library that runs such a function."""
 
-import json
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,7 +10,8 @@ from tvm import relax, tirx
 
 from ..backends import backend_for
 from ..export.link import Engine
-from ..ir.graph import LAYERS_ATTRIBUTE, Expr, Graph, dtype_of, shape_of, tensor_of
+from ..ir.graph import Expr, Graph, dtype_of, shape_of, tensor_of
+from ..ir.provenance import Source, with_sources
 from ..lowering import templates
 from ..lowering.backend import Backend
 from ..lowering.launch import Argument, Launch, as_argument, launch
@@ -102,7 +102,7 @@ class _HookedLibrary(Library):
 
 
 def _with_layers(func: relax.Function, layers: dict[str, str]) -> relax.Function:
-    return func.with_attr(LAYERS_ATTRIBUTE, json.dumps(layers))
+    return with_sources(func, {name: Source(layer=layer) for name, layer in layers.items()})
 
 
 def _port(name: str, value: Expr) -> TensorInfo:

@@ -7,17 +7,8 @@ from tvm import relax
 from tvm.relax import op
 
 from ..ir import kinds
-from ..ir.graph import (
-    Expr,
-    Graph,
-    Rewriter,
-    Var,
-    array_of,
-    constant,
-    dtype_of,
-    is_constant,
-    shape_of,
-)
+from ..ir.graph import Expr, Graph, Var, array_of, constant, dtype_of, is_constant, shape_of
+from ..ir.rewriting import Rewriter
 from .convolutions import Convolutions
 from .kernels import Kernels
 

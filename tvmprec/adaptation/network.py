@@ -18,8 +18,7 @@ from ..frontend.model import Shapes, declared_inputs, opset_of, resolve_inputs
 from ..frontend.nesting import graphs_in
 from ..frontend.node import name_of
 from ..frontend.weights import stored_bytes, stored_size
-from ..ir.graph import Graph, Var, dtype_of, shape_of, stem
-from ..ir.provenance import Origins
+from ..ir.graph import Graph, Var, dtype_of, shape_of
 from ..runtime.info import TensorInfo
 from ..support.errors import Error
 
@@ -59,7 +58,7 @@ class Network:
         self.declared = resolve_inputs(self.model, _with_batch(self.model, shapes))
         self.outputs = [value.name for value in self.model.graph.output]
         graph = Graph(import_model(self.model, self.declared, self.outputs)["main"])
-        self.origins = Origins.of(graph)
+        self.origins = graph.origins
         self.shapes = {name: shape_of(var) for name, var in tensors_of(graph, self.model).items()}
         self._activations = _depending_on({x.name for x in self.declared}, self.model)
         self.inputs = self._one_sample()
@@ -70,7 +69,7 @@ class Network:
             if dtype_of(x) == "float32" and x in graph.values
         }
         self.nodes = [node for node in self.model.graph.node if node.output[0] in self.shapes]
-        self._names = FlatGraph(self.model).names | set(self.origins.nodes)
+        self._names = FlatGraph(self.model).names | set(self.origins)
         self.arrays = self._claim_weights()
         if quantizes:
             self._add_biases()
@@ -177,8 +176,8 @@ def tensors_of(graph: Graph, model: onnx.ModelProto) -> dict[str, Var]:
     """By their names in the model. Some converters leave a result under its last step's name."""
     variables = {name: var for name, var in graph.by_name().items() if dtype_of(var)}
     outputs = {name for node in model.graph.node for name in node.output}
-    lasts = {stem(name, outputs): var for name, var in variables.items()}
-    return {name: var for name, var in lasts.items() if name} | variables
+    lasts = {graph.sources[n].tensor: var for n, var in variables.items() if n in graph.sources}
+    return {name: var for name, var in lasts.items() if name and name in outputs} | variables
 
 
 def _depending_on(inputs: set[str], model: onnx.ModelProto) -> set[str]:

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from ..pipeline.model import Simplified
+from ..calibration.host import on_host
+from ..pipeline.model import LayeredModel
 from ..support.errors import Error, quoted, shape_text
 from .dataset import Dataset, spooled
 from .forward import Loss
@@ -34,8 +35,8 @@ def classification(network: Network, labels: np.ndarray) -> Objective:
     return Objective(Loss(), targets)
 
 
-def imitation(network: Network, original: Simplified, dataset: Dataset) -> Objective:
-    with original.on_host() as model:
+def imitation(network: Network, original: LayeredModel, dataset: Dataset) -> Objective:
+    with on_host(original) as model:
         batches = dataset.batches(network.batch, np.arange(dataset.count))
         runs = map(model.run, original.progress.track(batches, "Running the float32 model"))
         outputs = spooled({name: run[name] for name in network.results} for run in runs)

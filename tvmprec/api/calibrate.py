@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..calibration.collection import collect_statistics, without_nan
-from ..data.samples import Data, started
+from ..data.samples import Data, samples, started
 from ..frontend.model import ModelSource, Shapes
 from ..frontend.shapes import Examples
-from ..pipeline.model import simplify
+from ..pipeline.reading import read_layers
 from ..precision.statistics import Statistics
 from ..support.progress import show_progress
 
@@ -26,8 +26,8 @@ def calibrate(
     """
     with show_progress() as progress, tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch:
         examples = Examples(data, Path(scratch))
-        simplified = simplify(
+        layered = read_layers(
             model, progress, shapes=shapes, examples=examples, precision="int8", overrides=overrides
         )
-        stream = started(without_nan(simplified.samples(examples.data)))
-        return collect_statistics(simplified, stream)
+        stream = started(without_nan(samples(examples.data, *layered.input_sets)))
+        return collect_statistics(layered, stream)

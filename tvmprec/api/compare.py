@@ -4,7 +4,7 @@ from ..calibration.collection import without_nan
 from ..calibration.comparison import Comparison, measure
 from ..data.samples import Data, samples, started
 from ..frontend.model import ModelSource
-from ..pipeline.model import simplify
+from ..pipeline.reading import read_layers
 from ..precision.plan import ForeignPlan, Plan
 from ..reporting.document import check_report_path, write_report
 from ..runtime.info import read_info, read_plan_json
@@ -25,12 +25,12 @@ def compare(
     outputs = [x.name for x in info.outputs]
     with show_progress() as progress:
         try:
-            simplified = simplify(model, progress, shapes=shapes, outputs=outputs, plan=plan)
+            layered = read_layers(model, progress, shapes=shapes, outputs=outputs, plan=plan)
         except ForeignPlan:
             raise Error(
                 f"{str(library)!r} was compiled from another model. Name that one."
             ) from None
-        comparison, statistics = measure(simplified, plan, info, library, stream)
+        comparison, statistics = measure(layered, plan, info, library, stream)
         if report is not None:
-            write_report(report, library, plan, simplified.layers, comparison, statistics)
+            write_report(report, library, plan, layered.layers, comparison, statistics)
     return comparison

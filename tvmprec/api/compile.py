@@ -15,6 +15,9 @@ from ..calibration.search import Metric
 from ..data.samples import Data
 from ..export.source import header
 from ..frontend.model import ModelSource, Shapes
+from ..ir.dump import Dump
+from ..ir.passes import watching
+from ..pipeline.building import build_library
 from ..precision.options import Quantization
 from ..precision.plan import Plan
 from ..precision.statistics import Statistics
@@ -60,6 +63,7 @@ def compile(
     threads: int = 0,
     report: PathLike | None = None,
     prefix: str = "tvmprec",
+    dump_ir: PathLike | None = None,
 ) -> Report:
     """Compile an ONNX model to the library `output`, and write its header beside it."""
     request = ModelOptions(
@@ -71,12 +75,16 @@ def compile(
     machine, library = find_target(target), Path(output)
     _check_destinations(library, report, prefix, (model, calibration, plan))
     check_threads(threads)
+    dump = None if dump_ir is None else Dump(dump_ir)
     # Asking for a GPU's name starts its driver, so that is done only where a log may need it.
     lookup = Lookup(logs, machine.name, this_machine(threads, bool(machine.gpu and logs)))
     with show_progress() as progress, tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch:
-        settled = request.settle(machine, progress, Path(scratch), keep_samples=report is not None)
-        simplified, chosen, evidence = settled.model, settled.plan, settled.evidence
-        built, info = simplified.build(chosen, machine, Path(scratch), prefix=prefix, choose=lookup)
+        settled = request.settle(machine, progress, Path(scratch), report is not None, dump)
+        layered, chosen, evidence = settled.model, settled.plan, settled.evidence
+        with watching(dump):
+            built, info = build_library(
+                layered, chosen, machine, Path(scratch), prefix=prefix, choose=lookup
+            )
         if logs is not None and not lookup.is_used:
             warnings.warn(
                 f"The logs in {str(logs)!r} hold nothing for this model on {machine.name}. "
@@ -85,13 +93,13 @@ def compile(
             )
         if report is not None:
             measured = (
-                measure(simplified, chosen, info, built, evidence.first)
+                measure(layered, chosen, info, built, evidence.first)
                 if evidence.first
                 else (None, {})
             )
             statistics = evidence.statistics.tensors if evidence.statistics else measured[1]
             write_report(
-                report, built, chosen, simplified.layers, measured[0], statistics, library.name
+                report, built, chosen, layered.layers, measured[0], statistics, library.name
             )
         with replacing(library) as library_draft, replacing(_header_of(library)) as header_draft:
             shutil.copy(built, library_draft)

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from ..data.samples import Sample, shapes_text
-from ..pipeline.model import Simplified
+from ..pipeline.building import build_library
+from ..pipeline.model import LayeredModel
 from ..precision.plan import Plan
 from ..precision.statistics import Statistics, TensorStatistics
 from ..schedules.targets import host_target
@@ -35,7 +36,7 @@ def without_nan(samples: Iterable[Sample]) -> Iterator[Sample]:
         yield sample
 
 
-def collect_statistics(model: Simplified, samples: Iterable[Sample]) -> Statistics:
+def collect_statistics(model: LayeredModel, samples: Iterable[Sample]) -> Statistics:
     """Samples of all shapes add to the same statistics. Under mpiexec the ranks share them out."""
     variants = {tuple(x.shape for x in each.inputs): each for each in model.variants}
     axes = {
@@ -74,9 +75,13 @@ def collect_statistics(model: Simplified, samples: Iterable[Sample]) -> Statisti
     return Statistics(model.digest, count, tensors)
 
 
-def _probe_library(model: Simplified, exposed: Iterable[str]) -> bytes:
+def _probe_library(model: LayeredModel, exposed: Iterable[str]) -> bytes:
     with tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch:
-        path, _ = replace(model, others=[]).build(
-            Plan("fp32", {}), host_target(), Path(scratch), exposed=list(exposed)
+        path, _ = build_library(
+            replace(model, others=[]),
+            Plan("fp32", {}),
+            host_target(),
+            Path(scratch),
+            exposed=list(exposed),
         )
         return path.read_bytes()

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ..data.samples import Sample
-from ..pipeline.model import Simplified
+from ..pipeline.model import LayeredModel
 from ..precision.error import PooledError
 from ..precision.plan import Plan
 from ..precision.statistics import TensorStatistics
@@ -13,6 +13,7 @@ from ..runtime.info import LibraryInfo
 from ..runtime.loader import load
 from ..schedules.targets import find_target, runs_on_host
 from ..support.files import PathLike
+from .host import on_host
 from .switchboard import switchboard
 
 _MOST_FOR_RANKING = 8
@@ -39,7 +40,7 @@ class Comparison:
 
 
 def measure(
-    model: Simplified, plan: Plan, info: LibraryInfo, library: PathLike, stream: Iterable[Sample]
+    model: LayeredModel, plan: Plan, info: LibraryInfo, library: PathLike, stream: Iterable[Sample]
 ) -> tuple[Comparison, dict[str, TensorStatistics]]:
     """Also gives the statistics of the fp32 tensors on these samples."""
     target, layers = find_target(info.target), model.layers
@@ -51,10 +52,10 @@ def measure(
     inner = list(dict.fromkeys([*itertools.chain(*results.values()), *observed]))
     outputs, tensors, kept, count = PooledError(), PooledError(), [], 0
     with (
-        load(library) if runs_on_host(target) else model.on_host(plan, rounded_for=target) as real,
-        model.on_host() as exact,
-        model.on_host(exposed=inner) as exact_probe,
-        model.on_host(plan, exposed=inner, rounded_for=target) as probe,
+        load(library) if runs_on_host(target) else on_host(model, plan, rounded_for=target) as real,
+        on_host(model) as exact,
+        on_host(model, exposed=inner) as exact_probe,
+        on_host(model, plan, exposed=inner, rounded_for=target) as probe,
     ):
         for count, sample in enumerate(model.progress.track(stream, "Comparing samples"), 1):
             outputs.add(real.run(sample), exact.run(sample))
@@ -83,7 +84,7 @@ def measure(
 
 
 def _shares(
-    model: Simplified, plan: Plan, info: LibraryInfo, kept: list[Sample]
+    model: LayeredModel, plan: Plan, info: LibraryInfo, kept: list[Sample]
 ) -> dict[str, float]:
     lowered = {(name, e.precision): e for name, e in plan.layers.items() if e.precision != "fp32"}
     if not lowered:

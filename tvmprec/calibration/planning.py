@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..data.samples import Data, Sample, started
+from ..data.samples import Data, Sample, samples, started
 from ..frontend.model import ModelSource, Shapes
 from ..frontend.shapes import Examples
-from ..pipeline.model import Simplified, simplify
+from ..ir.passes import Watcher, watching
+from ..pipeline.model import LayeredModel
+from ..pipeline.reading import read_layers
 from ..precision.options import Quantization
 from ..precision.plan import Plan, check_precision
 from ..precision.planner import Planner, replay
@@ -44,8 +46,14 @@ class ModelOptions:
     outputs: Sequence[str] | None
 
     def settle(
-        self, target: Target, progress: Progress, scratch: Path, keep_samples: bool = False
+        self,
+        target: Target,
+        progress: Progress,
+        scratch: Path,
+        keep_samples: bool = False,
+        watcher: Watcher | None = None,
     ) -> "Settled":
+        """`watcher` sees the model's own passes, not those of the libraries that measure it."""
         check_precision(self.precision, "The precision", ("auto",))
         limits = self.max_error, self.metric, self.max_drop
         bound = Bound(*limits) if self.precision == "auto" else None
@@ -57,11 +65,12 @@ class ModelOptions:
         if isinstance(source, str | os.PathLike) and holds_statistics(source):
             source = Statistics.load(source)
         examples = None if isinstance(source, Statistics | None) else Examples(source, scratch)
-        model = simplify(
-            self.model, progress, shapes=self.shapes, examples=examples,
-            outputs=_output_names(self.outputs), precision=self.precision,
-            overrides=self.overrides, plan=saved,
-        )  # fmt: skip
+        with watching(watcher):
+            model = read_layers(
+                self.model, progress, shapes=self.shapes, examples=examples,
+                outputs=_output_names(self.outputs), precision=self.precision,
+                overrides=self.overrides, plan=saved,
+            )  # fmt: skip
         kept = _SAMPLES_FOR_REPORT if keep_samples else 0
         evidence = Evidence(model, examples.data if examples else source, kept)
         if saved is not None:
@@ -76,7 +85,7 @@ class ModelOptions:
 
 @dataclass(frozen=True)
 class Settled:
-    model: Simplified
+    model: LayeredModel
     plan: Plan
     summary: str | None  # what `auto` found
     evidence: "Evidence"
@@ -85,7 +94,7 @@ class Settled:
 class Evidence:
     """The `calibration` argument: samples that stream past once, or their statistics."""
 
-    def __init__(self, model: Simplified, source: Data | Statistics | None, keep: int) -> None:
+    def __init__(self, model: LayeredModel, source: Data | Statistics | None, keep: int) -> None:
         self.statistics: Statistics | None = None
         self.stream: Iterator[Sample] | None = None
         self.first: list[Sample] = []
@@ -94,7 +103,7 @@ class Evidence:
                 raise Error("The calibration statistics are of another model. Calibrate this one.")
             self.statistics = source
         elif source is not None:
-            stream = started(without_nan(model.samples(source)))
+            stream = started(without_nan(samples(source, *model.input_sets)))
             self.first = [
                 {k: v.copy() for k, v in x.items()} for x in itertools.islice(stream, keep)
             ]
@@ -102,7 +111,7 @@ class Evidence:
 
 
 def _decide(
-    model: Simplified,
+    model: LayeredModel,
     evidence: Evidence,
     precision: str,
     bound: Bound | None,
@@ -127,7 +136,7 @@ def _decide(
 
 
 def _with_ranges_of_all_shapes(
-    plan: Plan, model: Simplified, statistics: Statistics | None, options: Quantization | None
+    plan: Plan, model: LayeredModel, statistics: Statistics | None, options: Quantization | None
 ) -> Plan:
     """A node that does nothing at the first shape has tensors only at others."""
     tensors = plan.tensors

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..data.samples import Sample
 from ..passes.switch_layers import LayerChoice
-from ..pipeline.model import Simplified
+from ..pipeline.model import LayeredModel
 from ..precision.error import PooledError
 from ..precision.layers import Role
 from ..precision.options import Quantization
@@ -18,6 +18,7 @@ from ..precision.statistics import Statistics
 from ..schedules.targets import Target, host_target
 from ..support.errors import Error
 from .collection import collect_statistics
+from .host import on_host
 from .switchboard import Switchboard, switchboard
 
 _LOWERED = ("int8", "bf16")
@@ -94,7 +95,7 @@ class _Judge:
 
 
 def search(
-    model: Simplified,
+    model: LayeredModel,
     samples: Iterable[Sample],
     bound: Bound,
     options: Quantization | None,
@@ -135,7 +136,7 @@ def search(
     stride = 1
     while True:
         plan = _plan(planner, ladder[rung], free, variants)
-        with model.progress.step("Confirming"), model.on_host(plan, rounded_for=target) as real:
+        with model.progress.step("Confirming"), on_host(model, plan, rounded_for=target) as real:
             meets, measured = judge(real)
         if meets or not ladder[rung]:
             break

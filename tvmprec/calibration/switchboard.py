@@ -10,12 +10,13 @@ from numpy.typing import ArrayLike
 
 from ..data.samples import Sample
 from ..passes.switch_layers import LayerChoice, SwitchLayers, switch_name, variant_name
-from ..pipeline.model import Simplified
+from ..pipeline.model import LayeredModel
 from ..precision.error import PooledError
 from ..precision.plan import LayerPlan, Plan
 from ..runtime.loader import Model
 from ..schedules.targets import Target
 from ..support.progress import Progress
+from .host import on_host
 
 # Large models use fewer samples, so that ranking their layers takes about this long.
 _RANKING_SECONDS = 100
@@ -75,7 +76,7 @@ class Switchboard:
 
 @contextmanager
 def switchboard(
-    model: Simplified, plan: Plan, variants: Mapping[LayerChoice, LayerPlan], rounded_for: Target
+    model: LayeredModel, plan: Plan, variants: Mapping[LayerChoice, LayerPlan], rounded_for: Target
 ) -> Iterator[Switchboard]:
     """`plan` supplies the ranges."""
     switched = model.transformed(SwitchLayers(variants))
@@ -85,7 +86,9 @@ def switchboard(
         for t, entry in plan.tensors.items()
     }
     layers = {variant_name(*variant): entry for variant, entry in variants.items()}
-    with switched.on_host(
-        replace(plan, layers=layers, tensors=plan.tensors | copies), rounded_for=rounded_for
+    with on_host(
+        switched,
+        replace(plan, layers=layers, tensors=plan.tensors | copies),
+        rounded_for=rounded_for,
     ) as loaded:
         yield Switchboard(loaded, list(variants), model.progress)

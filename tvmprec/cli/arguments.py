@@ -145,6 +145,7 @@ def _compile_options(command: argparse.ArgumentParser) -> None:
     add("--save-plan", metavar="FILE")
     add("--report", metavar="FILE", help="write NAME.html or NAME.json")
     add("--prefix", default="tvmprec", help="of the C names")
+    add("--dump-ir", metavar="DIR", help="write the Relax module after each pass")
     add("--logs", metavar="DIR", help="tuning logs, read before the shipped ones")
     add("--threads", type=int, default=0, metavar="N", help="prefer records tuned for so many")
     _request_options(command)

@@ -71,6 +71,7 @@ def compile_command(arguments: Namespace) -> None:
         arguments.output,
         report=arguments.report,
         prefix=arguments.prefix,
+        dump_ir=arguments.dump_ir,
         **_request(arguments),
     )
     if arguments.save_plan is not None:

@@ -12,8 +12,9 @@ import onnx
 from tvm import tirx
 from tvm.relax import op
 
-from ..ir.graph import Emitter, Expr, constant, shape_of
+from ..ir.graph import Expr, constant, shape_of
 from ..ir.operators import compute
+from ..ir.rewriting import Emitter
 from ..schedules.builder import index, ravel
 from .inference import infer
 from .node import Node, Unsupported

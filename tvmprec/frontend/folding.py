@@ -9,7 +9,8 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 from tvm import relax
 
-from ..ir.graph import Emitter, Expr
+from ..ir.graph import Expr
+from ..ir.rewriting import Emitter
 from .flatten import is_branch
 from .node import CONVERTERS, ONNX_DOMAINS, Node, Unsupported
 from .values import MOST_ELEMENTS, ImportedTensor

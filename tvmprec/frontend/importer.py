@@ -11,8 +11,10 @@ import tvm
 from onnx import helper
 from tvm import ir, relax
 
-from ..ir.graph import BOUNDED_ATTRIBUTE, Emitter, Expr, constant
-from ..ir.provenance import ORIGINS_ATTRIBUTE, Origin, Origins
+from ..ir.graph import BOUNDED_ATTRIBUTE, Expr, constant
+from ..ir.passes import show_to_watchers
+from ..ir.provenance import Origin, Source, by_name, with_origins
+from ..ir.rewriting import Emitter
 from ..runtime.info import TensorInfo
 from ..runtime.tensors import DTYPE_CODES
 from ..support.errors import Error, nearest, quoted
@@ -30,7 +32,8 @@ def import_model(
     model: onnx.ModelProto, inputs: Sequence[TensorInfo], outputs: Sequence[str]
 ) -> tvm.IRModule:
     """`outputs` may name any tensors. The shapes of those with a run-time length follow them."""
-    return tvm.IRModule({"main": _Importer(model, inputs, outputs).function()})
+    func = _Importer(model, inputs, outputs).function()
+    return show_to_watchers("Import", tvm.IRModule({"main": func}))
 
 
 def inner_tensors(
@@ -99,16 +102,13 @@ class _Importer:
             for at, x in enumerate(imported)
             if x.length
         }
-        attributes = {
-            "global_symbol": "main",
-            ORIGINS_ATTRIBUTE: self._origins().to_json(),
-            BOUNDED_ATTRIBUTE: json.dumps(list(shapes)),
-        }
-        return self.emitter.function(
-            self.params, ir.Tuple([*results, *shapes.values()]), attributes
-        )
+        origins = self._origins()
+        self.emitter.sources = {x: Source(n.name, x) for n in origins.values() for x in n.outputs}
+        attributes = {"global_symbol": "main", BOUNDED_ATTRIBUTE: json.dumps(list(shapes))}
+        result = ir.Tuple([*results, *shapes.values()])
+        return with_origins(self.emitter.function(self.params, result, attributes), origins)
 
-    def _origins(self) -> Origins:
+    def _origins(self) -> dict[str, Origin]:
         origins = []
         for flat in self.graph.nodes:
             origin = Origin.of(flat.proto, name_of(flat.proto))
@@ -117,7 +117,7 @@ class _Importer:
             for part, variable in self.conversion.parts.get(first, {}).items():
                 origins.append(replace(origin, name=f"{origin.name} ({part})", outputs=(variable,)))
             origins.append(origin)
-        return Origins([*origins, *self.casts])
+        return by_name([*origins, *self.casts])
 
     def _input(self, param: Expr, tensor: TensorInfo, declared: str) -> ImportedTensor:
         if 0 in tensor.shape:

@@ -7,8 +7,9 @@ import numpy as np
 import onnx
 from tvm import relax
 
-from ..ir.graph import Emitter, Expr, array_of, constant, dtype_of, is_constant, shape_of
+from ..ir.graph import Expr, array_of, constant, dtype_of, is_constant, shape_of
 from ..ir.operators import Element, compute
+from ..ir.rewriting import Emitter
 from ..support.errors import quoted
 from .values import ImportedTensor, Value, widened
 

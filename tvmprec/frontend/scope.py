@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ..ir.graph import Emitter
+from ..ir.rewriting import Emitter
 from ..runtime.tensors import DTYPE_CODES
 from ..support.errors import Error, shape_text
 from . import bounded, loops, sequences

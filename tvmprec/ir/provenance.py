@@ -1,19 +1,25 @@
-"""Which ONNX node each variable came from. The record travels in the function's attributes."""
+"""Which ONNX node each variable came from, and which layer it is in.
+
+Both records are attributes of the function. They are stored as JSON, so that TVM can still compare,
+print and save it.
+"""
 
 import ast
 import json
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import onnx
+from tvm import relax
 
-from .graph import Graph, stem
-
-ORIGINS_ATTRIBUTE = "tvmprec.origins"
+_ORIGINS, _SOURCES = "tvmprec.origins", "tvmprec.sources"
 
 
 @dataclass(frozen=True)
 class Origin:
+    """A node of the model."""
+
     name: str
     op: str
     outputs: tuple[str, ...]
@@ -31,26 +37,45 @@ class Origin:
         return Origin(name, node.op_type, tuple(filter(None, node.output)), tuple(map(str, scopes)))
 
 
-class Origins:
-    def __init__(self, nodes: Sequence[Origin]) -> None:
-        self.nodes: dict[str, Origin] = {}
-        for node in nodes:
-            name = node.name
-            while name in self.nodes:  # ONNX does not insist on distinct node names.
-                name = f"{name} ({node.outputs[0] if node.outputs else len(self.nodes)})"
-            self.nodes[name] = replace(node, name=name)
-        self._by_output = {name: node for node in self.nodes.values() for name in node.outputs}
+class Source(NamedTuple):
+    """Of one variable. The record outlives it, so a node that was folded away is still reported."""
 
-    @staticmethod
-    def of(graph: Graph) -> "Origins":
-        """In a function from another frontend, each variable stands for a node of its name."""
-        if text := graph.func.attrs.get(ORIGINS_ATTRIBUTE):
-            rows = json.loads(text)
-            return Origins([Origin(name, op, tuple(a), tuple(b), c) for name, op, a, b, c in rows])
-        return Origins([Origin(var.name, graph.op(var), (var.name,)) for var in graph.values])
+    node: str | None = None  # None if it only converts an input, or another frontend made it
+    tensor: str | None = None  # the node's output that it holds, or helps to compute
+    layer: str | None = None  # None before AssignLayers
+    absorbed_by: str | None = None  # the variable that took over its work, and will share its layer
 
-    def to_json(self) -> str:
-        return json.dumps([astuple(node) for node in self.nodes.values()])
 
-    def of_variable(self, name: str) -> Origin:
-        return self._by_output.get(stem(name, self._by_output) or "") or Origin(name, "", (name,))
+def by_name(nodes: Iterable[Origin]) -> dict[str, Origin]:
+    """ONNX does not insist on distinct node names, so a repeated one gets its output added."""
+    named: dict[str, Origin] = {}
+    for node in nodes:
+        name = node.name
+        while name in named:
+            name = f"{name} ({node.outputs[0] if node.outputs else len(named)})"
+        named[name] = replace(node, name=name)
+    return named
+
+
+def origins_of(func: relax.Function) -> dict[str, Origin] | None:
+    """None for a function from another frontend."""
+    if _ORIGINS not in func.attrs:
+        return None
+    return {
+        name: Origin(name, op, tuple(outputs), tuple(scopes), stored)
+        for name, op, outputs, scopes, stored in json.loads(func.attrs[_ORIGINS])
+    }
+
+
+def with_origins(func: relax.Function, origins: Mapping[str, Origin]) -> relax.Function:
+    rows = [(x.name, x.op, x.outputs, x.scopes, x.stored) for x in origins.values()]
+    return func.with_attr(_ORIGINS, json.dumps(rows))
+
+
+def sources_of(func: relax.Function) -> dict[str, Source]:
+    """By the variable's name."""
+    return {name: Source(*row) for name, row in json.loads(func.attrs.get(_SOURCES, "{}")).items()}
+
+
+def with_sources(func: relax.Function, sources: Mapping[str, Source]) -> relax.Function:
+    return func.with_attr(_SOURCES, json.dumps(sources))

@@ -1,35 +1,42 @@
 """Divides the graph into layers: the units that plans, overrides and reports speak of."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import tvm
 from tvm import relax
 
 from ..ir import kinds
-from ..ir.graph import LAYERS_ATTRIBUTE, SPLITS_ATTRIBUTE, Graph, Var, function_pass
+from ..ir.graph import SPLITS_ATTRIBUTE, Graph, Var
 from ..ir.grouping import find_groups
-from ..ir.provenance import Origins
-from .recognize_quantization import ABSORBED_ATTRIBUTE
+from ..ir.passes import function_pass
+from ..ir.provenance import Source, sources_of, with_sources
+from ..precision.plan import Plan
 
 
 def AssignLayers(
-    precision: str = "fp32", pinned: Mapping[str, str] | None = None, splits: Iterable[str] = ()
+    precision: str = "fp32", pinned: Mapping[str, str] | None = None, plan: Plan | None = None
 ) -> tvm.transform.Pass:
     """A layer is named after its first node.
 
-    A node starts a new one if it is among `splits`, or is pinned to another precision.
+    A node starts a new one if it is pinned to another precision, or if a saved `plan` says so.
     """
-    return function_pass(
-        "AssignLayers", lambda graph: _assign(graph, precision, pinned or {}, set(splits))
-    )
+
+    def assign(graph: Graph) -> relax.Function:
+        if plan is None:
+            return _assign(graph, precision, pinned or {}, set(graph.splits))
+        # An entry that was added by hand may name a node that would have been fused.
+        fused = sources_of(_assign(graph, "fp32", {}, set(plan.splits))).values()
+        added = plan.layers.keys() - {source.layer for source in fused}
+        return _assign(graph, plan.precision, pinned or {}, {*plan.splits, *added})
+
+    return function_pass("AssignLayers", assign)
 
 
 def _assign(
     graph: Graph, precision: str, pinned: Mapping[str, str], starts: set[str]
 ) -> relax.Function:
-    origins = Origins.of(graph)
-    node = {var: origins.of_variable(var.name).name for var in graph.values}
+    node = {var: graph.origin(var.name).name for var in graph.values}
 
     def may_fuse(producer: Var, user: Var) -> bool:
         return node[user] not in starts or node[producer] == node[user]
@@ -54,9 +61,18 @@ def _assign(
     for view in views:
         sources = [source for source in graph.operands(view) if source in layers]
         layers[view] = layers[sources[0] if sources else view]
-    names = {var.name: layers[var] for var in graph.values}
-    absorbed = json.loads(graph.func.attrs.get(ABSORBED_ATTRIBUTE, "{}"))
-    names = {name: names[host] for name, host in absorbed.items() if host in names} | names
-    return graph.func.with_attr(
-        {LAYERS_ATTRIBUTE: json.dumps(names), SPLITS_ATTRIBUTE: json.dumps(sorted(starts))}
-    )
+    func = with_sources(graph.func, _sources(graph, {v.name: layers[v] for v in graph.values}))
+    return func.with_attr(SPLITS_ATTRIBUTE, json.dumps(sorted(starts)))
+
+
+def _sources(graph: Graph, layers: Mapping[str, str]) -> dict[str, Source]:
+    """Of the variables in `layers`, and of those that they absorbed."""
+    absorbed = {
+        name: source._replace(layer=layers[source.absorbed_by])
+        for name, source in graph.sources.items()
+        if source.absorbed_by is not None and source.absorbed_by in layers
+    }
+    return absorbed | {
+        name: graph.sources.get(name, Source())._replace(layer=layer, absorbed_by=None)
+        for name, layer in layers.items()
+    }

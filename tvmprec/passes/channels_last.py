@@ -6,18 +6,9 @@ import tvm
 from tvm import ir, relax
 
 from ..ir import kinds, windows
-from ..ir.graph import (
-    Expr,
-    Graph,
-    Rewriter,
-    Var,
-    array_of,
-    constant,
-    function_pass,
-    is_constant,
-    shape_of,
-    substitute,
-)
+from ..ir.graph import Expr, Graph, Var, array_of, constant, is_constant, shape_of, substitute
+from ..ir.passes import function_pass
+from ..ir.rewriting import Rewriter
 
 
 def ChannelsLast(*, any_weights: bool = False) -> tvm.transform.Pass:

@@ -6,19 +6,10 @@ import tvm
 from tvm import relax
 
 from ..ir import kinds
-from ..ir.graph import (
-    Expr,
-    Graph,
-    Rewriter,
-    Var,
-    array_of,
-    constant,
-    function_pass,
-    is_constant,
-    shape_of,
-    substitute,
-)
+from ..ir.graph import Expr, Graph, Var, array_of, constant, is_constant, shape_of, substitute
 from ..ir.grouping import find_groups
+from ..ir.passes import function_pass
+from ..ir.rewriting import Rewriter
 
 Part = tuple[int, int, int]  # an axis, and where the part starts and stops on it
 

@@ -3,7 +3,9 @@
 import tvm
 from tvm import ir, relax
 
-from ..ir.graph import Emitter, Expr, shape_of
+from ..ir.graph import Expr, shape_of
+from ..ir.passes import module_pass
+from ..ir.rewriting import Emitter
 from ..support.errors import Error
 from ..support.names import claim_name
 
@@ -15,7 +17,7 @@ def Flatten() -> tvm.transform.Pass:
 
     Of the Relax functions, only `main` remains.
     """
-    return tvm.transform.module_pass(lambda module, _: _Flattener(module).run(), 0, "Flatten")
+    return module_pass("Flatten", lambda module: _Flattener(module).run())
 
 
 def _check_static(value: Expr, name: str) -> None:

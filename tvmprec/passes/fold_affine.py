@@ -5,17 +5,9 @@ import tvm
 from tvm import ir, relax
 
 from ..ir import kinds
-from ..ir.graph import (
-    Expr,
-    Graph,
-    Rewriter,
-    Var,
-    array_of,
-    constant,
-    function_pass,
-    is_constant,
-    shape_of,
-)
+from ..ir.graph import Expr, Graph, Var, array_of, constant, is_constant, shape_of
+from ..ir.passes import function_pass
+from ..ir.rewriting import Rewriter
 
 
 def FoldAffine() -> tvm.transform.Pass:

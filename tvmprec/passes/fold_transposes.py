@@ -7,17 +7,9 @@ import tvm
 from tvm import relax
 
 from ..ir import kinds
-from ..ir.graph import (
-    Expr,
-    Graph,
-    Rewriter,
-    Var,
-    array_of,
-    constant,
-    function_pass,
-    shape_of,
-    substitute,
-)
+from ..ir.graph import Expr, Graph, Var, array_of, constant, shape_of, substitute
+from ..ir.passes import function_pass
+from ..ir.rewriting import Rewriter
 
 _MOST_ELEMENTS = 1 << 24
 

@@ -3,13 +3,15 @@
 import tvm
 from tvm import ir, relax
 
-from ..ir.graph import Emitter, Expr, Graph, Var, is_constant, substitute
+from ..ir.graph import Expr, Graph, Var, is_constant, substitute
 from ..ir.grouping import find_groups
+from ..ir.passes import module_pass
+from ..ir.rewriting import Emitter
 
 
 def FuseLayers() -> tvm.transform.Pass:
     """Each convolution, product or pool takes its epilogue. Reshapes stay in `main` as views."""
-    return tvm.transform.module_pass(lambda module, _: _fuse(module), 0, "FuseLayers")
+    return module_pass("FuseLayers", _fuse)
 
 
 def _fuse(module: tvm.IRModule) -> tvm.IRModule:

@@ -9,18 +9,9 @@ from tvm import ir
 from tvm.relax import op
 
 from ..ir import kinds
-from ..ir.graph import (
-    Expr,
-    Graph,
-    Rewriter,
-    Var,
-    array_of,
-    constant,
-    dtype_of,
-    is_constant,
-    shape_of,
-)
+from ..ir.graph import Expr, Graph, Var, array_of, constant, dtype_of, is_constant, shape_of
 from ..ir.grids import Grid
+from ..ir.rewriting import Rewriter
 
 
 class IntegerProducts(Rewriter):

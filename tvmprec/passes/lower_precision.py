@@ -16,16 +16,16 @@ from tvm.relax import op
 from ..ir.graph import (
     Expr,
     Graph,
-    Rewriter,
     Var,
     array_of,
     constant,
     dtype_of,
-    function_pass,
     is_constant,
     shape_of,
     substitute,
 )
+from ..ir.passes import function_pass
+from ..ir.rewriting import Rewriter
 from ..precision.layers import GraphLayer, Layers, Role
 from ..precision.plan import STORAGE, LayerPlan, Plan
 from ..precision.shared_ranges import SharedRanges

@@ -1,8 +1,7 @@
 """Makes one product of the query, key and value products that feed an attention layer."""
 
-import json
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 import numpy as np
 import tvm
@@ -10,23 +9,29 @@ from tvm import relax
 
 from ..ir import kinds
 from ..ir.attention import find_attention
-from ..ir.graph import (
-    LAYERS_ATTRIBUTE,
-    Expr,
-    Graph,
-    Rewriter,
-    Var,
-    array_of,
-    constant,
-    function_pass,
-    is_constant,
-    shape_of,
-    substitute,
-)
+from ..ir.graph import Expr, Graph, Var, array_of, constant, is_constant, shape_of, substitute
+from ..ir.passes import function_pass
+from ..ir.rewriting import Rewriter
+from ..precision.plan import Plan
 
 
-def MergeProjections(may_merge: Callable[[Sequence[str]], bool]) -> tvm.transform.Pass:
-    """`may_merge` is asked about each set of layers. The first of them gives its name."""
+def MergeProjections(
+    precision: str = "fp32",
+    pinned: Mapping[str, str] | None = None,
+    plan: Plan | None = None,
+    only: Container[tuple[str, ...]] | None = None,
+) -> tvm.transform.Pass:
+    """Layers stay apart if their precisions differ, or if a saved `plan` lists them apart.
+
+    Otherwise the first of them gives its name. `only` limits it to some of the `mergeable` sets.
+    """
+
+    def may_merge(layers: Sequence[str]) -> bool:
+        if plan is not None and any(name in plan.layers for name in layers[1:]):
+            return False
+        wanted = {(pinned or {}).get(x, plan.precision if plan else precision) for x in layers}
+        return len(wanted) == 1 and (only is None or tuple(layers) in only)
+
     return function_pass("MergeProjections", lambda graph: _Merger(graph, may_merge).merged())
 
 
@@ -62,10 +67,10 @@ class _Merger(Rewriter):
                         self._renamed.update(dict.fromkeys(layers, layers[0]))
 
     def merged(self) -> relax.Function:
-        layers = {
-            name: self._renamed.get(layer, layer) for name, layer in self.graph.layers.items()
-        }
-        return self.run().with_attr(LAYERS_ATTRIBUTE, json.dumps(layers))
+        for name, source in self.sources.items():
+            if source.layer in self._renamed:
+                self.sources[name] = source._replace(layer=self._renamed[source.layer])
+        return self.run()
 
     def _product(self, result: Expr) -> Var | None:
         """The matrix product that gives a result, with at most a bias in between."""

@@ -8,7 +8,9 @@ import tvm
 from tvm import ir, relax
 
 from ..ir import kinds, windows
-from ..ir.graph import Expr, Rewriter, Var, array_of, function_pass, shape_of
+from ..ir.graph import Expr, Var, array_of, shape_of
+from ..ir.passes import function_pass
+from ..ir.rewriting import Rewriter
 
 _THIN_CHANNELS = 8
 

@@ -5,7 +5,9 @@ import math
 import tvm
 from tvm import relax
 
-from ..ir.graph import Expr, Rewriter, Var, array_of, dtype_of, function_pass, is_constant, shape_of
+from ..ir.graph import Expr, Var, array_of, dtype_of, is_constant, shape_of
+from ..ir.passes import function_pass
+from ..ir.rewriting import Rewriter
 
 
 def RecognizeGelu() -> tvm.transform.Pass:

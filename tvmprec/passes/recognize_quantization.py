@@ -4,7 +4,6 @@
 is left afterwards. Every rounding that the file asks for is kept.
 """
 
-import json
 from collections.abc import Callable
 
 import numpy as np
@@ -13,24 +12,12 @@ from tvm import relax
 from tvm.relax import op
 
 from ..ir import kinds
-from ..ir.graph import (
-    Expr,
-    Graph,
-    Rewriter,
-    Var,
-    array_of,
-    constant,
-    dtype_of,
-    function_pass,
-    is_constant,
-    substitute,
-)
+from ..ir.graph import Expr, Graph, Var, array_of, constant, dtype_of, is_constant, substitute
 from ..ir.grids import Grid, find_grids
-from ..ir.provenance import Origins
+from ..ir.passes import function_pass
+from ..ir.provenance import Source, with_sources
+from ..ir.rewriting import Rewriter
 from .integer_products import IntegerProducts
-
-# From a variable that was dropped to the one that does its work, so that its node is reported.
-ABSORBED_ATTRIBUTE = "tvmprec.absorbed"
 
 BYTES = ("int8", "uint8")
 # Rounding gives the same result before these as after, and before them it joins an epilogue.
@@ -45,7 +32,6 @@ def RecognizeQuantization() -> tvm.transform.Pass:
 def _recognize(graph: Graph) -> relax.Function:
     if not any(dtype_of(x) in BYTES for var in graph.values for x in (var, *graph.operands(var))):
         return graph.func
-    origins = Origins.of(graph)
     absorbed: dict[str, str] = {}
     stages: list[Callable[[Graph], Rewriter]] = [IntegerProducts, _ToFloat, _Hoister]
     for stage in stages:
@@ -56,9 +42,13 @@ def _recognize(graph: Graph) -> relax.Function:
         absorbed |= {
             name: host
             for name, host in moved.items()
-            if name != host and origins.of_variable(name).op in ("Cast", "DequantizeLinear")
+            if name != host and rewriter.graph.origin(name).op in ("Cast", "DequantizeLinear")
         }
-    return graph.func.with_attr(ABSORBED_ATTRIBUTE, json.dumps(absorbed))
+    sources = {
+        name: graph.sources.get(name, Source())._replace(absorbed_by=host)
+        for name, host in absorbed.items()
+    }
+    return with_sources(graph.func, graph.sources | sources)
 
 
 class _ToFloat(Rewriter):

@@ -5,7 +5,9 @@ from collections.abc import Hashable
 
 import tvm
 
-from ..ir.graph import Expr, Rewriter, array_of, function_pass, is_constant
+from ..ir.graph import Expr, array_of, is_constant
+from ..ir.passes import function_pass
+from ..ir.rewriting import Rewriter
 
 
 def ShareConstants(known: dict[Hashable, Expr]) -> tvm.transform.Pass:

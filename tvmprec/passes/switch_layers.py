@@ -3,13 +3,14 @@
 One library can then show what any mix of precisions does, on the real kernels.
 """
 
-import json
 from collections.abc import Iterable
 
 import tvm
 from tvm import relax
 
-from ..ir.graph import LAYERS_ATTRIBUTE, Expr, Graph, Rewriter, Var, function_pass, substitute
+from ..ir.graph import Expr, Graph, Var, substitute
+from ..ir.passes import function_pass
+from ..ir.rewriting import Rewriter
 
 LayerChoice = tuple[str, str]  # a layer and a precision
 
@@ -37,14 +38,11 @@ class _Switcher(Rewriter):
         for layer, precision in variants:
             self._precisions.setdefault(layer, []).append(precision)
         self._copies: dict[tuple[Expr, str], Expr] = {}
-        self._layers = dict(graph.layers)
 
     def switched(self) -> relax.Function:
         func = self.run()
         params = [*func.params, *self._switches.values()]
-        return relax.Function(params, func.body, func.ret_ty, attrs=func.attrs).with_attr(
-            LAYERS_ATTRIBUTE, json.dumps(self._layers)
-        )
+        return relax.Function(params, func.body, func.ret_ty, attrs=func.attrs)
 
     def rewrite(self, var: Var) -> Expr:
         graph, layer = self.graph, self.graph.layer(var) or ""
@@ -53,7 +51,7 @@ class _Switcher(Rewriter):
         copies = [self._copy(var, layer, p) for p in ("fp32", *self._precisions[layer])]
         result = copies[0]
         if var in graph.outputs or any(graph.layer(user) != layer for user in graph.users[var]):
-            self._layers[var.name] = variant_name(layer, "switch")
+            self._place(var.name, var, variant_name(layer, "switch"))
             for precision, copy in zip(self._precisions[layer], copies[1:], strict=True):
                 result = relax.op.where(self._switches[layer, precision], copy, result)
         return result
@@ -69,5 +67,8 @@ class _Switcher(Rewriter):
             ),
         )
         self._copies[var, precision] = self.bind(value, name)
-        self._layers[name] = variant_name(layer, precision)
+        self._place(name, var, variant_name(layer, precision))
         return self._copies[var, precision]
+
+    def _place(self, name: str, original: Var, layer: str) -> None:
+        self.sources[name] = self.graph.sources[original.name]._replace(layer=layer)

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from ..export.program import Routine
 from ..ir.graph import Graph, dtype_of
-from ..ir.provenance import Origin, Origins
+from ..ir.provenance import Origin
 from ..precision.layers import Layers
 from ..precision.plan import LayerPlan, Plan
 from ..runtime.info import Layer
@@ -16,15 +16,15 @@ def describe_layers(layers: Layers, plan: Plan, routine: Routine) -> list[Layer]
     for call in routine.calls:
         if call.layer is not None:
             calls[call.layer].append(call)
-    origins = Origins.of(layers.graph)
-    covered = _covered_nodes(layers.graph, origins, _hosts(layers, set(calls)))
+    origins = layers.graph.origins
+    covered = _covered_nodes(layers.graph, _hosts(layers, set(calls)))
     described = []
     for name, own in calls.items():
         nodes, planned = covered[name], plan.layers.get(name, LayerPlan("fp32"))
         described.append(
             Layer(
                 name=name,
-                op=origins.nodes[name].op if name in origins.nodes else "",
+                op=origins[name].op if name in origins else "",
                 precision=_stored_type(layers, name) or planned.precision,
                 kernel=" + ".join(dict.fromkeys(call.label for call in own)),
                 nodes=[node.name for node in nodes],
@@ -57,13 +57,11 @@ def _hosts(layers: Layers, running: set[str]) -> dict[str, str]:
     return hosts
 
 
-def _covered_nodes(
-    graph: Graph, origins: Origins, hosts: dict[str, str]
-) -> dict[str, list[Origin]]:
+def _covered_nodes(graph: Graph, hosts: dict[str, str]) -> dict[str, list[Origin]]:
     """A node whose parts run in several layers counts towards the one that it names."""
-    owners = {origins.of_variable(var).name: layer for var, layer in graph.layers.items()}
+    owners = {graph.origin(var).name: layer for var, layer in graph.layers.items()}
     covered = defaultdict(list)
-    for name, node in origins.nodes.items():
+    for name, node in graph.origins.items():
         if host := hosts.get(name) or hosts.get(owners.get(name, "")):
             covered[host].append(node)
     return covered

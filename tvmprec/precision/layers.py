@@ -10,7 +10,6 @@ from enum import Enum, auto
 from ..ir import kinds
 from ..ir.graph import Expr, Graph, Var, dtype_of, is_constant, shape_of
 from ..ir.grids import find_grids
-from ..ir.provenance import Origins
 from .weights import QuantizedWeights, recover_steps, weight_rows
 
 # They do not magnify the rounding of their operands.
@@ -102,10 +101,10 @@ class Layers(dict[str, GraphLayer]):
 
     def pins(self, pinned: Mapping[str, str]) -> dict[str, str]:
         """From nodes to layers: an override on a node that stayed fused holds for its layer."""
-        graph, origins, pins = self.graph, Origins.of(self.graph), {}
+        graph, pins = self.graph, {}
         views = {var.name for var in graph.values if graph.op(var) == "reshape"}
         for variable, layer in graph.layers.items():
-            node = origins.of_variable(variable).name
+            node = graph.origin(variable).name
             if node in pinned and variable not in views:
                 pins[layer] = pinned[node]
         return pins | {name: pinned[name] for name in self if name in pinned}

@@ -3,20 +3,22 @@
 import fnmatch
 from collections.abc import Mapping
 
-from ..ir.provenance import Origin, Origins
+from ..ir.provenance import Origin
 from ..support.errors import Error, nearest
 from .plan import check_precision
 
 _OP = "op:"
 
 
-def resolve_overrides(overrides: Mapping[str, str] | None, origins: Origins) -> dict[str, str]:
+def resolve_overrides(
+    overrides: Mapping[str, str] | None, nodes: Mapping[str, Origin]
+) -> dict[str, str]:
     """An exact name wins, then the longest pattern, then the operator type."""
     if not isinstance(overrides, Mapping | None) or not all(
         isinstance(k, str) for k in overrides or ()
     ):
         raise Error('`overrides` must look like {"op:Conv": "int8", "/fc3/*": "fp32"}.')
-    nodes, pinned = origins.nodes, {}
+    pinned: dict[str, str] = {}
 
     def rank(key: str) -> tuple[int, int]:
         return 2 if key in nodes else 0 if key.startswith(_OP) else 1, len(key)

@@ -7,7 +7,6 @@ import numpy as np
 
 from ..ir import kinds
 from ..ir.graph import array_of
-from ..ir.provenance import Origins
 from ..support.errors import Error, nearest
 from .layers import GraphLayer, Layers, Role
 from .options import Quantization
@@ -37,7 +36,7 @@ class Planner:
         self._layers, self._pinned = layers, layers.pins(pinned)
         self._statistics, self._options = statistics or {}, options or Quantization()
         self._tensors = plan_tensors(layers, self._statistics, self._options)
-        self._given, self._origins = Prequantized(layers), Origins.of(layers.graph).nodes
+        self._given, self._origins = Prequantized(layers), layers.graph.origins
 
     def plan(self, precision: str, chosen: Mapping[str, LayerPlan] | None = None) -> Plan:
         """`chosen` holds what a search has settled. Other layers aim for `precision`."""
@@ -169,7 +168,7 @@ class Planner:
 
 def replay(layers: Layers, saved: Plan, pinned: Mapping[str, str]) -> Plan:
     """A saved plan, which may have been edited, checked against the layers as they are now."""
-    nodes = Origins.of(layers.graph).nodes
+    nodes = layers.graph.origins
     for name in (*saved.layers, *saved.splits):
         if name not in nodes:
             raise Error(

@@ -5,14 +5,13 @@ import re
 
 from ..ir import kinds
 from ..ir.graph import dtype_of
-from ..ir.provenance import Origins
 from .layers import GraphLayer, Layers, Role
 
 _QUANTIZED_OPERATOR = re.compile("[Qq]uantize|^QLinear|^QGemm|Integer")
 
 
 def is_quantized(layers: Layers) -> bool:
-    return any(_QUANTIZED_OPERATOR.search(x.op) for x in Origins.of(layers.graph).nodes.values())
+    return any(_QUANTIZED_OPERATOR.search(x.op) for x in layers.graph.origins.values())
 
 
 class Prequantized:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ..pipeline.building import Fused
 from ..pipeline.library import Library
-from ..pipeline.model import Fused
 from ..runtime.info import LibraryInfo
 from ..schedules.space import Choice, Pick, Space, by_rule
 from ..schedules.targets import Target

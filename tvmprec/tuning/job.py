@@ -12,7 +12,8 @@ from ..backends import backend_for
 from ..calibration.timing import made_up
 from ..data.samples import Sample
 from ..lowering.sites import lower_sites
-from ..pipeline.model import Fused, Simplified
+from ..pipeline.building import Fused, fuse
+from ..pipeline.model import LayeredModel
 from ..precision.plan import Plan
 from ..schedules.space import by_rule
 from ..schedules.targets import Target
@@ -33,10 +34,15 @@ _LOWERINGS_TO_CONFIRM = 8
 
 class Job:
     def __init__(
-        self, model: Simplified, plan: Plan, samples: Sequence[Sample], target: Target, threads: int
+        self,
+        model: LayeredModel,
+        plan: Plan,
+        samples: Sequence[Sample],
+        target: Target,
+        threads: int,
     ) -> None:
         self.progress = progress = model.progress
-        self._variants = [x.fused(own, target.limits_pairs) for x, own in model.planned(plan)]
+        self._variants = list(fuse(model, plan, target))
         self._inputs = [_inputs(variant, samples) for variant in self._variants]
         backend, start = backend_for(target, by_rule), time.monotonic()
         sites = [list(lower_sites(x.module, backend, progress).values()) for x in self._variants]

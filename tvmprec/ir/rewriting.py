@@ -1,0 +1,114 @@
+"""Writing a Relax function, and a function's successor.
+
+A variable that a converter or a pass adds *serves* another one, and inherits its node and layer.
+It is named `served#1`, `served#2` and so on. Plans and statistics store tensors by name, so that
+numbering is part of their format.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from tvm import ir, relax
+
+from ..support.names import claim_name
+from .graph import Expr, Graph, Var, is_constant, substitute, tensors_in
+from .provenance import Source, with_sources
+
+
+class Emitter:
+    """Collects bindings, and infers their types."""
+
+    def __init__(self, reserved: Iterable[str] = ()) -> None:
+        self.sources: dict[str, Source] = {}  # What `function` records, with its helpers added.
+        self._served: dict[str, str] = {}
+        self._builder = relax.BlockBuilder()
+        self._taken = set(reserved)
+        self._suffixes: dict[str, int] = defaultdict(int)
+        self._values: dict[Var, Expr] = {}
+
+    def bind(self, value: Expr, name: str) -> Expr:
+        """Bind a value under exactly this name, and the calls inside it under derived names."""
+        return self._bind(value, name, {}, exact=True)
+
+    def helper(self, value: Expr, serves: str) -> Expr:
+        return self._bind(value, serves, {}, exact=False)
+
+    def reserve(self, name: str) -> str:
+        """A name like this one that nothing else has."""
+        return claim_name(name, self._taken)
+
+    def function(
+        self, params: list[Var], result: Expr, attributes: Mapping[str, object] | None = None
+    ) -> relax.Function:
+        """Bindings that the result does not need are dropped."""
+        needed, bindings = set(tensors_in(result)), []
+        for var, value in reversed(self._values.items()):
+            if var in needed:
+                needed.update(tensors_in(value))
+                bindings.append(relax.VarBinding(var, value))
+        blocks = [relax.DataflowBlock(bindings[::-1])] if bindings else []
+        body = self._builder.normalize(relax.SeqExpr(blocks, result))
+        func = relax.Function(params, body, body.ty).with_attr(dict(attributes or {}))
+        if not self.sources:
+            return func
+        helpers = [x.var.name for x in reversed(bindings) if x.var.name in self._served]
+        return with_sources(func, self.sources | {name: self._source(name) for name in helpers})
+
+    def _source(self, name: str) -> Source:
+        while name in self._served:
+            name = self._served[name]
+        return self.sources.get(name, Source())._replace(absorbed_by=None)
+
+    def _bind(self, value: Expr, name: str, seen: dict[Expr, Expr], exact: bool) -> Expr:
+        if isinstance(value, ir.Var) or is_constant(value):
+            return value
+        if isinstance(value, ir.Tuple):
+            return self._flatten(value, name, seen)
+        if value not in seen:
+            flat = self._builder.normalize(self._flatten(value, name, seen))
+            seen[value] = var = relax.Var(name if exact else self._derive(name), flat.ty)
+            self._values[var] = flat
+        return seen[value]
+
+    def _flatten(self, value: Expr, name: str, seen: dict[Expr, Expr]) -> Expr:
+        def leaf(part: Expr) -> Expr:
+            if isinstance(part, ir.Call):
+                return self._bind(part, name, seen, exact=False)
+            return self._flatten(part, name, seen)
+
+        if isinstance(value, ir.Call):
+            return ir.Call(value.op, list(map(leaf, value.args)), value.attrs, value.ty_args)
+        return ir.Tuple(list(map(leaf, value.fields))) if isinstance(value, ir.Tuple) else value
+
+    def _derive(self, name: str) -> str:
+        while True:
+            self._suffixes[name] += 1
+            derived = f"{name}#{self._suffixes[name]}"
+            if derived not in self._taken:
+                self._taken.add(derived)
+                self._served[derived] = name
+                return derived
+
+
+class Rewriter(Emitter):
+    """Builds a function's successor. Subclasses override `rewrite`."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__([*graph.by_name(), *graph.layers])
+        self.graph, self.sources = graph, dict(graph.sources)
+        self.replaced: dict[Expr, Expr] = {}
+
+    def new(self, old: Expr) -> Expr:
+        return self.replaced.get(old, old)
+
+    def rewrite(self, var: Var) -> Expr:
+        """The variable's new value."""
+        return substitute(self.graph.values[var], self.new)
+
+    def run(self, result: Expr | None = None) -> relax.Function:
+        """`result` is in the old variables, and replaces the function's own."""
+        for var in self.graph.values:
+            self.replaced[var] = self.bind(self.rewrite(var), var.name)
+        func = self.graph.func
+        result = substitute(func.body.body if result is None else result, self.new)
+        return self.function(self.graph.params, result, func.attrs)

@@ -1,0 +1,69 @@
+"""The order of the passes. This is the only file that knows it."""
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+import tvm
+
+from ..passes.assign_layers import AssignLayers
+from ..passes.channels_last import ChannelsLast
+from ..passes.drop_unread_rows import DropUnreadRows
+from ..passes.fold_affine import FoldAffine
+from ..passes.fold_transposes import FoldTransposes
+from ..passes.fuse_layers import FuseLayers
+from ..passes.lower_precision import LowerPrecision
+from ..passes.merge_projections import MergeProjections
+from ..passes.pad_thin_inputs import PadThinInputs
+from ..passes.recognize_gelu import RecognizeGelu
+from ..passes.recognize_quantization import RecognizeQuantization
+from ..precision.plan import Plan
+
+
+class Phase(Enum):
+    """Between two phases, something that is no pass takes place."""
+
+    DIVIDE = auto()  # From the imported graph to float32 layers. Then all shapes are compared.
+    MERGE = auto()  # Joins the layers that every shape can join. Then the plan is made.
+    LOWER = auto()  # Applies the plan, and gives each kernel a function. Then they are scheduled.
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the passes are told."""
+
+    precision: str = "fp32"
+    pinned: Mapping[str, str] = field(default_factory=dict)  # by overrides, for each node
+    plan: Plan | None = None  # Before LOWER, only one that was saved.
+    mergeable: Container[tuple[str, ...]] | None = None  # if there are several shapes
+    avoid_saturation: bool = False  # The target adds int8 products in int16.
+    exposed: Sequence[str] = ()  # inner tensors that replace the outputs
+
+
+PASSES: list[tuple[Phase, Callable[[Settings], tvm.transform.Pass]]] = [
+    (Phase.DIVIDE, lambda s: RecognizeQuantization()),
+    (Phase.DIVIDE, lambda s: DropUnreadRows()),
+    (Phase.DIVIDE, lambda s: AssignLayers(s.precision, s.pinned, s.plan)),
+    (Phase.DIVIDE, lambda s: FoldAffine()),
+    (Phase.DIVIDE, lambda s: RecognizeGelu()),
+    (Phase.MERGE, lambda s: MergeProjections(s.precision, s.pinned, s.plan, s.mergeable)),
+    (Phase.LOWER, lambda s: _lower_precision(s)),
+    (Phase.LOWER, lambda s: ChannelsLast()),
+    (Phase.LOWER, lambda s: FoldTransposes(int8_weights=not s.avoid_saturation)),
+    (Phase.LOWER, lambda s: PadThinInputs()),
+    (Phase.LOWER, lambda s: FuseLayers()),
+]
+
+
+def run_phases(module: tvm.IRModule, settings: Settings, *phases: Phase) -> tvm.IRModule:
+    for phase, make in PASSES:
+        if phase in phases:
+            module = make(settings)(module)
+    return module
+
+
+def _lower_precision(settings: Settings) -> tvm.transform.Pass:
+    plan = settings.plan or Plan("fp32", {})
+    return LowerPrecision(
+        plan, avoid_saturation=settings.avoid_saturation, outputs=settings.exposed
+    )

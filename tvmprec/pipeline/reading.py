@@ -1,0 +1,57 @@
+"""From an ONNX model to float32 layers, once for each set of shapes."""
+
+from collections.abc import Hashable, Mapping, Sequence
+
+from ..frontend.importer import import_model
+from ..frontend.model import ModelSource, Shapes, digest_of, read_model
+from ..frontend.shapes import Examples, resolve_variants
+from ..ir.graph import Expr, Graph
+from ..passes.merge_projections import mergeable
+from ..passes.share_constants import ShareConstants
+from ..precision.overrides import resolve_overrides
+from ..precision.plan import Plan
+from ..support.progress import Progress
+from .model import LayeredModel
+from .phases import Phase, Settings, run_phases
+
+
+def read_layers(
+    source: ModelSource,
+    progress: Progress,
+    *,
+    shapes: Shapes | Sequence[Shapes] | None = None,
+    examples: Examples | None = None,
+    outputs: Sequence[str] | None = None,
+    precision: str = "fp32",
+    overrides: Mapping[str, str] | None = None,
+    plan: Plan | None = None,
+) -> LayeredModel:
+    """Everything that comes before precisions are decided."""
+    with progress.step("Reading the model"):
+        model = read_model(source)
+        digest, outputs = digest_of(model), outputs or [value.name for value in model.graph.output]
+        if plan is not None:
+            plan.check_model(digest)
+        variants = resolve_variants(model, shapes, examples)
+        constants: dict[Hashable, Expr] = {}
+        modules, pins = [], []
+        for inputs in variants:
+            module = import_model(model, inputs, outputs)
+            if inputs is variants[-1]:
+                del model  # The passes need its memory.
+            pins.append(resolve_overrides(overrides, Graph(module["main"]).origins))
+            module = run_phases(module, Settings(precision, pins[-1], plan), Phase.DIVIDE)
+            modules.append(ShareConstants(constants)(module) if variants[1:] else module)
+        del module
+        # One plan serves all shapes, so they must agree on which layers become one.
+        shared = set.intersection(*map(mergeable, modules)) if variants[1:] else None
+        for at, pinned in enumerate(pins):
+            settings = Settings(precision, pinned, plan, shared)
+            modules[at] = run_phases(modules[at], settings, Phase.MERGE)
+            modules[at] = ShareConstants(constants)(modules[at]) if variants[1:] else modules[at]
+    first, *others = (
+        LayeredModel(module, list(outputs), digest, pinned, progress)
+        for module, pinned in zip(modules, pins, strict=True)
+    )
+    first.others = others
+    return first
