@@ -1,0 +1,74 @@
+/* Compiled by tvmprec for x86-avx2 in int8.
+ * Variant 0:
+ *   input 0: "x", float32, 1x3x8x8
+ *   output 0: "y", float32, 1x4
+ * Variant 1:
+ *   input 0: "x", float32, 2x3x8x8
+ *   output 0: "y", float32, 2x4
+ */
+#ifndef tvmprec_INCLUDED
+#define tvmprec_INCLUDED
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Handles are independent, and any number can run at once. One handle runs one call at a time. */
+typedef struct tvmprec_model tvmprec_model;
+
+typedef struct {
+  void *data; /* row-major, any alignment */
+  const int64_t *shape;
+  int32_t rank;
+  int32_t dtype; /* ONNX's TensorProto.DataType: 1 is float32, 7 is int64 */
+} tvmprec_tensor;
+
+/* With 0 threads, it uses the cores that this process may use. NULL on failure. */
+tvmprec_model *tvmprec_create(int threads);
+
+/* Tensors are in the graph's order. Fills `outputs` with memory that the model owns until its next
+   run, shapes too: an output of NonMaxSuppression or the like can be shorter than described.
+   Returns 0, or non-zero with the cause in the last error. */
+int tvmprec_run(tvmprec_model *model, const tvmprec_tensor *inputs, int input_count,
+                tvmprec_tensor *outputs, int output_count);
+
+void tvmprec_destroy(tvmprec_model *model);
+
+/* The cause of this thread's latest failure. */
+const char *tvmprec_last_error(void);
+
+/* JSON: format version, target, inputs, outputs and layers. */
+const char *tvmprec_info(void);
+
+int tvmprec_input_count(void);
+int tvmprec_output_count(void);
+int tvmprec_layer_count(void);
+
+/* Each returns a name in UTF-8, or NULL past the end. Unless `tensor` is NULL, it gets the type
+   and the shape, and its data is set to NULL. */
+const char *tvmprec_input(int index, tvmprec_tensor *tensor);
+const char *tvmprec_output(int index, tvmprec_tensor *tensor);
+const char *tvmprec_layer_name(int index);
+
+/* A library has a variant for each set of shapes that it was compiled for. `run` picks one by the
+   inputs' shapes, and the calls above describe the first. */
+int tvmprec_variant_count(void);
+const char *tvmprec_variant_input(int variant, int index, tvmprec_tensor *tensor);
+const char *tvmprec_variant_output(int variant, int index, tvmprec_tensor *tensor);
+
+/* What a layer took in the model's latest run. Negative past the end. On a GPU, the first call
+   after a run repeats that run with timers. */
+double tvmprec_layer_seconds(const tvmprec_model *model, int index);
+
+/* Measures the operations a second that the layer's instruction reaches on the model's threads, with
+   its operands in L1. 0 for a layer with no products, and negative past the end. Layers with the
+   same instruction share one measurement. */
+double tvmprec_layer_peak(tvmprec_model *model, int index);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
