@@ -191,4 +191,6 @@ def test_any_knobs_give_the_right_result(tmp_path, monkeypatch, precision):
     chooser = Chooser(lambda space: Pick(space, generator.choice(space.choices()), "chance"))
     monkeypatch.setattr(compiler, "Lookup", lambda *_: chooser)
     report = check(net, tmp_path, precision, tolerance=2e-5 if precision == "fp32" else None)
-    assert [layer.schedule for layer in report.layers].count("chance") == 9
+    # The target's cache decides whether `wide` and `chained` are one layer or two.
+    drawn = {node for x in report.layers if x.schedule == "chance" for node in x.nodes}
+    assert drawn == {node.output[0] for node in net.graph.node}
