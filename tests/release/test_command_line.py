@@ -35,10 +35,9 @@ def command(capsys):
 
 
 def test_calibrate_and_compile(command, photo):
-    command(
-        f"calibrate small.onnx --calibration photos --calibration photos -o seen.npz {SHAPE} "
-        f"--override /y=bf16 {IMAGES}"
-    )
+    options = f"{SHAPE} --override /y=bf16 {IMAGES}"
+    command(f"calibrate small.onnx --calibration photos -o a.npz {options}")
+    command("calibrate small.onnx --calibration a.npz --calibration a.npz -o seen.npz")
     seen, pixels = tvmprec.Statistics.load("seen.npz"), (photo[1:9, 2:10, ::-1] / 2 - (1, 2, 3)) / 4
     assert (seen.samples, seen.tensors["x"].high) == (2, pixels.max())
 
