@@ -3,7 +3,7 @@
 `Simplify` comes first. All of them take and give plain Relax with static shapes.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import tvm
 from tvm.relax.transform import DecomposeOpsForInference, FoldConstant
@@ -11,10 +11,12 @@ from tvm.relax.transform import DecomposeOpsForInference, FoldConstant
 from .calibration.collection import check_needs_no_data, collect_statistics, without_nan
 from .data.samples import Data, samples, started
 from .ir.graph import Graph
+from .passes import lower_precision
 from .passes.assign_layers import AssignLayers
 from .passes.channels_last import ChannelsLast
 from .passes.flatten import Flatten
-from .passes.lower_precision import LowerPrecision, check_layers
+from .passes.plain_relax import InlineAttention, WeightsAsDequantize
+from .passes.recognize_attention import RecognizeAttention
 from .pipeline.model import LayeredModel
 from .pipeline.phases import Phase, Settings, run_phases
 from .precision.options import Quantization
@@ -41,9 +43,28 @@ def Simplify(
         tidy = [Flatten(), DecomposeOpsForInference(), FoldConstant(), Flatten()]
         module = tvm.transform.Sequential(tidy)(module)
         settings = Settings(precision, _pinned(module, overrides))
-        return run_phases(module, settings, Phase.DIVIDE, Phase.MERGE)
+        return InlineAttention()(run_phases(module, settings, Phase.DIVIDE, Phase.MERGE))
 
     return tvm.transform.module_pass(simplify, 0, "Simplify")
+
+
+def LowerPrecision(
+    plan: Plan,
+    *,
+    avoid_saturation: bool = False,
+    cast_weights: bool = False,
+    outputs: Sequence[str] = (),
+) -> tvm.transform.Pass:
+    """Applies a plan. Tensors are narrowed where they are written and widened where they are read.
+
+    `avoid_saturation` scales int8 weights so that `vpmaddubsw` can add their products in int16.
+    With `cast_weights`, 16-bit layers keep their float32 weights and cast them in the graph.
+    `outputs` names inner tensors to return instead, without changing how anything is stored.
+    """
+    lower = lower_precision.LowerPrecision(plan, avoid_saturation, cast_weights, outputs)
+    return tvm.transform.module_pass(
+        lambda module, _: WeightsAsDequantize()(lower(module)), 0, "LowerPrecision"
+    )
 
 
 def make_plan(
@@ -56,8 +77,10 @@ def make_plan(
 ) -> Plan:
     """For a module that `Simplify` has been through."""
     check_precision(precision, "The precision")
-    model = LayeredModel(module, [], "", _pinned(module, overrides), Progress())
-    check_layers(model.layers.graph)
+    model = LayeredModel(
+        RecognizeAttention()(module), [], "", _pinned(module, overrides), Progress()
+    )
+    lower_precision.check_layers(model.layers.graph)
     _check_splits(model, precision)
     statistics = {}
     if calibration is None:

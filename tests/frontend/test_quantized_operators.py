@@ -184,5 +184,5 @@ def test_the_steps_of_weights_are_found_from_their_values(length):
     steps = integers("uint8", 500, 1, length).astype("float32") - integers("uint8", 500, 1, 1)
     steps[0] = 0
     rows = steps * np.exp(RANDOM.uniform(-20, 5, (500, 1, 1))).astype("float32")
-    np.testing.assert_allclose(recover_steps(rows).values, rows, 1e-6)
-    assert recover_steps(np.concatenate([rows, rows * np.float32(1.0001)], 2)) is None
+    np.testing.assert_allclose(recover_steps(rows, 0).values(), rows, 1e-6)
+    assert recover_steps(np.concatenate([rows, rows * np.float32(1.0001)], 2), 0) is None

@@ -13,7 +13,7 @@ from ..ir.graph import Expr
 from ..ir.rewriting import Emitter
 from .flatten import is_branch
 from .node import CONVERTERS, ONNX_DOMAINS, Node, Unsupported
-from .values import MOST_ELEMENTS, ImportedTensor
+from .values import MOST_ELEMENTS, Dequantized, ImportedTensor, integers_of
 from .weights import read_weight
 
 _RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
@@ -72,6 +72,13 @@ def fold(
     if node.op_type == "Unsqueeze" and opset < 13 and (data := operands[0]):
         # The evaluator inserts the axes one by one, which is right only if they ascend from 0.
         return {node.output[0]: np.expand_dims(data.value, tuple(node.attribute[0].ints))}
+    if (
+        node.op_type == "Transpose"
+        and (data := operands[0])
+        and (weight := integers_of(data.value))
+    ):
+        axes = node.attribute[0].ints if node.attribute else reversed(range(weight.steps.ndim))
+        return {node.output[0]: Dequantized.of(weight.transposed(tuple(axes)))}
     feeds = {name: x.value for name, x in zip(node.input, operands, strict=True) if x}
     names = list(filter(None, node.output))
     inputs, outputs = (

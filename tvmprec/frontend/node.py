@@ -11,7 +11,7 @@ from ..ir.graph import Expr, array_of, constant, dtype_of, is_constant, shape_of
 from ..ir.operators import Element, compute
 from ..ir.rewriting import Emitter
 from ..support.errors import quoted
-from .values import ImportedTensor, Value, widened
+from .values import ImportedTensor, Value, integers_of, widened
 
 # A result is an ImportedTensor only to give it a run-time length.
 # None stands for an output that is not read.
@@ -125,6 +125,14 @@ class Node:
         if 0 in self.shape(position):
             raise Unsupported(f"input {position} is empty")
         return constant(value) if isinstance(value, np.ndarray) else value
+
+    def weights(self, position: int, axes: tuple[int, ...] | None = None) -> Expr:
+        """A product's second operand, perhaps transposed. Quantized weights stay quantized."""
+        if weight := integers_of(self.inputs[position]):
+            return self._emitter.weights(
+                (weight.transposed(axes) if axes else weight).call(), self.serves
+            )
+        return constant(self.array(position).transpose(axes)) if axes else self.tensor(position)
 
     def tensors(self) -> list[Expr]:
         return [self.tensor(position) for position in range(len(self.inputs))]

@@ -8,12 +8,29 @@ import numpy as np
 
 from ..ir.graph import Expr, tensor_of
 from ..ir.tensor import Tensor
+from ..ir.weights import QuantizedWeight
 
 Value: TypeAlias = Expr | np.ndarray
 
 MOST_ELEMENTS = 2**31 - 1
 # The precision that stores each of them.
 HALVES = {"float16": "fp16", "bfloat16": "bf16"}
+
+
+class Dequantized(np.ndarray):
+    """Constant floats that remember their integers. An array computed from them does not."""
+
+    weight: QuantizedWeight | None = None
+
+    @staticmethod
+    def of(weight: QuantizedWeight) -> np.ndarray:
+        array = weight.values().view(Dequantized)
+        array.weight = weight
+        return array
+
+
+def integers_of(value: Value | None) -> QuantizedWeight | None:
+    return value.weight if isinstance(value, Dequantized) else None
 
 
 @dataclass(frozen=True, eq=False)

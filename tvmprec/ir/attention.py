@@ -1,15 +1,43 @@
-"""Finds attention: a product, a softmax among elementwise operations, and another product."""
+"""The operator `fused_attention`, and what its kernel does besides.
+
+It computes `weighting(queries @ keys, *others) @ values`. Its operands are the queries, keys and
+values, then the others, such as a mask. The weighting is a Relax function that works row by row.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from tvm import ir, relax
 
-from . import kinds
-from .graph import Expr, Graph, Var, array_of, dtype_of, is_constant, shape_of
+from .graph import Expr, Graph, Var, array_of, is_constant, shape_of
 
-_MOST_WEIGHTING = 16
+_OPERATOR = "relax.fused_attention"
+
+
+def _type(call: ir.Call, _: object) -> relax.TensorType:
+    scores, values = call.attrs["weighting"].params[0], call.args[0].fields[2]
+    return relax.TensorType((*shape_of(scores)[:-1], shape_of(values)[-1]), "float32")
+
+
+ir.register_op_attr(_OPERATOR, "FPurity", True)
+ir.register_op_attr(_OPERATOR, "FInferType", _type)
+
+
+def fused_attention(operands: Sequence[Expr], weighting: relax.Function) -> Expr:
+    return ir.Call(_OPERATOR, [ir.Tuple(list(operands))], {"weighting": weighting})
+
+
+def weighting_of(graph: Graph, attention: Var) -> Graph:
+    """Its first parameter is the scores."""
+    return Graph(graph.values[attention].attrs["weighting"])
+
+
+def inner_variables(graph: Graph, attention: Var) -> list[Var]:
+    """From the scores to the weights. They keep their names, and so their provenance."""
+    weighting = weighting_of(graph, attention)
+    return [weighting.params[0], *weighting.values]
 
 
 @dataclass(frozen=True)
@@ -24,73 +52,33 @@ class View:
 
 
 @dataclass(frozen=True)
-class Attention:
+class Layout:
+    """The transpositions, slices and scalings around attention that its kernel takes over."""
+
     queries: View
     keys: View
     values: View
-    weighting: list[Var]  # from the scores to the weights
-    product: Var
     merge: Var | None  # the transposition that puts the heads side by side
 
     @property
     def members(self) -> list[Var]:
         views = [*self.queries.members, *self.keys.members, *self.values.members]
-        return [
-            *views,
-            *self.weighting,
-            self.product,
-            *([] if self.merge is None else [self.merge]),
-        ]
+        return views if self.merge is None else [*views, self.merge]
 
 
-def find_attention(
-    graph: Graph, scores: Var, may_join: Callable[[Var, Var], bool]
-) -> Attention | None:
+def layout_of(graph: Graph, attention: Var, may_join: Callable[[Var, Var], bool]) -> Layout:
     """`may_join(producer, user)` can forbid an edge."""
-    if not _is_product(graph, scores) or not (weighting := _weighting(graph, scores, may_join)):
-        return None
-    product = graph.users[weighting[-1]][0]
-    merge = graph.sole_user(product)
+    merge = graph.sole_user(attention)
     axes = graph.values[merge].attrs.axes if graph.op(merge) == "permute_dims" else None
-    if not axes or axes[-1] != len(axes) - 1 or not may_join(product, merge):
+    if not axes or axes[-1] != len(axes) - 1 or not may_join(attention, merge):
         merge = None
-    (queries, keys), values = graph.operands(scores), graph.operands(product)[1]
-    views = [
-        _view(graph, operand, user, may_join, contiguous, scaled=user == scores)
-        for operand, user, contiguous in (
-            (queries, scores, [-1]),
-            (keys, scores, [-2, -1]),
-            (values, product, [-1]),
-        )
-    ]
-    return Attention(views[0], views[1], views[2], weighting, product, merge)
-
-
-def _is_product(graph: Graph, var: Var) -> bool:
-    return (
-        graph.op(var) == "matmul"
-        and kinds.is_anchor(graph, var)
-        and not kinds.has_weights(graph, var)
+    queries, keys, values = graph.operands(attention)[:3]
+    return Layout(
+        _view(graph, queries, attention, may_join, [-1], scaled=True),
+        _view(graph, keys, attention, may_join, [-2, -1], scaled=True),
+        _view(graph, values, attention, may_join, [-1], scaled=False),
+        merge,
     )
-
-
-def _weighting(graph: Graph, scores: Var, may_join: Callable[[Var, Var], bool]) -> list[Var] | None:
-    chain, shape = [scores], shape_of(scores)
-    while len(chain) < _MOST_WEIGHTING and graph.returned.isdisjoint(chain):
-        edges = [(var, user) for var in chain for user in graph.users[var] if user not in chain]
-        if not edges or not all(may_join(*edge) for edge in edges):
-            return None
-        user = min((user for _, user in edges), key=graph.position.__getitem__)
-        if _is_product(graph, user):
-            left, right = graph.operands(user)
-            is_whole = edges == [(chain[-1], user)] and left == chain[-1] != right
-            reduces = any(kinds.is_row_reduction(graph, var) for var in chain)
-            keeps_shape = shape_of(left) == shape and shape_of(user)[:-1] == shape[:-1]
-            return chain if is_whole and reduces and keeps_shape else None
-        if not kinds.fits_rows(graph, user, shape) or dtype_of(user) not in ("float32", "bool"):
-            return None
-        chain.append(user)
-    return None
 
 
 def _scale(graph: Graph, var: Var) -> float | None:

@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -24,7 +24,15 @@ _SHARED_WITH_NUMPY = ("float16", "float32", "int8", "uint8")
 
 
 def tensor_of(value: Expr) -> Tensor:
+    return _tensor_of_variable(value) if type(value) is relax.Var else _read_type(value)
+
+
+def _read_type(value: Expr) -> Tensor:
     return Tensor(tuple(int(extent) for extent in value.ty.shape.values), dtype_of(value))
+
+
+# Reading a type from TVM is slow. Constants are left out, since the cache would keep them alive.
+_tensor_of_variable = lru_cache(maxsize=1 << 14)(_read_type)
 
 
 def shape_of(value: Expr) -> tuple[int, ...]:
@@ -77,6 +85,12 @@ def substitute(value: Expr, replace: Callable[[Expr], Expr]) -> Expr:
     return value
 
 
+def _operator(value: Expr) -> str:
+    if not isinstance(value, ir.Call) or not isinstance(op := value.op, ir.Op):
+        return ""
+    return str(op.name).removeprefix("relax.").removeprefix("nn.")
+
+
 class Graph:
     """A read-only view of one function."""
 
@@ -89,7 +103,12 @@ class Graph:
         self.position = {var: at for at, var in enumerate(self.values)}
         self.outputs: list[Expr] = tensors_in(func.body.body)
         self.returned = set(self.outputs)  # Calibration returns nearly every tensor.
-        self._operands = {var: tensors_in(value) for var, value in self.values.items()}
+        # One Python object for each variable, so that a look-up need not ask TVM to compare them.
+        own = {var: var for var in (*self.params, *self.values)}
+        self._operands = {
+            var: [own.get(x, x) for x in tensors_in(value)] for var, value in self.values.items()
+        }
+        self._ops = {var: _operator(value) for var, value in self.values.items()}
         self.users: dict[Expr, list[Var]] = defaultdict(list)
         for var, operands in self._operands.items():
             for operand in dict.fromkeys(operands):
@@ -121,10 +140,7 @@ class Graph:
 
     def op(self, value: Expr) -> str:
         """The operator that defines a variable, without `relax.` or `nn.`. Else empty."""
-        call = self.values.get(value)
-        if not isinstance(call, ir.Call) or not isinstance(call.op, ir.Op):
-            return ""
-        return str(call.op.name).removeprefix("relax.").removeprefix("nn.")
+        return self._ops.get(value, "")
 
     def operands(self, var: Var) -> list[Expr]:
         return self._operands.get(var, [])

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable
 
 from . import kinds
-from .attention import find_attention
+from .attention import layout_of
 from .graph import Graph, Var, dtype_of, is_constant, shape_of
 
 MayFuse = Callable[[Var, Var], bool]
@@ -32,8 +32,8 @@ class _Grouper:
     def groups(self) -> list[list[Var]]:
         graph = self.graph
         for var in self.order:
-            if var in self.free and (found := find_attention(graph, var, self._may_join)):
-                self._claim(set(found.members))
+            if graph.op(var) == "fused_attention":
+                self._claim({var, *layout_of(graph, var, self._may_join).members})
         # Backwards, so that of two convolutions that meet in a sum, the later one takes it.
         for var in reversed(self.order):
             if var in self.free and kinds.is_anchor(graph, var):

@@ -3,6 +3,7 @@
 from .graph import Expr, Graph, Var, dtype_of, is_constant, shape_of
 
 CONVOLUTIONS = {"conv1d", "conv2d", "conv3d"}
+PRODUCTS = CONVOLUTIONS | {"fused_attention", "matmul"}
 MAX_POOLS = {"max_pool1d", "max_pool2d", "max_pool3d"}
 POOLS = MAX_POOLS | {"avg_pool1d", "avg_pool2d", "avg_pool3d"}
 REDUCTIONS = {"max", "mean", "min", "prod", "sum"}
@@ -53,6 +54,7 @@ ELEMENTWISE = VECTORIZED | {
 }
 # Each output element needs a bounded number of input elements.
 INJECTIVE = ELEMENTWISE | (SELECTIONS - MAX_POOLS) | {"pad", "tile", "tril", "triu"}
+_SELF_CONTAINED = ("concat", "fused_attention", "sequential")  # anchors with no epilogue
 _SHORTEST_ROW = 8
 _HALVES = ("bfloat16", "float16")
 
@@ -67,7 +69,7 @@ def is_narrowing(graph: Graph, var: Expr) -> bool:
 def is_widening(graph: Graph, var: Expr) -> bool:
     if graph.op(var) == "astype" and dtype_of(var) == "float32":
         return dtype_of(graph.operands(var)[0]) in _HALVES
-    return graph.op(var) == "dequantize"
+    return graph.op(var) in ("dequantize", "quantized_weight")
 
 
 def stored(graph: Graph, value: Expr) -> Expr:
@@ -134,12 +136,12 @@ def is_anchor(graph: Graph, var: Var) -> bool:
         return all(len(shape_of(operand)) >= 2 for operand in graph.operands(var)) or has_weights(
             graph, var
         )
-    return op in ("concat", "sequential") or is_branch(graph, var) or has_weights(graph, var)
+    return op in _SELF_CONTAINED or is_branch(graph, var) or has_weights(graph, var)
 
 
 def takes_epilogue(graph: Graph, var: Var) -> bool:
     return (
         is_anchor(graph, var)
-        and graph.op(var) not in ("concat", "sequential", "take", "where")
+        and graph.op(var) not in (*_SELF_CONTAINED, "take", "where")
         and dtype_of(var) == "float32"
     )

@@ -25,6 +25,7 @@ class Emitter:
         self._taken = set(reserved)
         self._suffixes: dict[str, int] = defaultdict(int)
         self._values: dict[Var, Expr] = {}
+        self._operands: dict[Var, list[Expr]] = {}  # of the values that are known to need no search
 
     def bind(self, value: Expr, name: str) -> Expr:
         """Bind a value under exactly this name, and the calls inside it under derived names."""
@@ -32,6 +33,12 @@ class Emitter:
 
     def helper(self, value: Expr, serves: str) -> Expr:
         return self._bind(value, serves, {}, exact=False)
+
+    def weights(self, value: Expr, serves: str) -> Expr:
+        """A helper for quantized weights. It takes no number, so it renames no stored tensor."""
+        name = self.reserve(f"{serves}#weights")
+        self._served[name] = serves
+        return self.bind(value, name)
 
     def reserve(self, name: str) -> str:
         """A name like this one that nothing else has."""
@@ -44,7 +51,7 @@ class Emitter:
         needed, bindings = set(tensors_in(result)), []
         for var, value in reversed(self._values.items()):
             if var in needed:
-                needed.update(tensors_in(value))
+                needed.update(self._operands.get(var) or tensors_in(value))
                 bindings.append(relax.VarBinding(var, value))
         blocks = [relax.DataflowBlock(bindings[::-1])] if bindings else []
         body = self._builder.normalize(relax.SeqExpr(blocks, result))
@@ -103,12 +110,24 @@ class Rewriter(Emitter):
 
     def rewrite(self, var: Var) -> Expr:
         """The variable's new value."""
-        return substitute(self.graph.values[var], self.new)
+        value, operands = self.graph.values[var], self.graph.operands(var)
+        return value if all(self.new(x) is x for x in operands) else substitute(value, self.new)
 
     def run(self, result: Expr | None = None) -> relax.Function:
         """`result` is in the old variables, and replaces the function's own."""
         for var in self.graph.values:
-            self.replaced[var] = self.bind(self.rewrite(var), var.name)
+            self.replaced[var] = self._rebind(var, self.rewrite(var))
         func = self.graph.func
         result = substitute(func.body.body if result is None else result, self.new)
         return self.function(self.graph.params, result, func.attrs)
+
+    def _rebind(self, var: Var, value: Expr) -> Expr:
+        """A variable is kept while its type is, so what reads it need not be built again."""
+        if value is self.graph.values[var] and isinstance(value, ir.Call):
+            self._values[var], self._operands[var] = value, self.graph.operands(var)
+            return var
+        new = self.bind(value, var.name)
+        if isinstance(value, ir.Call) and new.ty == var.ty:
+            self._values[var] = self._values.pop(new)
+            return var
+        return new

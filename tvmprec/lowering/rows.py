@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ..ir import kinds
-from ..ir.attention import Attention, View
+from ..ir.attention import View, layout_of, weighting_of
 from ..ir.graph import Graph, Var, array_of, is_constant, shape_of, tensor_of
 from ..schedules import specs
 from ..schedules.epilogue import Result, Value
@@ -67,11 +67,12 @@ def lower_rows(graph: Graph, first: Var, backend: Backend) -> Launch:
     return launch(backend.rowwise, (program, outputs), reader.operands, *outputs)
 
 
-def lower_attention(graph: Graph, found: Attention, backend: Backend) -> Launch:
-    scores, reader = found.weighting[0], _WeightingReader(graph)
+def lower_attention(graph: Graph, attention: Var, backend: Backend) -> Launch:
+    found, weighting = layout_of(graph, attention, lambda *_: True), weighting_of(graph, attention)
+    (scores, *params), reader = weighting.params, _WeightingReader(weighting)
     scale, shape = found.queries.scale * found.keys.scale, shape_of(scores)
     reader.values[scores] = Result(0) if scale == 1 else reader.add("multiply", [Result(0), scale])
-    queries, values = graph.operands(scores)[0], graph.operands(found.product)[1]
+    queries, _, values, *others = graph.operands(attention)
     result, depth, width = tensor_of(graph.outputs[0]), shape_of(queries)[-1], shape_of(values)[-1]
 
     def strided(view: View) -> specs.Strided:
@@ -88,14 +89,16 @@ def lower_attention(graph: Graph, found: Attention, backend: Backend) -> Launch:
         specs.Strided(0, written.strides),
         depth,
         width,
-        reader.program(shape, found.weighting[-1:]),
+        reader.program(shape, weighting.outputs),
     )
     sources = [as_argument(view.source) for view in (found.queries, found.keys, found.values)]
+    outer = dict(zip(params, map(as_argument, others), strict=True))
+    sources += [x if isinstance(x, np.ndarray) else outer[x] for x in reader.operands]
     operations = 2 * math.prod(shape) * (depth + width)
     return launch(
         backend.attention,
         (spec,),
-        [*sources, *reader.operands],
+        sources,
         result,
         operations=operations,
     )

@@ -6,10 +6,10 @@ import numpy as np
 from tvm import ir, relax
 
 from ..ir import kinds
-from ..ir.attention import find_attention
 from ..ir.graph import Expr, Graph, Var, array_of, dtype_of, shape_of, tensor_of
 from ..ir.operators import algorithm_of
 from ..ir.tensor import Tensor
+from ..ir.weights import quantized_weight
 from ..schedules.epilogue import Epilogue, Result
 from ..schedules.parameters import Parameter, unless_zero
 from ..schedules.specs import BatchedMatmul, Channelwise
@@ -33,12 +33,11 @@ def lower(func: relax.Function, backend: Backend) -> Launch:
         return lower_planes(graph, backend) or lower_generic(graph, backend)
     if kinds.is_branch(graph, anchor):
         return lower_generic(graph, backend)
-    if found := find_attention(graph, anchor, lambda *_: True):
-        return lower_attention(graph, found, backend)
     if kinds.has_weights(graph, anchor):
         return _weighted(graph, anchor, backend)
     rules = {
         "concat": _concat,
+        "fused_attention": lower_attention,
         "sequential": _sequential,
         "matmul": _batched_matmul,
         "take": _gather,
@@ -87,7 +86,8 @@ def _weighted(graph: Graph, anchor: Var, backend: Backend) -> Launch:
         window, groups = _window(call, weights.shape[1:-1]), int(call.attrs.groups)
     scale, zero_point = _quantization(graph, value)
     is_int8, reader = dtype_of(source) == "uint8", EpilogueReader(graph)
-    scales = array_of(graph.operands(wide_weights)[1]) * np.float32(scale) if is_int8 else 1
+    quantized = quantized_weight(graph, wide_weights)
+    scales = quantized.scales.ravel() * np.float32(scale) if quantized else 1
     result, operations = tensor_of(graph.outputs[0]), 2 * tensor_of(anchor).size * weights[0].size
 
     if groups == len(weights) == shape_of(source)[-1] > 1:

@@ -9,6 +9,7 @@ from ..ir import kinds, windows
 from ..ir.graph import Expr, Graph, Var, array_of, constant, is_constant, shape_of, substitute
 from ..ir.passes import function_pass
 from ..ir.rewriting import Rewriter
+from ..ir.weights import quantized_weight
 
 
 def ChannelsLast(*, any_weights: bool = False) -> tvm.transform.Pass:
@@ -66,7 +67,9 @@ class _Converter(Rewriter):
         if not shape:
             return self.new(old)
         if (old, rank) not in self._last:
-            if kinds.is_widening(self.graph, old) and len(shape) == rank:
+            if weight := quantized_weight(self.graph, old):
+                moved = weight.transposed(tuple(_to_last(rank))).call()
+            elif kinds.is_widening(self.graph, old) and len(shape) == rank:
                 call = self.graph.values[old]
                 operands = [self._moved(call.args[0], rank), *call.args[1:]]
                 moved = ir.Call(call.op, operands, call.attrs)  # Weights' scales stay on axis 0.

@@ -10,6 +10,7 @@ from ..ir.graph import Expr, Graph, Var, array_of, constant, is_constant, shape_
 from ..ir.grouping import find_groups
 from ..ir.passes import function_pass
 from ..ir.rewriting import Rewriter
+from ..ir.weights import is_weight
 
 Part = tuple[int, int, int]  # an axis, and where the part starts and stops on it
 
@@ -65,9 +66,10 @@ class _Dropper(Rewriter):
         self._parts: dict[Var, Part] = {}  # of the values that are computed in part
         self._operand_parts: dict[Var, list[Part | None]] = {}
         anchors = {
-            var: group[0]
+            var: anchor
             for group in find_groups(graph, lambda *_: True)
-            if [x for x in group if kinds.is_anchor(graph, x)] == group[:1]
+            for anchor in [x for x in group if not is_weight(graph, x)][:1]
+            if kinds.is_anchor(graph, anchor)
             for var in group
         }
         for var in reversed(graph.values):

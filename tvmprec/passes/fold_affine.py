@@ -8,6 +8,7 @@ from ..ir import kinds
 from ..ir.graph import Expr, Graph, Var, array_of, constant, is_constant, shape_of
 from ..ir.passes import function_pass
 from ..ir.rewriting import Rewriter
+from ..ir.weights import channel_axis, is_weight, quantized_weight
 
 
 def FoldAffine() -> tvm.transform.Pass:
@@ -25,7 +26,9 @@ class _Folder(Rewriter):
             product, shift = self._shifts[var]
             return relax.op.add(self.new(product), constant(shift, "float32"))
         call = super().rewrite(var)
-        if not kinds.has_weights(self.graph, var) or not is_constant(call.args[1]):
+        if not kinds.has_weights(self.graph, var) or not is_weight(
+            self.graph, self.graph.operands(var)[1]
+        ):
             return call
         is_matmul = self.graph.op(var) == "matmul"
         if not is_matmul and (call.attrs.kernel_layout[0], call.attrs.out_layout[1]) != ("O", "C"):
@@ -41,6 +44,9 @@ class _Folder(Rewriter):
         self._shifts[last] = var, shift
         if (scale == 1).all():
             return call
+        if quantized := quantized_weight(self.graph, self.graph.operands(var)[1]):
+            scaled = quantized.scaled(scale.ravel(), channel_axis(self.graph, var)).call()
+            return ir.Call(call.op, [call.args[0], self.weights(scaled, var.name)], call.attrs)
         weights = array_of(call.args[1]) * (scale if is_matmul else scale[..., None])
         return ir.Call(call.op, [call.args[0], constant(weights, "float32")], call.attrs)
 

@@ -58,7 +58,7 @@ class _Folder(Rewriter):
         graph, sides = self.graph, self.graph.operands(product)
         read, weights = (kinds.stored(graph, side) for side in sides)
         source, order = self._traced(read, least_transposes=1)
-        if order is None or (graph.op(sides[1]) == "dequantize" and not self._int8_weights):
+        if order is None or (graph.op(sides[1]) == "quantized_weight" and not self._int8_weights):
             return None
         rows = order.reshape(-1, order.shape[-1])
         within = rows - np.arange(0, order.size, rows.shape[1])[:, None]

@@ -7,17 +7,23 @@ from tvm import ir
 from tvm.relax import op
 
 from ..ir.graph import Expr, constant, shape_of
+from ..ir.weights import QuantizedWeight
 from ..precision.ranges import SMALLEST_SCALE, STEPS
-from ..precision.weights import QuantizedWeights, groups_of, quantize_weights, weight_rows
+from ..precision.weights import RoundedRows, groups_of, quantize_weights, weight_rows
 
 
 class Int8Product:
     def __init__(
-        self, call: ir.Call, gains: np.ndarray | None, per_channel: bool, avoid_saturation: bool
+        self,
+        call: ir.Call,
+        weights: np.ndarray,
+        gains: np.ndarray | None,
+        per_channel: bool,
+        avoid_saturation: bool,
     ) -> None:
         """`gains` were applied to the operand's channels, and are taken out of the weights."""
         self._call = call
-        self._groups, self._rows = groups_of(call), weight_rows(call)
+        self._groups, self._rows = groups_of(call), weight_rows(weights)
         self._gains = 1 if gains is None else self._per_weight(gains)
         self._quantized = quantize_weights(
             self._rows / self._gains, per_channel, avoid_saturation and not _is_depthwise(call)
@@ -46,31 +52,35 @@ class Int8Product:
         return by_group.repeat(len(self._rows) // self._groups, 0) if self._groups > 1 else by_group
 
 
-def exact_product(call: ir.Call, operand: Callable[[], Expr], weights: QuantizedWeights) -> Expr:
+def exact_product(call: ir.Call, operand: Callable[[], Expr], own: QuantizedWeight) -> Expr:
     """On a quantized model's own weights. `operand` widens the source, anew for each reader.
 
     Steps past int8 are moved into it, and a product with ones makes up for that.
     """
+    scales = own.channel_scales(int(own.steps.ndim == 2))
+    assert scales is not None
+    # A batch norm that was folded in may have made a scale negative, or zero.
+    signs = np.sign(scales).astype("int16")
+    weights = RoundedRows(weight_rows(own.centred()) * signs[:, None, None], np.abs(scales))
     if _is_depthwise(call):  # Its kernel multiplies in float32.
         return _product(call, operand(), weights)
-    low, high = weights.steps.min((1, 2)), weights.steps.max((1, 2))
-    offsets = np.maximum(high - 127, 0) + np.minimum(low + 128, 0)
-    steps = (weights.steps - offsets[:, None, None]).astype("int8")
-    product = _product(call, operand(), QuantizedWeights(steps, weights.scales))
+    shifted = QuantizedWeight.in_int8(weights.steps, weights.scales, 0)
+    assert shifted is not None
+    steps, offsets = shifted.steps, -shifted.zeros.ravel()
+    product = _product(call, operand(), RoundedRows(steps, weights.scales))
     if not offsets.any():
         return product
     ones = np.ones_like(steps if groups_of(call) > 1 else steps[:1])
-    sums = _product(call, operand(), QuantizedWeights(ones, np.ones(len(ones), "float32")))
+    sums = _product(call, operand(), RoundedRows(ones, np.ones(len(ones), "float32")))
     # The later of two products takes their sum into its epilogue.
     return op.add(op.multiply(sums, constant(_as_bias(call, offsets * weights.scales))), product)
 
 
-def _product(call: ir.Call, operand: Expr, weights: QuantizedWeights) -> Expr:
+def _product(call: ir.Call, operand: Expr, weights: RoundedRows) -> Expr:
     is_matmul, shape = call.op.name == "relax.matmul", shape_of(call.args[1])
     steps, scales = weights.steps, weights.scales
     steps = steps[:, 0].T if is_matmul else steps.swapaxes(1, 2).reshape(-1, *shape[1:])
-    zeros = constant(np.zeros(len(scales), "int8"))
-    wide = op.dequantize(constant(steps), constant(scales), zeros, axis=int(is_matmul))
+    wide = QuantizedWeight.per_channel(steps, scales, int(is_matmul)).call()
     return ir.Call(call.op, [operand, wide], call.attrs)
 
 

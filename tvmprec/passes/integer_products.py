@@ -12,6 +12,7 @@ from ..ir import kinds
 from ..ir.graph import Expr, Graph, Var, array_of, constant, dtype_of, is_constant, shape_of
 from ..ir.grids import Grid
 from ..ir.rewriting import Rewriter
+from ..ir.weights import QuantizedWeight, channel_axis
 
 
 class IntegerProducts(Rewriter):
@@ -61,7 +62,9 @@ class IntegerProducts(Rewriter):
             sides = [op.astype(self.new(x), "float32") for x in (operand, weights)]
             return ir.Call(call.op, sides, call.attrs)
         steps, dtype = array_of(weights), dtype_of(stored)
-        wide_weights = constant(steps, "float32")
+        axis = channel_axis(graph, var)
+        whole = QuantizedWeight.in_int8(steps, np.ones(steps.shape[axis]), axis)
+        wide_weights = self.weights(whole.call(), var.name) if whole else constant(steps, "float32")
         if is_constant(zero_point):
             x = _steps(self.new(stored), constant(array_of(zero_point), dtype))
             return ir.Call(call.op, [x, wide_weights], call.attrs)

@@ -1,6 +1,6 @@
 """Applies a plan. Tensors are narrowed where they are written and widened where they are read.
 
-The result is plain Relax that computes in float32. Kernels later absorb the conversions, and
+The result computes in float32. Kernels later absorb the conversions, and
 the type that a product's operands are stored in picks its instruction.
 """
 
@@ -26,6 +26,7 @@ from ..ir.graph import (
 )
 from ..ir.passes import function_pass
 from ..ir.rewriting import Rewriter
+from ..ir.weights import weight_values
 from ..precision.layers import GraphLayer, Layers, Role
 from ..precision.plan import STORAGE, LayerPlan, Plan
 from ..precision.shared_ranges import SharedRanges
@@ -35,16 +36,11 @@ from .int8_products import Int8Product, exact_product, quantize_rows
 
 def LowerPrecision(
     plan: Plan,
-    *,
     avoid_saturation: bool = False,
     cast_weights: bool = False,
     outputs: Sequence[str] = (),
 ) -> tvm.transform.Pass:
-    """`avoid_saturation` scales int8 weights so that `vpmaddubsw` can add their products in int16.
-
-    With `cast_weights`, 16-bit layers keep their float32 weights and cast them in the graph.
-    `outputs` names inner tensors to return instead, without changing how anything is stored.
-    """
+    """`tvmprec.transform.LowerPrecision` describes the options."""
 
     def lower(graph: Graph) -> relax.Function:
         by_name = graph.by_name()
@@ -107,7 +103,10 @@ class _Lowerer(Rewriter):
         precision = self._entry(layer.name).precision
         if self.graph.op(var) == "fake_quantize" and var in self._on_grid:
             return self._stored_on_grid(var, layer, precision)
-        if self.graph.op(var) == "reshape":
+        is_int8_product = precision == "int8" and layer.product is not None
+        if self.graph.op(var) == "quantized_weight" and not is_int8_product:
+            return constant(weight_values(self.graph, var))
+        if self.graph.op(var) in ("quantized_weight", "reshape"):
             return super().rewrite(var)
         if precision == "fp32":
             return substitute(self.graph.values[var], lambda x: self._read(layer, x, precision))
@@ -178,7 +177,8 @@ class _Lowerer(Rewriter):
         if own := self._layers.own_weights(layer):
             return exact_product(call, lambda: self._widen(source, "int8"), own)
         gains, means = self._channels(source, "gains"), self._channels(source, "means")
-        product = Int8Product(call, gains, per_channel, self._avoid_saturation)
+        weights = weight_values(self.graph, call.args[1])
+        product = Int8Product(call, weights, gains, per_channel, self._avoid_saturation)
         by_row = self._entry(layer.name).scales_rows
         centres = means if by_row and means is not None and self._is_two_sided(source) else None
         if by_row:
@@ -245,8 +245,8 @@ class _Lowerer(Rewriter):
         if self.graph.op(old) == "reshape":
             return op.reshape(self._narrow(self.graph.operands(old)[0], precision), shape_of(old))
         if precision != "int8":
-            if is_constant(old) and not self._cast_weights:
-                return constant(array_of(old), STORAGE[precision])
+            if is_constant(self.new(old)) and not self._cast_weights:
+                return constant(array_of(self.new(old)), STORAGE[precision])
             return op.astype(self.new(old), STORAGE[precision])
         if is_constant(old):
             scale, zero_point = map(array_of, self._scale(old))

@@ -8,10 +8,11 @@ import tvm
 from tvm import relax
 
 from ..ir import kinds
-from ..ir.attention import find_attention
+from ..ir.attention import layout_of
 from ..ir.graph import Expr, Graph, Var, array_of, constant, is_constant, shape_of, substitute
 from ..ir.passes import function_pass
 from ..ir.rewriting import Rewriter
+from ..ir.weights import QuantizedWeight, quantized_weight, weight_values
 from ..precision.plan import Plan
 
 
@@ -54,7 +55,8 @@ class _Merger(Rewriter):
         self._merged: dict[Expr, Expr] = {}
         self._renamed: dict[str, str] = {}
         for var in graph.values:
-            if found := find_attention(graph, var, lambda a, b: graph.layer(a) == graph.layer(b)):
+            if graph.op(var) == "fused_attention":
+                found = layout_of(graph, var, lambda a, b: graph.layer(a) == graph.layer(b))
                 by_operand = defaultdict(list)
                 for view in (found.queries, found.keys, found.values):
                     if view.members and (product := self._product(view.source)) is not None:
@@ -97,12 +99,12 @@ class _Merger(Rewriter):
         widths = [shape_of(sibling)[-1] for sibling in siblings]
         if siblings[0] not in self._merged:
             operands = [graph.operands(self._product(sibling)) for sibling in siblings]
-            weights = np.hstack([array_of(own) for _, own in operands])
+            weights = self._side_by_side([own for _, own in operands], siblings[0].name)
             biases = [
                 array_of(graph.operands(x)[1]) if graph.op(x) == "add" else np.zeros(n, "float32")
                 for x, n in zip(siblings, widths, strict=True)
             ]
-            product = relax.op.matmul(self.new(operands[0][0]), constant(weights))
+            product = relax.op.matmul(self.new(operands[0][0]), weights)
             total = relax.op.add(product, constant(np.hstack(biases)))
             self._merged[siblings[0]] = self.helper(total, siblings[0].name)
         at, axis = siblings.index(result), len(shape_of(result)) - 1
@@ -110,3 +112,17 @@ class _Merger(Rewriter):
         return relax.op.strided_slice(
             self._merged[siblings[0]], [axis], [start], [start + widths[at]], [1]
         )
+
+    def _side_by_side(self, parts: list[Expr], serves: str) -> Expr:
+        """Quantized weights stay so if each column has one scale."""
+        steps, scales = [], []
+        for part in parts:
+            weight = quantized_weight(self.graph, part)
+            if weight and (own := weight.channel_scales(1)) is not None:
+                steps.append(weight.centred())
+                scales.append(own)
+        if len(steps) == len(parts) and (
+            whole := QuantizedWeight.in_int8(np.hstack(steps), np.hstack(scales), 1)
+        ):
+            return self.weights(whole.call(), serves)
+        return constant(np.hstack([weight_values(self.graph, part) for part in parts]))

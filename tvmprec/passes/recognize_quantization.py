@@ -1,14 +1,15 @@
 """Brings each form of an already quantized model to one: float32 with `fake_quantize`.
 
 `quantize` and `dequantize` come from the frontend with one constant scale, on 8-bit types. None
-is left afterwards. Every rounding that the file asks for is kept.
+is left afterwards. Every rounding that the file asks for is kept. A product of a rounded tensor
+has a `quantized_weight` with a scale for each channel, if its weights allow that.
 """
 
 from collections.abc import Callable
 
 import numpy as np
 import tvm
-from tvm import relax
+from tvm import ir, relax
 from tvm.relax import op
 
 from ..ir import kinds
@@ -17,6 +18,8 @@ from ..ir.grids import Grid, find_grids
 from ..ir.passes import function_pass
 from ..ir.provenance import Source, with_sources
 from ..ir.rewriting import Rewriter
+from ..ir.weights import channel_axis, is_weight, quantized_weight, weight_values
+from ..precision.weights import recover_steps
 from .integer_products import IntegerProducts
 
 BYTES = ("int8", "uint8")
@@ -33,7 +36,7 @@ def _recognize(graph: Graph) -> relax.Function:
     if not any(dtype_of(x) in BYTES for var in graph.values for x in (var, *graph.operands(var))):
         return graph.func
     absorbed: dict[str, str] = {}
-    stages: list[Callable[[Graph], Rewriter]] = [IntegerProducts, _ToFloat, _Hoister]
+    stages: list[Callable[[Graph], Rewriter]] = [IntegerProducts, _ToFloat, _Hoister, _WeightFinder]
     for stage in stages:
         rewriter = stage(graph)
         graph = Graph(rewriter.run())
@@ -148,6 +151,28 @@ class _Hoister(Rewriter):
             return self.new(old)
         serves = old if old in self.graph.values else user
         return self.helper(self._early[user].fake_quantize(self.new(old)), serves.name)
+
+
+class _WeightFinder(Rewriter):
+    """Some files hold rounded weights as floats, or compute them in several steps."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self._grids = find_grids(graph)
+
+    def rewrite(self, var: Var) -> Expr:
+        graph, call = self.graph, super().rewrite(var)
+        if not kinds.has_weights(graph, var):
+            return call
+        (source, weights), axis = graph.operands(var), channel_axis(graph, var)
+        if graph.viewed(source) not in self._grids or not is_weight(graph, weights):
+            return call
+        given = quantized_weight(graph, weights)
+        if given and given.channel_scales(axis) is not None:
+            return call
+        if (found := recover_steps(weight_values(graph, weights), axis)) is None:
+            return call
+        return ir.Call(call.op, [call.args[0], self.weights(found.call(), var.name)], call.attrs)
 
 
 def _number(value: object) -> Expr:

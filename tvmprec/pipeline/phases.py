@@ -15,6 +15,7 @@ from ..passes.fuse_layers import FuseLayers
 from ..passes.lower_precision import LowerPrecision
 from ..passes.merge_projections import MergeProjections
 from ..passes.pad_thin_inputs import PadThinInputs
+from ..passes.recognize_attention import RecognizeAttention
 from ..passes.recognize_gelu import RecognizeGelu
 from ..passes.recognize_quantization import RecognizeQuantization
 from ..precision.plan import Plan
@@ -43,6 +44,7 @@ class Settings:
 PASSES: list[tuple[Phase, Callable[[Settings], tvm.transform.Pass]]] = [
     (Phase.DIVIDE, lambda s: RecognizeQuantization()),
     (Phase.DIVIDE, lambda s: DropUnreadRows()),
+    (Phase.DIVIDE, lambda s: RecognizeAttention()),
     (Phase.DIVIDE, lambda s: AssignLayers(s.precision, s.pinned, s.plan)),
     (Phase.DIVIDE, lambda s: FoldAffine()),
     (Phase.DIVIDE, lambda s: RecognizeGelu()),

@@ -7,10 +7,12 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+import numpy as np
+
 from ..ir import kinds
 from ..ir.graph import Expr, Graph, Var, dtype_of, is_constant, shape_of
 from ..ir.grids import find_grids
-from .weights import QuantizedWeights, recover_steps, weight_rows
+from ..ir.weights import QuantizedWeight, channel_axis, quantized_weight
 
 # They do not magnify the rounding of their operands.
 _GENTLE = kinds.POOLS | kinds.SELECTIONS | {
@@ -64,11 +66,13 @@ class Layers(dict[str, GraphLayer]):
     def producer(self, tensor: Expr) -> str | None:
         return self.graph.layer(tensor) if tensor in self.graph.values else None
 
-    def own_weights(self, layer: GraphLayer) -> QuantizedWeights | None:
+    def own_weights(self, layer: GraphLayer) -> QuantizedWeight | None:
         """A product's weights in integers, if the model has quantized both of its operands."""
         if layer.product is None or layer.operands[0] not in self.grids:
             return None
-        return recover_steps(weight_rows(self.graph.values[layer.product]))
+        weight = quantized_weight(self.graph, layer.weights[0])
+        scales = weight.channel_scales(channel_axis(self.graph, layer.product)) if weight else None
+        return weight if scales is not None and np.isfinite(scales).all() else None
 
     def observed(self) -> list[Expr]:
         """What calibration looks at: all that a plan could store small, and as products see it."""

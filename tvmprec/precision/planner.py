@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..ir import kinds
-from ..ir.graph import array_of
+from ..ir.weights import weight_values
 from ..support.errors import Error, nearest
 from .layers import GraphLayer, Layers, Role
 from .options import Quantization
@@ -114,7 +114,7 @@ class Planner:
                     return f"{tensor.name!r} holds infinities or NaN"
                 if largest > (_LARGEST_FP16 if wanted == "fp16" else _LARGEST_WEIGHT):
                     return f"{tensor.name!r} exceeds the range of {wanted}"
-        for weights in map(array_of, layer.weights):
+        for weights in (weight_values(self._layers.graph, x) for x in layer.weights):
             if not np.abs(weights).max() <= (
                 _LARGEST_FP16 if wanted == "fp16" else _LARGEST_WEIGHT
             ):
@@ -128,9 +128,7 @@ class Planner:
         if layer.role is not Role.SENSITIVE:
             is_angle = self._layers.makes_angles(layer)
             return "its result is an angle, which rounding would spoil" if is_angle else None
-        if any(
-            self._layers.graph.op(var) in {*kinds.CONVOLUTIONS, "matmul"} for var in layer.members
-        ):
+        if any(self._layers.graph.op(var) in kinds.PRODUCTS for var in layer.members):
             return "it has no constant weights to pack"
         return "its operators are sensitive to rounding"
 

@@ -42,7 +42,7 @@ class Prequantized:
     def why_not_int8(self, layer: GraphLayer) -> str | None:
         """For a layer that one would expect in int8."""
         graph, is_on_grid = self._layers.graph, self.has_scales(layer) and bool(layer.operands)
-        products = [x for x in layer.members if graph.op(x) in {*kinds.CONVOLUTIONS, "matmul"}]
+        products = [x for x in layer.members if graph.op(x) in kinds.PRODUCTS]
         if not self.applies or not (products or is_on_grid):
             return None
         if layer.product is not None:

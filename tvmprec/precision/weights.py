@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import ir
 
-from ..ir.graph import array_of
+from ..ir.weights import QuantizedWeight
 from ..schedules.saturation import INT16_LIMIT, MOST_INT16_STEPS, int16_reach
 
 _LARGEST = 127
@@ -15,7 +15,9 @@ _FLOAT32_NOISE = 1e-6  # A few roundings.
 
 
 @dataclass(frozen=True)
-class QuantizedWeights:
+class RoundedRows:
+    """Weights in the form that `weight_rows` gives."""
+
     steps: np.ndarray
     scales: np.ndarray  # for each output channel
 
@@ -28,20 +30,16 @@ def groups_of(product: ir.Call) -> int:
     return int(getattr(product.attrs, "groups", 1))
 
 
-def weight_rows(product: ir.Call) -> np.ndarray:
+def weight_rows(weights: np.ndarray) -> np.ndarray:
     """Of a convolution or matrix product, as [output channels, taps, input channels]."""
-    weights = array_of(product.args[1])
     if weights.ndim == 2:
         return weights.T[:, None]
     return weights.reshape(*weights.shape[:2], -1).swapaxes(1, 2)
 
 
-def recover_steps(rows: np.ndarray) -> QuantizedWeights | None:
-    """The integers behind weights that were quantized before, if each channel fits in 8 bits.
-
-    They are found from the values alone, so it does not matter what was folded into them. The
-    steps are int16, since a zero point other than the middle one puts them past int8.
-    """
+def recover_steps(weights: np.ndarray, axis: int) -> QuantizedWeight | None:
+    """The integers behind floats that were rounded before, if each channel fits in 8 bits."""
+    rows = np.moveaxis(weights, axis, 0)
     flat = rows.reshape(len(rows), -1)
     if not np.isfinite(flat).all():
         return None
@@ -58,10 +56,8 @@ def recover_steps(rows: np.ndarray) -> QuantizedWeights | None:
         counts[unsettled] *= factors[fits.argmax(1)]
         if not fits.any(1).all() or counts.max() > _MOST_STEPS:
             return None
-    whole = np.rint(ratios * counts[:, None]).astype("int16")
-    if np.ptp(whole, 1).max() > _MOST_STEPS:
-        return None
-    return QuantizedWeights(whole.reshape(rows.shape), largest / counts)
+    whole = np.rint(ratios * counts[:, None]).astype("int16").reshape(rows.shape)
+    return QuantizedWeight.in_int8(np.moveaxis(whole, 0, axis), largest / counts, axis)
 
 
 def _is_whole(values: np.ndarray) -> np.ndarray:
@@ -70,7 +66,7 @@ def _is_whole(values: np.ndarray) -> np.ndarray:
 
 def quantize_weights(
     rows: np.ndarray, per_channel: bool, avoid_saturation: bool, least: np.ndarray | None = None
-) -> QuantizedWeights:
+) -> RoundedRows:
     """`avoid_saturation` keeps an instruction that adds products in int16 from saturating.
 
     That costs a fraction of a bit; halving all the weights would cost a whole one.
@@ -92,10 +88,12 @@ def quantize_weights(
         return np.maximum(largest, np.abs(values[:, :-1] + values[:, 1:]).max(1) / INT16_LIMIT)
 
     scales = np.maximum(excess(flat), _SMALLEST_SCALE if least is None else least).astype("float32")
-    while True:
+    rounded, unsettled = np.empty(flat.shape, "int8"), np.arange(len(flat))
+    while len(unsettled):
         if not per_channel:
-            scales[:] = scales.max()
-        rounded = np.rint(flat / scales[:, None])
-        if not (over := excess(rounded) > 1).any():
-            return QuantizedWeights(rounded.astype("int8").reshape(rows.shape), scales)
-        scales[over] *= 1 + steps / _LARGEST  # Rounding pushed these past the limit.
+            scales[:], unsettled = scales.max(), np.arange(len(flat))
+        whole = np.rint(flat[unsettled] / scales[unsettled, None])
+        rounded[unsettled] = whole.clip(-_LARGEST, _LARGEST)
+        unsettled = unsettled[excess(whole) > 1]
+        scales[unsettled] *= 1 + steps / _LARGEST  # Rounding pushed these past the limit.
+    return RoundedRows(rounded.reshape(rows.shape), scales)

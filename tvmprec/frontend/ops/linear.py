@@ -21,7 +21,7 @@ def with_bias(node: Node, result: Expr, position: int = 2) -> Expr:
 @converts("Conv")
 def _conv(node: Node) -> Expr:
     window, groups = sliding(node, list(node.shape(1)[2:])), node.attribute("group", 1)
-    return with_bias(node, window.call("conv", node.tensor(), node.tensor(1), groups=groups))
+    return with_bias(node, window.call("conv", node.tensor(), node.weights(1), groups=groups))
 
 
 @converts("ConvTranspose")
@@ -122,13 +122,17 @@ def _spread(node: Node, x: Expr, axis: int, stride: int) -> Expr:
 
 @converts("MatMul")
 def _matmul(node: Node) -> Expr:
-    return op.matmul(*node.tensors())
+    is_matrix = len(node.shape(1)) == 2
+    return op.matmul(node.tensor(), node.weights(1) if is_matrix else node.tensor(1))
 
 
 @converts("Gemm")
 def _gemm(node: Node) -> Expr:
     def side(position: int, flag: str) -> Expr:
-        if not node.attribute(flag, 0):
+        axes = (1, 0) if node.attribute(flag, 0) else None
+        if position == 1 and node.is_known(1):
+            return node.weights(1, axes)
+        if not axes:
             return node.tensor(position)
         if node.is_known(position):
             return constant(node.array(position).T)

@@ -12,11 +12,20 @@ from onnx import TensorProto
 from tvm.relax import op
 
 from ...ir.graph import Expr, constant, dtype_of, shape_of
+from ...ir.weights import QuantizedWeight
 from ...runtime.tensors import DTYPES
 from ..node import CONVERTERS, Node, Unsupported, Value, converts, take
+from ..values import Dequantized
 
 _BYTES = ("int8", "uint8")
 _STORED = (*_BYTES, "int16", "uint16")
+# How the steps of each are held, and their bits.
+_WEIGHT_TYPES = {
+    "int8": ("int8", 8),
+    "uint8": ("uint8", 8),
+    "int4": ("int8", 4),
+    "uint4": ("uint8", 4),
+}
 # Beyond these a scale, its inverse or a multiple of it is not a normal float32.
 _SMALLEST_SCALE, _LARGEST_SCALE = 1e-30, 1e30
 
@@ -121,11 +130,30 @@ def dequantize(
         raise Unsupported("a zero point of another type than its tensor")
     scale, zero_point = _settings(node, x, scale, zero_point, axis, block)
     if all(isinstance(value, np.ndarray) for value in (x, scale, zero_point)):
+        if x.ndim > 1 and x.size and x.dtype.name in _WEIGHT_TYPES:
+            return Dequantized.of(_weight(x, scale, zero_point, axis % x.ndim, block))
         return np.asarray((x.astype("float32") - zero_point.astype("float32")) * scale)
     if _is_grid(scale, zero_point):
         return op.dequantize(x, constant(scale), constant(zero_point))
     steps = op.subtract(_cast(x, "float32"), _cast(zero_point, "float32"))
     return op.multiply(steps, _tensor(scale))
+
+
+def _weight(
+    x: np.ndarray, scale: np.ndarray, zero_point: np.ndarray, axis: int, block: int
+) -> QuantizedWeight:
+    """The scale and the zero point are as `_spread` gives them."""
+    shape = np.broadcast_shapes(scale.shape, zero_point.shape, (1,) * x.ndim)
+    group = [1 if n > 1 else extent for n, extent in zip(shape, x.shape, strict=True)]
+    scales, zeros = (
+        np.broadcast_to(scale, shape),
+        np.broadcast_to(zero_point.astype("int32"), shape),
+    )
+    if block and shape[axis] > 1:
+        group[axis], firsts = block, range(0, shape[axis], block)
+        scales, zeros = scales.take(firsts, axis), zeros.take(firsts, axis)
+    stored, bits = _WEIGHT_TYPES[x.dtype.name]
+    return QuantizedWeight(x.astype(stored, copy=False), scales, zeros, tuple(group), bits)
 
 
 def _number(value: float) -> Expr:
