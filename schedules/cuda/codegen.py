@@ -1,7 +1,7 @@
 """From stages to CUDA source, through TVM's CUDA back end."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from importlib import resources
 
 import tvm
@@ -44,27 +44,28 @@ def header(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text()
 
 
-def cuda_source(stages: Mapping[str, GpuStage], gpu: Gpu) -> str:
-    """Each stage becomes a kernel of its name. `instructions.cuh` must come before this text."""
+def cuda_source(kernels: Iterable[str]) -> str:
+    """Joins what `kernel_source` gave. `instructions.cuh` must come before this text."""
+    return "\n".join([header("prelude.cuh"), *kernels])
+
+
+def kernel_source(name: str, stage: GpuStage, gpu: Gpu) -> str:
     target = tvm.target.Target({"kind": "cuda", "arch": f"sm_{gpu.capability}"})
     native = {k: v for k, v in _NATIVE.items() if k != "narrow_bf16" or gpu.capability >= 80}
-    parts = [header("prelude.cuh")]
-    for name, stage in stages.items():
-        body = elementwise.expand(stage.func.body, native)
-        body = tvm_ffi.structural_map(body, (ir.Call, _without_fp16_library))
-        attributes = {"global_symbol": name, "target": target}
-        func = stage.func.with_body(body).with_attr(attributes)
-        func = tirx.transform.LowerIntrin()(tvm.IRModule({name: func}))[name]
-        body = tvm_ffi.structural_map(
-            func.body, [(ir.Call, _without_punning), *((kind, _wrapped) for kind in _CAN_OVERFLOW)]
-        )
-        body = tvm_ffi.structural_map(body, (tirx.Sub, _unfused))
-        func = func.with_body(body).with_attr("calling_conv", _DEVICE_KERNEL_LAUNCH)
-        module = tvm.get_global_func("target.build.cuda")(tvm.IRModule({name: func}), target)
-        # TVM's preamble needs the toolkit's headers.
-        definition = module.inspect_source().rpartition(_KERNEL)[2]
-        parts.append(f"{_KERNEL}__launch_bounds__({_bounds(stage, gpu)}) {definition}")
-    return "\n".join(parts)
+    body = elementwise.expand(stage.func.body, native)
+    body = tvm_ffi.structural_map(body, (ir.Call, _without_fp16_library))
+    attributes = {"global_symbol": name, "target": target}
+    func = stage.func.with_body(body).with_attr(attributes)
+    func = tirx.transform.LowerIntrin()(tvm.IRModule({name: func}))[name]
+    body = tvm_ffi.structural_map(
+        func.body, [(ir.Call, _without_punning), *((kind, _wrapped) for kind in _CAN_OVERFLOW)]
+    )
+    body = tvm_ffi.structural_map(body, (tirx.Sub, _unfused))
+    func = func.with_body(body).with_attr("calling_conv", _DEVICE_KERNEL_LAUNCH)
+    module = tvm.get_global_func("target.build.cuda")(tvm.IRModule({name: func}), target)
+    # TVM's preamble needs the toolkit's headers.
+    definition = module.inspect_source().rpartition(_KERNEL)[2]
+    return f"{_KERNEL}__launch_bounds__({_bounds(stage, gpu)}) {definition}"
 
 
 def _bounds(stage: GpuStage, gpu: Gpu) -> str:

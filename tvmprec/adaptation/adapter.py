@@ -22,6 +22,7 @@ from ..precision.overrides import resolve_overrides
 from ..precision.plan import check_precision
 from ..precision.planner import Planner
 from ..schedules.targets import find_target
+from ..support.cache import caching
 from ..support.errors import Error, quoted
 from ..support.files import PathLike, check_writable, replacing
 from ..support.progress import Progress, show_progress
@@ -57,6 +58,7 @@ def adapt(
     seed: int = 0,
     checkpoint: PathLike | None = None,
     checkpoint_every: int = 100,
+    cache: bool = True,
 ) -> Adaptation:
     """Re-estimate batch norm, or fine-tune for `steps`, and write the ONNX file `output`.
 
@@ -69,7 +71,7 @@ def adapt(
 
     def work() -> Adaptation:
         request.check()
-        with show_progress() as progress:
+        with caching(cache), show_progress() as progress:
             return _Adapter(request, progress).run()
 
     return together(work)

@@ -10,6 +10,7 @@ from ..frontend.model import ModelSource, Shapes
 from ..frontend.shapes import Examples
 from ..pipeline.reading import read_layers
 from ..precision.statistics import Statistics
+from ..support.cache import caching
 from ..support.progress import show_progress
 
 
@@ -19,12 +20,17 @@ def calibrate(
     *,
     shapes: Shapes | Sequence[Shapes] | None = None,
     overrides: Mapping[str, str] | None = None,
+    cache: bool = True,
 ) -> Statistics:
     """Statistics to save, merge, or pass to `compile` as its calibration.
 
     An override that splits a layer needs more of them, so give the same ones here.
     """
-    with show_progress() as progress, tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch:
+    with (
+        caching(cache),
+        show_progress() as progress,
+        tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch,
+    ):
         examples = Examples(data, Path(scratch))
         layered = read_layers(
             model, progress, shapes=shapes, examples=examples, precision="int8", overrides=overrides

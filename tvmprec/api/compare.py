@@ -8,13 +8,19 @@ from ..pipeline.reading import read_layers
 from ..precision.plan import ForeignPlan, Plan
 from ..reporting.document import check_report_path, write_report
 from ..runtime.info import read_info, read_plan_json
+from ..support.cache import caching
 from ..support.errors import Error
 from ..support.files import PathLike
 from ..support.progress import show_progress
 
 
 def compare(
-    model: ModelSource, library: PathLike, inputs: Data, *, report: PathLike | None = None
+    model: ModelSource,
+    library: PathLike,
+    inputs: Data,
+    *,
+    report: PathLike | None = None,
+    cache: bool = True,
 ) -> Comparison:
     """Measure a library against the model that it was compiled from, in fp32."""
     if report is not None:
@@ -23,7 +29,7 @@ def compare(
     stream = started(without_nan(samples(inputs, *(each.inputs for each in info.variants))))
     shapes = [{x.name: x.shape for x in each.inputs} for each in info.variants]
     outputs = [x.name for x in info.outputs]
-    with show_progress() as progress:
+    with caching(cache), show_progress() as progress:
         try:
             layered = read_layers(model, progress, shapes=shapes, outputs=outputs, plan=plan)
         except ForeignPlan:

@@ -25,6 +25,7 @@ from ..reporting.document import check_report_path, write_report
 from ..runtime.info import Layer
 from ..runtime.loader import check_threads
 from ..schedules.targets import find_target
+from ..support.cache import caching
 from ..support.errors import Error
 from ..support.files import PathLike, check_writable, replacing
 from ..support.progress import show_progress
@@ -64,6 +65,7 @@ def compile(
     report: PathLike | None = None,
     prefix: str = "tvmprec",
     dump_ir: PathLike | None = None,
+    cache: bool = True,
 ) -> Report:
     """Compile an ONNX model to the library `output`, and write its header beside it."""
     request = ModelOptions(
@@ -78,7 +80,11 @@ def compile(
     dump = None if dump_ir is None else Dump(dump_ir)
     # Asking for a GPU's name starts its driver, so that is done only where a log may need it.
     lookup = Lookup(logs, machine.name, this_machine(threads, bool(machine.gpu and logs)))
-    with show_progress() as progress, tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch:
+    with (
+        caching(cache),
+        show_progress() as progress,
+        tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch,
+    ):
         settled = request.settle(machine, progress, Path(scratch), report is not None, dump)
         layered, chosen, evidence = settled.model, settled.plan, settled.evidence
         with watching(dump):

@@ -1,6 +1,7 @@
 """The CPU's templates, on one vector unit."""
 
-from collections.abc import Collection, Sequence
+import tempfile
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from pathlib import Path
 
 from tvm import tirx
@@ -28,9 +29,9 @@ from ..schedules.parameters import Scalar
 from ..schedules.space import Chooser
 from ..schedules.specs import Attention, BatchedMatmul, Channelwise, Planes, RowProgram
 from ..schedules.targets import Target
-from ..support.errors import as_internal_error
 from .cpu_products import launch_product
 from .cpu_windows import launch_window
+from .kernel_cache import KernelCache
 
 _RUNTIME = ("cpu.h", "cpu_stages.h", "pool.h", "cpu.c", "cpu_engine.c", "pool.c")
 
@@ -38,6 +39,7 @@ _RUNTIME = ("cpu.h", "cpu_stages.h", "pool.h", "cpu.c", "cpu_engine.c", "pool.c"
 class CpuBackend:
     def __init__(self, target: Target, choose: Chooser) -> None:
         self._target, self._unit, self._choose = target, target.unit, choose
+        self._kernels = KernelCache(self, (target.unit, target.llvm), self._object_file)
 
     def weighted(self, product: Weighted) -> Launch:
         return launch_product(product, self._unit, self._choose)
@@ -83,14 +85,27 @@ class CpuBackend:
         dot = next(dot for dot in self._unit.dots.values() if dot.weight == weight_type)
         return peak(dot, self._unit)
 
+    def kernel(self, key: Hashable, build: Callable[[], Kernel]) -> Kernel:
+        return self._kernels.kernel(key, build)
+
     def engine(self, program: Program, folder: Path) -> Engine:
-        with as_internal_error("generating code"):
-            write_object(program.stages, self._unit, self._target.llvm, folder / "kernels.o")
-        (folder / "stages.c").write_text(_stages_source(program))
-        return Engine(self._target.machine, _RUNTIME, ("stages.c", "kernels.o"))
+        symbols = {}
+        for name, stage in program.stages.items():
+            code = self._kernels.code(stage)
+            symbols[name] = code.symbol
+            (folder / f"{name}.o").write_bytes(code.data)
+        (folder / "stages.c").write_text(_stages_source(program, symbols))
+        objects = (f"{name}.o" for name in program.stages)
+        return Engine(self._target.machine, _RUNTIME, ("stages.c", *objects))
+
+    def _object_file(self, symbol: str, stage: Stage) -> bytes:
+        with tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch:
+            path = Path(scratch, "stage.o")
+            write_object({symbol: stage}, self._unit, self._target.llvm, path)
+            return path.read_bytes()
 
 
-def _stages_source(program: Program) -> str:
+def _stages_source(program: Program, symbols: Mapping[str, str]) -> str:
     rows = [
         c_struct(kernel=f"call_{name}", tasks=stage.tasks) for name, stage in program.stages.items()
     ]
@@ -98,18 +113,21 @@ def _stages_source(program: Program) -> str:
     return "\n".join(
         [
             '#include "cpu_stages.h"',
-            *(_thunk(name, count) for name, count in program.pointer_counts().items()),
+            *(
+                _thunk(name, symbols[name], count)
+                for name, count in program.pointer_counts().items()
+            ),
             c_table("stages", "stage", rows),
             f"const size_t rt_own_bytes = {own_bytes + OVERREAD_BYTES}u;\n",
         ]
     )
 
 
-def _thunk(name: str, pointers: int) -> str:
+def _thunk(name: str, symbol: str, pointers: int) -> str:
     passed = "".join(f"p[{at}], " for at in range(pointers))
     return (
-        f"int32_t {name}({'void *, ' * pointers}const void *, int32_t *, int64_t, int64_t);\n"
+        f"int32_t {symbol}({'void *, ' * pointers}const void *, int32_t *, int64_t, int64_t);\n"
         f"static void call_{name}(void *const *p, const void *parameters, int32_t *own,\n"
         "    int64_t begin, int64_t end) {\n"
-        f"  {name}({passed}parameters, own, begin, end);\n}}"
+        f"  {symbol}({passed}parameters, own, begin, end);\n}}"
     )

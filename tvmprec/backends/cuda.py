@@ -1,7 +1,7 @@
 """The templates for NVIDIA GPUs, on one generation of them."""
 
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from pathlib import Path
 from typing import cast
 
@@ -19,7 +19,7 @@ from ..schedules.cuda import copying
 from ..schedules.cuda.attention import attention
 from ..schedules.cuda.builder import TICKETS, WIDEST, GpuStage
 from ..schedules.cuda.channelwise import channelwise
-from ..schedules.cuda.codegen import cuda_source, header
+from ..schedules.cuda.codegen import cuda_source, header, kernel_source
 from ..schedules.cuda.devices import GPUS, Gpu
 from ..schedules.cuda.generic import generic
 from ..schedules.cuda.peak import peak
@@ -33,6 +33,7 @@ from ..schedules.parameters import Scalar, unless_zero
 from ..schedules.space import Chooser
 from ..schedules.specs import Attention, BatchedMatmul, Channelwise, Planes, RowProgram
 from ..support.errors import Error, as_internal_error
+from .kernel_cache import KernelCache
 from .nvrtc import compile_cubin, nvrtc
 
 CUBIN_SECTION, SOURCE_SECTION = ".rodata.cubin", ".tvmprec.cuda"
@@ -45,6 +46,9 @@ class CudaBackend:
     def __init__(self, gpu: Gpu, choose: Chooser) -> None:
         nvrtc()
         self._gpu, self._choose = gpu, choose
+        self._kernels = KernelCache(
+            self, gpu, lambda name, stage: kernel_source(name, stage, gpu).encode()
+        )
 
     def weighted(self, product: Weighted) -> Launch:
         source, epilogue = tensor_of(product.source), product.epilogue
@@ -103,13 +107,17 @@ class CudaBackend:
     def peak(self, weight_type: str) -> tuple[Stage, int]:
         return peak(weight_type, self._gpu)
 
+    def kernel(self, key: Hashable, build: Callable[[], Kernel]) -> Kernel:
+        return self._kernels.kernel(key, build)
+
     def engine(self, program: Program, folder: Path) -> Engine:
         stages = cast(dict[str, GpuStage], program.stages)
         calls = [call for routine in program.routines for call in routine.calls]
         for call in calls:
             _check_limits(call)
+        code = {name: self._kernels.code(stage) for name, stage in stages.items()}
+        source = cuda_source(x.data.decode().replace(x.symbol, name) for name, x in code.items())
         with as_internal_error("generating code"):
-            source = cuda_source(stages, self._gpu)
             cubin = compile_cubin(header("instructions.cuh") + source, self._gpu.capability)
         sizes = {call.stage: [buffer.nbytes for buffer in call.arguments] for call in calls}
         notes = "".join(f"// {name} takes buffers of {n} bytes\n" for name, n in sizes.items())

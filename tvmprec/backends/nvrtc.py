@@ -2,9 +2,11 @@
 
 import ctypes
 import functools
+import json
 from importlib import metadata
 from pathlib import Path
 
+from ..support.cache import open_store
 from ..support.errors import Error
 
 # Code from CUDA 12 loads on the drivers of 12 and of 13. Code from 13 would need a driver of 13.
@@ -33,6 +35,17 @@ def _version() -> tuple[int, int]:
 
 
 def compile_cubin(source: str, capability: int) -> bytes:
+    """A library's kernels are one module, so the cache holds them as one."""
+    options = [f"--gpu-architecture=sm_{capability}", "--std=c++17", "-w"]
+    # From 12.9 on it would start the driver, to keep a copy of the result in a cache of its own.
+    options += ["--no-cache"] * (_version() >= (12, 9))
+    store, key = open_store(), json.dumps(["cubin", metadata.version(_PACKAGE), options, source])
+    if (cubin := store.get(key)) is None:
+        store.put(key, cubin := _compiled(source, options))
+    return cubin
+
+
+def _compiled(source: str, options: list[str]) -> bytes:
     library, program = nvrtc(), ctypes.c_void_p()
 
     def fetch(what: str) -> bytes:
@@ -51,10 +64,7 @@ def compile_cubin(source: str, capability: int) -> bytes:
     text = source.encode()
     check(library.nvrtcCreateProgram(ctypes.byref(program), text, b"kernels.cu", 0, None, None))
     try:
-        options = [f"--gpu-architecture=sm_{capability}".encode(), b"--std=c++17", b"-w"]
-        # From 12.9 on it would start the driver, to keep a copy of the result in the user's cache.
-        options += [b"--no-cache"] * (_version() >= (12, 9))
-        array = (ctypes.c_char_p * len(options))(*options)
+        array = (ctypes.c_char_p * len(options))(*map(str.encode, options))
         check(library.nvrtcCompileProgram(program, len(options), array))
         return fetch("CUBIN")
     finally:

@@ -10,7 +10,7 @@ from .commands import data_of, shapes_of
 
 _OPTIONS = (
     *("steps", "batch", "lr", "momentum", "precision", "target", "freeze_statistics", "seed"),
-    *("checkpoint", "checkpoint_every"),
+    *("checkpoint", "checkpoint_every", "cache"),
 )
 
 

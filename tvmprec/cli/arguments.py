@@ -106,6 +106,13 @@ def parser() -> argparse.ArgumentParser:
 
     for each in (adapt, calibrate, run, bench, compare):
         _image_options(each)
+    for name in ("compile", "tune", "calibrate", "compare", "adapt"):
+        group.choices[name].add_argument(
+            "--no-cache",
+            dest="cache",
+            action="store_false",
+            help="neither read nor write the kernel cache",
+        )
     return root
 
 

@@ -49,7 +49,7 @@ def _request(arguments: Namespace) -> dict[str, Any]:
     options = _given(arguments, Quantization)
     if "percentile" in options:
         options.setdefault("ranges", "percentile")
-    plain = ("precision", "target", "max_error", "plan", "logs", "threads")
+    plain = ("precision", "target", "max_error", "plan", "logs", "threads", "cache")
     return {name: getattr(arguments, name) for name in plain} | {
         "calibration": arguments.calibration and data_of(arguments, arguments.calibration),
         "shapes": shapes_of(arguments),
@@ -101,7 +101,11 @@ def calibrate_command(arguments: Namespace) -> None:
             return Statistics.load(path)
         shapes, overrides = shapes_of(arguments), dict(arguments.override)
         return tvmprec.calibrate(
-            arguments.model, data_of(arguments, path), shapes=shapes, overrides=overrides
+            arguments.model,
+            data_of(arguments, path),
+            shapes=shapes,
+            overrides=overrides,
+            cache=arguments.cache,
         )
 
     data = [path for path in arguments.calibration if not holds_statistics(path)]
@@ -150,7 +154,13 @@ def inspect_command(arguments: Namespace) -> None:
 def compare_command(arguments: Namespace) -> None:
     inputs = data_of(arguments, arguments.inputs)
     tables.print_comparison(
-        tvmprec.compare(arguments.model, arguments.library, inputs, report=arguments.report)
+        tvmprec.compare(
+            arguments.model,
+            arguments.library,
+            inputs,
+            report=arguments.report,
+            cache=arguments.cache,
+        )
     )
     if arguments.report:
         print(f"Wrote {arguments.report}")

@@ -1,15 +1,11 @@
-"""Builds the shared library with zig, which brings its own compiler, linker and libc stubs."""
+"""Builds the shared library from the runtime, the program's tables, the kernels and the weights."""
 
-import os
 import re
-import subprocess
-import sys
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..runtime.info import LibraryInfo
-from ..support.errors import Error
 from .memory import MemoryPlan
 from .program import Program
 from .source import (
@@ -20,6 +16,7 @@ from .source import (
     program_source,
     runtime_file,
 )
+from .zig import cached_objects, zig_cc
 
 # Code reaches its data through 32-bit offsets, so weights of any size must come after both.
 _LAYOUT = f"SECTIONS {{ {WEIGHTS_SECTION} : {{ *({WEIGHTS_SECTION}) }} }} INSERT AFTER .bss;\n"
@@ -53,37 +50,22 @@ def link_library(
             file.write(buffer.data.data if buffer.data is not None else b"")
         file.truncate(memory.constant_bytes)
     (folder / PLAN_FILE).write_bytes(zlib.compress(plan_json.encode()))
-    sources = {n: runtime_file(n, info.prefix) for n in (*_RUNTIME, *engine.runtime_files)}
-    sources["program.c"] = program_source(program, memory, info)
+    runtime = {n: runtime_file(n, info.prefix) for n in (*_RUNTIME, *engine.runtime_files)}
+    sources = runtime | {"program.c": program_source(program, memory, info)}
     sources[INFO_FILE] = info.to_json()
     exports = "; ".join((*_interface(info.prefix), *engine.exports))
     sources["exports.map"] = f"{{ global: {exports}; local: *; }};\n"
     sources["layout.ld"] = _LAYOUT
     for name, text in sources.items():
         (folder / name).write_text(text)
-    flags = ["-target", f"{engine.machine}-linux-gnu.{_OLDEST_GLIBC}", "-shared", "-fPIC", "-O2"]
-    flags += ["-s", "-Wl,--version-script=exports.map", "-Wl,--gc-sections", "-Wl,-z,defs"]
+    flags = ["-target", f"{engine.machine}-linux-gnu.{_OLDEST_GLIBC}", "-fPIC", "-O2", "-s"]
+    files = [*cached_objects(runtime, flags, folder), "program.c", *engine.written]
+    flags += ["-shared", "-Wl,--version-script=exports.map", "-Wl,--gc-sections", "-Wl,-z,defs"]
     flags += ["-Wl,-T,layout.ld"]
-    files = [*(name for name in sources if name.endswith(".c")), *engine.written]
     libraries = [f"-l{name}" for name in ("m", *engine.libraries)]
-    _zig_cc([*flags, *files, *libraries, "-o", "model.so"], folder)
+    zig_cc([*flags, *files, *libraries, "-o", "model.so"], folder)
     return folder / "model.so"
 
 
 def _interface(prefix: str) -> list[str]:
     return sorted(set(re.findall(rf"\b({prefix}_\w+)\(", runtime_file("interface.h", prefix))))
-
-
-def _zig_cc(arguments: list[str], folder: Path) -> None:
-    # zig would otherwise keep a copy of every model's weights in the user's cache.
-    environment = os.environ | {"ZIG_LOCAL_CACHE_DIR": str(folder / "cache")}
-    if not os.access(os.environ.get("XDG_CACHE_HOME") or os.environ.get("HOME", ""), os.W_OK):
-        environment.setdefault("ZIG_GLOBAL_CACHE_DIR", str(folder / "cache"))
-    command = [sys.executable, "-m", "ziglang", "cc", *arguments]
-    result = subprocess.run(
-        command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace"
-    )
-    if result.returncode:
-        raise Error(
-            f"Linking failed. Check that {str(folder.parent)!r} has room.\n{result.stderr[-1500:]}"
-        )

@@ -1,7 +1,7 @@
 """Turns launches into a program's calls. Equal kernels and equal constants are stored once."""
 
 import hashlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -16,7 +16,7 @@ class Assembler:
     def __init__(self, backend: Backend) -> None:
         self.backend, self.program = backend, Program()
         self._constants: dict[bytes, Buffer] = {}
-        self._kernels: dict[Hashable, tuple[int, Kernel]] = {}
+        self._numbers: dict[int, int] = {}  # by the id of each kernel, which the back end keeps
         self._peaks: dict[str, Peak] = {}
 
     def start_routine(self, inputs: list[Buffer]) -> Routine:
@@ -45,9 +45,8 @@ class Assembler:
 
         operands = list(map(resolve, launch.operands))
         results = results or [Buffer(tensor.nbytes) for tensor in launch.results]
-        if launch.key not in self._kernels:
-            self._kernels[launch.key] = len(self._kernels), launch.build()
-        number, kernel = self._kernels[launch.key]
+        kernel = self.backend.kernel(launch.key, launch.build)
+        number = self._numbers.setdefault(id(kernel), len(self._numbers))
         arguments = (*operands, *results, *(Buffer(tensor.nbytes) for tensor in kernel.scratch))
         origin = launch.pick.origin if launch.pick else None
         for at, stage in enumerate(kernel.stages):
@@ -72,6 +71,10 @@ class Assembler:
     def _peak(self, weight_type: str) -> Peak:
         if weight_type not in self._peaks:
             name = f"peak{len(self._peaks)}"
-            self.program.stages[name], operations = self.backend.peak(weight_type)
+            stage, operations = self.backend.peak(weight_type)
+            key = self.backend.peak, weight_type
+            (self.program.stages[name],) = self.backend.kernel(
+                key, lambda: Kernel("peak", (stage,))
+            ).stages
             self._peaks[weight_type] = Peak(name, operations)
         return self._peaks[weight_type]

@@ -1,6 +1,6 @@
 """What lowering and export need from a kind of processor."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -74,5 +74,8 @@ class Backend(Protocol):
     def peak(self, weight_type: str) -> tuple[Stage, int]:
         """A stage that only multiplies and adds, and how many operations it does."""
 
+    def kernel(self, key: Hashable, build: Callable[[], Kernel]) -> Kernel:
+        """What `build` gives, or the cache's copy of it. Equal keys give the same object."""
+
     def engine(self, program: Program, folder: Path) -> Engine:
-        """Compiles the program's stages into `folder`."""
+        """Compiles the program's stages, which all came from `kernel`, into `folder`."""

@@ -19,6 +19,7 @@ from ..precision.plan import Plan
 from ..precision.statistics import Statistics
 from ..runtime.loader import check_threads
 from ..schedules.targets import find_target
+from ..support.cache import caching
 from ..support.errors import Error
 from ..support.files import PathLike
 from ..support.progress import show_progress
@@ -72,6 +73,7 @@ def tune(
     threads: int = 0,
     tracker: str | None = None,
     key: str | None = None,
+    cache: bool = True,
 ) -> Tuning:
     """Search for faster kernels, and append what is found to `logs` for `compile` to read."""
     if (
@@ -87,7 +89,7 @@ def tune(
         quantization, outputs,
     )  # fmt: skip
     chosen, farm = find_target(target), Farm.parse(tracker, key)
-    with ExitStack() as stack:
+    with caching(cache), ExitStack() as stack:
         progress = stack.enter_context(show_progress())
         scratch = Path(stack.enter_context(TemporaryDirectory(prefix="tvmprec-")))
         log, fleet = Log(logs, chosen.name), Fleet(farm, stack)

@@ -17,6 +17,7 @@ from ..pipeline.library import Library
 from ..runtime.info import Layer, LibraryInfo, TensorInfo, Variant
 from ..schedules.space import Choice, Pick, Space, by_rule
 from ..schedules.targets import Target
+from ..support.cache import caching
 from ..support.errors import Error, error_text
 from .machine import Machine
 from .protocol import Failure, Request, Timings
@@ -110,12 +111,13 @@ class Bench:
         def choose(space: Space) -> Pick:
             return Pick(space, choice) if space.workload == task.space.workload else by_rule(space)
 
-        library, start = Library(self.target, choose, folder), time.monotonic()
-        with _lowering:
-            for choice in (task.space.default, *choices):  # noqa: B007
-                kernel = task.relower(library.backend)
-                inputs = self._add_routine(library, kernel)
-        library.engine()
+        with caching(False):  # Most candidates are never built again, and would push others out.
+            library, start = Library(self.target, choose, folder), time.monotonic()
+            with _lowering:
+                for choice in (task.space.default, *choices):  # noqa: B007
+                    kernel = task.relower(library.backend)
+                    inputs = self._add_routine(library, kernel)
+            library.engine()
         self._build_seconds += time.monotonic() - start
         self._kernels_built += len(choices) + 1
         path, info = library.link(task.space.precision, "", measurable=True)

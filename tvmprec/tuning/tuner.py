@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextvars import copy_context
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -84,7 +85,11 @@ class Tuner:
         """Each device has a thread, which builds its own candidates."""
         with ThreadPoolExecutor(len(runners)) as pool:
             try:
-                works = [pool.submit(self._work, each, time_left, tick) for each in runners]
+                # The context says whether the cache is on.
+                works = [
+                    pool.submit(copy_context().run, self._work, each, time_left, tick)
+                    for each in runners
+                ]
                 lost = 0
                 for work in as_completed(works):
                     # The other threads take over from one that found no device.

@@ -1,0 +1,58 @@
+"""Runs zig, which brings its own C compiler, linker and libc stubs."""
+
+import json
+import os
+import subprocess
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from pathlib import Path
+
+import ziglang
+
+from ..support.cache import cache_folder, open_store
+from ..support.errors import Error
+
+_ZIG = Path(ziglang.__file__).with_name("zig")  # `python -m ziglang` only starts this.
+_SHARED_CACHE = "ZIG_GLOBAL_CACHE_DIR"
+
+
+def zig_cc(arguments: Sequence[str], folder: Path) -> None:
+    """zig keeps its libc stubs, which take seconds to build, in a cache of its own."""
+    # It would otherwise keep a copy of every model's weights there too.
+    local = str(folder / "cache")
+    shared = os.environ.get(_SHARED_CACHE) or cache_folder("zig")
+    # If the shared cache is unwritable, full or damaged, the second try does without it.
+    for cache in (str(shared), local) if shared else (local,):
+        result = subprocess.run(
+            [_ZIG, "cc", *arguments],
+            cwd=folder,
+            env=os.environ | {"ZIG_LOCAL_CACHE_DIR": local, _SHARED_CACHE: cache},
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        if result.returncode <= 0:  # Below 0, a signal such as Ctrl-C ended it.
+            break
+    if result.returncode:
+        raise Error(
+            f"Linking failed. Check that {str(folder.parent)!r} has room.\n{result.stderr[-1500:]}"
+        )
+
+
+def cached_objects(sources: Mapping[str, str], flags: Sequence[str], folder: Path) -> list[str]:
+    """Compiles the C files among `sources`, which are in `folder` and hold all their headers."""
+    store, version = open_store(), metadata.version("ziglang")
+    (folder / "objects").mkdir(exist_ok=True)
+
+    def object_of(name: str) -> str:
+        key, path = json.dumps(["C object", version, flags, sources, name]), f"objects/{name}.o"
+        if (code := store.get(key)) is not None:
+            (folder / path).write_bytes(code)
+        else:
+            zig_cc([*flags, "-c", name, "-o", path], folder)
+            store.put(key, (folder / path).read_bytes())
+        return path
+
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(object_of, [name for name in sources if name.endswith(".c")]))
