@@ -119,7 +119,7 @@ class CudaBackend:
         source = cuda_source(x.data.decode().replace(x.symbol, name) for name, x in code.items())
         with as_internal_error("generating code"):
             cubin = compile_cubin(header("instructions.cuh") + source, self._gpu.capability)
-        sizes = {call.stage: [buffer.nbytes for buffer in call.arguments] for call in calls}
+        sizes = _largest_buffers(calls)
         notes = "".join(f"// {name} takes buffers of {n} bytes\n" for name, n in sizes.items())
         (folder / "kernels.cu.z").write_bytes(zlib.compress((notes + source).encode()))
         (folder / "kernels.cubin").write_bytes(cubin)
@@ -151,6 +151,15 @@ class CudaBackend:
                 f"const int rt_host_capabilities[] = {{{siblings}0}};\n",
             ]
         )
+
+
+def _largest_buffers(calls: Sequence[Call]) -> dict[str, list[int]]:
+    """For each stage's arguments. Calls differ where an extent is in the parameter block."""
+    sizes: dict[str, list[int]] = {}
+    for call in calls:
+        own = [buffer.nbytes for buffer in call.arguments]
+        sizes[call.stage] = list(map(max, own, sizes.get(call.stage, own)))
+    return sizes
 
 
 def _check_limits(call: Call) -> None:
