@@ -7,7 +7,7 @@ from typing import Any
 
 from ..runtime.elf import is_elf
 from ..runtime.info import read_info
-from ..support.errors import Error
+from ..support.errors import Error, InternalError
 from ..support.files import PathLike
 from ..support.interrupts import keeping_interrupts
 
@@ -40,6 +40,8 @@ def _describe_model(path: PathLike, shapes: dict[str, tuple[int, ...]] | None) -
     try:
         with keeping_interrupts():
             tensors = importer.inner_tensors(proto, model.resolve_inputs(proto, shapes), outputs)
+    except InternalError:
+        raise
     except Error as error:
         return described | {"refusal": str(error)}
     return described | {"tensors": list(map(asdict, tensors))}

@@ -17,7 +17,7 @@ from ..ir.operators import compute
 from ..ir.rewriting import Emitter
 from ..schedules.builder import index, ravel
 from .inference import infer
-from .node import Node, Unsupported
+from .node import Invalid, Node, Unsupported
 from .tensors import unravel
 from .values import ImportedTensor, Length
 
@@ -82,7 +82,7 @@ def _result_axes(
     shape, axis = next((x.declared.shape, x.length.axis) for x in operands if x and x.length)
     try:
         plain, longer = (infer(proto, node.opset, operands, extra) for extra in (0, 1))
-    except onnx.shape_inference.InferenceError:
+    except Invalid:
         raise Unsupported(_REFUSAL) from None
     axes = {}
     for name in plain:

@@ -12,7 +12,7 @@ from tvm import relax
 from ..ir.graph import Expr
 from ..ir.rewriting import Emitter
 from .flatten import is_branch
-from .node import CONVERTERS, ONNX_DOMAINS, Node, Unsupported
+from .node import CONVERTERS, ONNX_DOMAINS, Node, Unsupported, judged_by_onnx
 from .values import MOST_ELEMENTS, Dequantized, ImportedTensor, integers_of
 from .weights import read_weight
 
@@ -85,7 +85,7 @@ def fold(
         list(map(helper.make_empty_tensor_value_info, side)) for side in (feeds, names)
     )
     graph = helper.make_graph([node], "constant", inputs, outputs)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), judged_by_onnx():
         arrays = ReferenceEvaluator(graph, opsets={node.domain: opset}).run(None, feeds)
     return dict(zip(names, map(np.asarray, arrays), strict=True))
 

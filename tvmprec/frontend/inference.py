@@ -8,7 +8,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ..ir.tensor import Tensor
-from .node import ONNX_DOMAINS
+from .node import ONNX_DOMAINS, judged_by_onnx
 from .values import ImportedTensor
 
 _SHAPE_LIKE_ELEMENTS = 64
@@ -42,13 +42,14 @@ def infer(
         types[name] = type_proto(Tensor(tuple(shape), tensor.dtype))
         if imported.is_known and tensor.size <= _SHAPE_LIKE_ELEMENTS:
             data[name] = numpy_helper.from_array(imported.value)
-    inferred = onnx.shape_inference.infer_node_outputs(
-        onnx.defs.get_schema(node.op_type, opset),
-        node,
-        types,
-        data,
-        opset_imports=[helper.make_opsetid("", opset)],
-    )
+    with judged_by_onnx():
+        inferred = onnx.shape_inference.infer_node_outputs(
+            onnx.defs.get_schema(node.op_type, opset),
+            node,
+            types,
+            data,
+            opset_imports=[helper.make_opsetid("", opset)],
+        )
     return {name: _expected(inferred.get(name)) for name in node.output if name}
 
 

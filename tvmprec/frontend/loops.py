@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from .node import Unsupported
+from .node import Invalid, Unsupported
 from .sequences import Applier, joined, tensor
 from .values import Entry, ImportedTensor
 
@@ -99,9 +99,11 @@ def _scan(
         return list(zip(axes, directions, strict=True))
 
     ways = list(zip(sources, setting("input", len(sources)), strict=True))
+    if any(not -len(x.declared.shape) <= axis < len(x.declared.shape) for x, (axis, _) in ways):
+        raise Invalid("it scans an axis that its input lacks")
     lengths = {x.declared.shape[axis] for x, (axis, _) in ways}
     if len(lengths) != 1:
-        raise ValueError("its scanned inputs differ in length")
+        raise Invalid("its scanned inputs differ in length")
     trips = _within_limit(lengths.pop())
     body, scanned = inner.body(graph, trips), []
     for trip in range(trips):

@@ -1,6 +1,7 @@
 """One ONNX node, as a converter sees it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,7 +11,7 @@ from tvm import relax
 from ..ir.graph import Expr, array_of, constant, dtype_of, is_constant, shape_of
 from ..ir.operators import Element, compute
 from ..ir.rewriting import Emitter
-from ..support.errors import quoted
+from ..support.errors import Error, error_text, quoted, shape_text
 from .values import ImportedTensor, Value, integers_of, widened
 
 # A result is an ImportedTensor only to give it a run-time length.
@@ -22,8 +23,28 @@ ONNX_DOMAINS = ("", "ai.onnx")
 CONVERTERS: dict[str, Converter] = {}
 
 
-class Unsupported(Exception):
+class Unsupported(Error):
     """A form of an operator that has no correct converter. The importer names the node."""
+
+
+class Invalid(Error):
+    """A node that ONNX does not allow, or whose inputs do not fit it. The importer names it."""
+
+
+@contextmanager
+def judged_by_onnx() -> Iterator[None]:
+    """Around ONNX's own checker or evaluator, which reject a node with errors of any type."""
+    try:
+        yield
+    except Exception as cause:
+        raise Invalid(error_text(cause).rstrip(".")) from cause
+
+
+def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise Invalid(f"the shapes {' and '.join(map(shape_text, shapes))} do not match") from None
 
 
 def converts(*op_types: str) -> Callable[[_Registered], _Registered]:
@@ -167,6 +188,20 @@ class Node:
         if not -rank <= axis < rank:
             raise Unsupported(f"axis {axis} of a tensor with {rank} axes")
         return axis % rank
+
+    def broadcast(self, position: int, shape: Sequence[int]) -> Expr:
+        """An input that must broadcast to this shape."""
+        broadcast_shape(self.shape(position), shape)
+        return self.tensor(position)
+
+    def scalar(self, position: int) -> Any:
+        if self.array(position).size != 1:
+            raise Invalid(f"input {position} is not one number")
+        return self.array(position).item()
+
+    def check_rank(self, position: int, rank: int) -> None:
+        if len(self.shape(position)) != rank:
+            raise Invalid(f"input {position} has {len(self.shape(position))} axes, not {rank}")
 
     def number(self, value: object) -> Expr:
         """A constant of the first input's type."""

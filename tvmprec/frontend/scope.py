@@ -11,13 +11,13 @@ from onnx import helper
 
 from ..ir.rewriting import Emitter
 from ..runtime.tensors import DTYPE_CODES
-from ..support.errors import Error, shape_text
+from ..support.errors import Error, as_internal_error, shape_text
 from . import bounded, loops, sequences
 from .expansion import can_expand, definition
 from .flatten import FlatGraph, FlatNode, is_branch
 from .folding import MOST_COMPUTED, FoldingBudget, can_fold, fold
 from .inference import Expected, infer
-from .node import CONVERTERS, Node, Unsupported, name_of, operator_of
+from .node import CONVERTERS, Invalid, Node, Unsupported, name_of, operator_of
 from .values import HALVES, MOST_ELEMENTS, Entry, ImportedTensor, type_of
 from .weights import read_weight
 
@@ -40,26 +40,20 @@ class Conversion:
 
 
 @contextlib.contextmanager
-def _blaming(node: onnx.NodeProto, is_inner: bool) -> Iterator[None]:
+def _naming(node: onnx.NodeProto, is_inner: bool) -> Iterator[None]:
     """The node of the main graph is named, and those inside it are added to the cause."""
     label = f"{name_of(node)!r} ({node.op_type})"
     try:
-        yield
-    except Unsupported as cause:
+        with as_internal_error(f"converting node {label}"):
+            yield
+    except (Invalid, Unsupported) as cause:
         if is_inner:
-            raise Unsupported(f"in its node {label}, {cause}") from None
-        raise Error(
-            f"Node {label} is not supported: {cause}. Export the model without that."
-        ) from None
-    except Error:
-        raise
-    except Exception as cause:  # ONNX and TVM reject an ill-formed node with errors of any type.
-        detail = " ".join(str(cause).split())[:400].rstrip(".")
-        if is_inner:
-            raise ValueError(f"in its node {label}, {detail}") from cause
-        raise Error(
-            f"Node {label} is not valid: {detail}. Check the input shapes and the export."
-        ) from cause
+            raise type(cause)(f"in its node {label}, {cause}") from None
+        if isinstance(cause, Invalid):
+            problem = f"is not valid: {cause}. Check the input shapes and the export"
+        else:
+            problem = f"is not supported: {cause}. Export the model without that"
+        raise Error(f"Node {label} {problem}.") from None
 
 
 class Scope:
@@ -92,7 +86,7 @@ class Scope:
                 continue
             operands = [self.value(name, reader) if name else None for name in node.input]
             captured = {inner: self.value(name, reader) for inner, name in flat.captures.items()}
-            with _blaming(node, self.serves is not None):
+            with _naming(node, self.serves is not None):
                 results = self._results(node, operands, captured)
                 for name in filter(None, node.output):
                     if name in self.readers and name not in results:
@@ -114,7 +108,7 @@ class Scope:
         weight = self.graph.weights[name]
         array = read_weight(weight, MOST_COMPUTED)
         if isinstance(weight, onnx.SparseTensorProto):
-            with _blaming(helper.make_node("Constant", [], [name]), is_inner=False):
+            with _naming(helper.make_node("Constant", [], [name]), is_inner=False):
                 self.conversion.budget.take(array.size)
         elif name not in self._read:
             self._read.add(name)
@@ -149,7 +143,7 @@ class Scope:
     def _branch(self, node: onnx.NodeProto, operands: list[Entry | None]) -> Sequence[Entry]:
         count, flag = len(node.output), sequences.tensor(operands[0])
         if flag.declared.size != 1 or flag.declared.dtype != "bool":
-            raise ValueError(f"its condition is {flag.declared}, not one bool")
+            raise Invalid(f"its condition is {flag.declared}, not one bool")
         if flag.is_known:
             side = operands[1 : 1 + count] if flag.value.all() else operands[1 + count :]
             return [[] if x is None else x for x in side]

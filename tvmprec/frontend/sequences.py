@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from .node import Unsupported, operator_of
+from .node import Invalid, Unsupported, operator_of
 from .values import Entry, ImportedTensor
 
 OPERATORS = (
@@ -29,7 +29,7 @@ class Applier(Protocol):
 
 def tensor(entry: Entry | None) -> ImportedTensor:
     if not isinstance(entry, ImportedTensor):
-        raise ValueError("a tensor is missing, or is a sequence")
+        raise Invalid("a tensor is missing, or is a sequence")
     return entry
 
 
@@ -55,7 +55,7 @@ def convert(node: onnx.NodeProto, operands: list[Entry | None], inner: Applier) 
         axis, keep = attributes.get("axis", 0), attributes.get("keepdims", 1)
         return _split(inner, tensor(first), second, axis, keep)
     if not isinstance(first, list):
-        raise ValueError("its first input is not a sequence")
+        raise Invalid("its first input is not a sequence")
     if node.op_type == "Identity":
         return first
     if node.op_type == "SequenceLength":
@@ -65,7 +65,7 @@ def convert(node: onnx.NodeProto, operands: list[Entry | None], inner: Applier) 
     if node.op_type == "SequenceInsert":
         at = len(first) if third is None else _known(third).item()
         if abs(at) > len(first):
-            raise ValueError(f"position {at} is out of range")
+            raise Invalid(f"position {at} is out of range")
         return [*first[:at], tensor(second), *first[at:]]
     at = range(len(first))[-1 if second is None else _known(second).item()]
     return first[at] if node.op_type == "SequenceAt" else first[:at] + first[at + 1 :]

@@ -8,7 +8,8 @@ from tvm import tirx
 from tvm.relax import op
 
 from ..ir.graph import Expr, array_of, constant, dtype_of, is_constant, shape_of
-from .node import Node, Unsupported, take
+from ..support.errors import shape_text
+from .node import Invalid, Node, Unsupported, take
 
 # A kernel has an argument for each part, and all of them must be held until it runs.
 _MOST_PARTS = 32
@@ -21,11 +22,19 @@ def check_table(*shape: int) -> None:
         raise Unsupported(f"sizes that need a table of over {_MOST_TABLE_ELEMENTS} positions")
 
 
+def reshaped(old: Sequence[int], new: Sequence[int]) -> tuple[int, ...]:
+    """`new`, with its -1 worked out."""
+    try:
+        return np.broadcast_to(False, old).reshape(tuple(map(int, new))).shape
+    except ValueError:
+        raise Invalid(f"a tensor of {shape_text(old)} does not fit {shape_text(new)}") from None
+
+
 def reshape(node: Node, x: Expr, shape: Sequence[int]) -> Expr:
+    x = node.emit(x)
+    shape = reshaped(shape_of(x), shape)
     if is_constant(x):
         return constant(array_of(x).reshape(shape))
-    x = node.emit(x)
-    shape = np.broadcast_to(False, shape_of(x)).reshape(tuple(map(int, shape))).shape
     return x if shape == shape_of(x) else node.emit(op.reshape(x, shape))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tvm.relax import op
 
 from ..ir.graph import Expr
-from .node import Node, Unsupported
+from .node import Invalid, Node, Unsupported
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def geometry(node: Node, size: list[int]) -> Geometry:
         raise Unsupported(f"pads={pads}")
     strides, dilations = (node.attribute(name, [1] * rank) for name in ("strides", "dilations"))
     if len(pads) != 2 * rank or min(*size, *strides, *dilations) < 1:
-        raise ValueError("its window, strides, dilations or pads are malformed")
+        raise Invalid("its window, strides, dilations or pads are malformed")
     return Geometry(size, strides, dilations, pads[:rank], pads[rank:])
 
 

@@ -7,7 +7,7 @@ from tvm import tirx
 from tvm.relax import op
 
 from ...ir.graph import Expr, array_of, constant, is_constant, shape_of
-from ..node import Node, Unsupported, converts, take
+from ..node import Invalid, Node, Unsupported, broadcast_shape, converts, take
 from ..tensors import concat, in_range, load, reshape, transpose
 
 
@@ -17,7 +17,7 @@ def _heads(node: Node, position: int, count: int | None) -> Expr:
     if len(shape) == 4:
         return node.tensor(position)
     if not count:
-        raise ValueError("inputs of three axes need the number of heads")
+        raise Invalid("inputs of three axes need the number of heads")
     split = reshape(node, node.tensor(position), [*shape[:2], count, -1])
     return transpose(node, split, [0, 2, 1, 3])
 
@@ -33,14 +33,14 @@ def _attention(node: Node) -> list[Expr | None]:
     node.ignore("softmax_precision")  # It is never below float32.
     node.require("qk_matmul_output_mode", 0, 1, 2, 3)
     if node.has(4) != node.has(5) or (node.has(4) and node.has(6)):
-        raise ValueError("it takes both past keys and values, or lengths, or neither")
+        raise Invalid("it takes both past keys and values, or lengths, or neither")
     queries = _heads(node, 0, node.attribute("q_num_heads"))
     keys, values = (
         _with_past(node, at + 3, _heads(node, at, node.attribute("kv_num_heads"))) for at in (1, 2)
     )
     (batch, heads, rows, depth), (_, groups, length, width) = shape_of(queries), shape_of(values)
     if heads % groups or shape_of(keys) != (batch, groups, length, depth):
-        raise ValueError("its queries, keys and values do not fit each other")
+        raise Invalid("its queries, keys and values do not fit each other")
 
     def grouped(x: Expr) -> Expr:
         """Heads that share their keys get an axis, along which the keys are broadcast."""
@@ -94,14 +94,14 @@ def _bias(node: Node, full: tuple[int, ...]) -> tuple[Expr | None, bool]:
     mask = node.tensor(3) if node.has(3) else node.number(np.zeros(length))
     *leading, given = shape_of(mask)
     shape = (*leading, length)
-    if given > length or np.broadcast_shapes(shape, full) != full:
-        raise ValueError("its mask does not fit its scores")
+    if given > length or broadcast_shape(shape, full) != full:
+        raise Invalid("its mask does not fit its scores")
     is_flags = node.has(3) and node.dtype(3) == "bool"
     if not (is_banded or is_flags or node.has(6) or given < length):
         if node.has(3) and node.dtype(3) != node.dtype():
             mask = node.emit(op.astype(mask, node.dtype()))
         return (mask, True) if node.has(3) else (None, False)
-    shape = np.broadcast_shapes(
+    shape = broadcast_shape(
         shape, (batch if node.has(6) else 1, 1, rows if is_banded else 1, length)
     )
     past = node.shape(4)[2] if node.has(4) else 0
@@ -126,7 +126,7 @@ def _bias(node: Node, full: tuple[int, ...]) -> tuple[Expr | None, bool]:
 def _rotary(node: Node) -> Expr:
     shape, heads = node.shape(), node.attribute("num_heads")
     if len(shape) == 3 and not heads:
-        raise ValueError("an input of three axes needs the number of heads")
+        raise Invalid("an input of three axes needs the number of heads")
     x = node.tensor() if len(shape) == 4 else reshape(node, node.tensor(), [*shape[:2], heads, -1])
     depth, token_axis = shape_of(x)[-1], len(shape) - 2
     turned = node.attribute("rotary_embedding_dim", 0) or depth

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tvm.relax import op
 
 from ...ir.graph import Expr, array_of, is_constant, shape_of
-from ..node import Node, Unsupported, converts
+from ..node import Invalid, Node, Unsupported, converts
 from ..tensors import matmul, reshape, transpose
 from ..values import MOST_ELEMENTS
 
@@ -39,7 +39,7 @@ def _einsum(node: Node) -> Expr:
     for term in terms:
         for label, n in zip(term.labels, shape_of(term.value), strict=True):
             if n != 1 and extents.get(label, 1) not in (1, n):
-                raise ValueError(f"its operands disagree on the length of {label!r}")
+                raise Invalid(f"its operands disagree on the length of {label!r}")
             extents[label] = max(n, extents.get(label, 1))
     if not arrow:
         counts = Counter(label for term in terms for label in term.labels if len(label) == 1)

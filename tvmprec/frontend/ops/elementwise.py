@@ -117,7 +117,7 @@ def _clip(node: Node) -> Expr:
     x = node.tensor()
     for position, name, limit in ((1, "min", op.maximum), (2, "max", op.minimum)):
         if node.has(position):
-            x = limit(x, node.tensor(position))
+            x = limit(x, node.broadcast(position, node.shape()))
         elif (bound := node.attribute(name)) is not None:
             x = limit(x, node.number(bound))
     return x
@@ -129,7 +129,11 @@ def _below_zero(node: Node, value: Expr) -> Expr:
 
 @converts("LeakyRelu", "PRelu")
 def _leaky_relu(node: Node) -> Expr:
-    slope = node.tensor(1) if node.op == "PRelu" else node.number(node.attribute("alpha", 0.01))
+    slope = (
+        node.broadcast(1, node.shape())
+        if node.op == "PRelu"
+        else node.number(node.attribute("alpha", 0.01))
+    )
     return _below_zero(node, op.multiply(node.tensor(), slope))
 
 

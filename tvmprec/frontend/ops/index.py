@@ -10,7 +10,7 @@ from tvm.relax import op
 from ...ir.graph import Expr, constant, shape_of, tensor_of
 from ...ir.operators import sequential
 from ...schedules.builder import index, ravel
-from ..node import Node, Unsupported, Value, converts, take
+from ..node import Invalid, Node, Unsupported, Value, converts, take
 from ..tensors import check_table, in_range, replaced, reshape, transpose, unless
 from ..windows import geometry
 
@@ -39,9 +39,10 @@ def _flat(
 
 def _element_positions(node: Node) -> Expr:
     axis, shape = node.axis(node.attribute("axis", 0)), node.shape(1)
+    node.check_rank(1, len(node.shape()))
     extents = replaced(node.shape(), axis, shape[axis])
     if any(n > extent for n, extent in zip(shape, extents, strict=True)):
-        raise ValueError("its indices are larger than its data")
+        raise Invalid("its indices are larger than its data")
     if not node.is_known(1):
         return _flat(node, shape, node.shape(), lambda i, *at: replaced(at, axis, i(*at)))
     picked = in_range(node.array(1), node.shape()[axis])
@@ -54,7 +55,7 @@ def _row_positions(node: Node, batch_axes: int) -> tuple[Expr, int]:
     *shape, depth = node.shape(1)
     extents = node.shape()[: batch_axes + depth]
     if len(extents) < batch_axes + depth or tuple(shape[:batch_axes]) != extents[:batch_axes]:
-        raise ValueError("its indices do not fit its data")
+        raise Invalid("its indices do not fit its data")
     if node.is_known(1):
         picked = np.moveaxis(in_range(node.array(1), np.array(extents[batch_axes:])), -1, 0)
         place = [*np.indices(shape, sparse=True)[:batch_axes], *picked]
@@ -96,7 +97,7 @@ def _scatter(node: Node) -> Value:
     else:
         rows, leading = _element_positions(node), len(node.shape())
     if node.shape(2) != (*shape_of(rows), *node.shape()[leading:]):
-        raise ValueError("its updates do not fit its indices")
+        raise Invalid("its updates do not fit its indices")
     return _scattered(
         node, node.tensor(), rows, node.tensor(2), node.attribute("reduction", "none")
     )
@@ -114,7 +115,7 @@ def _unpool(node: Node) -> Expr:
     )
     usual = [*node.shape()[:2], *((n - 1) * s + k - a - b for n, s, k, a, b in parts)]
     if node.shape(1) != node.shape():
-        raise ValueError("its indices do not fit its data")
+        raise Invalid("its indices do not fit its data")
     shape = node.array(2).tolist() if node.has(2) else usual
     return _scattered(node, _zeros(node, shape), node.tensor(1), node.tensor())
 
@@ -125,13 +126,15 @@ def _columns_to_image(node: Node) -> Expr:
     rank, (batch, _, count) = len(image), node.shape()
     strides, dilations = (node.attribute(name, [1] * rank) for name in ("strides", "dilations"))
     pads = node.attribute("pads", [0] * 2 * rank)
+    if min(*strides, *dilations) < 1:
+        raise Invalid("its strides and dilations must be positive")
     padded = [n + pads[at] + pads[rank + at] for at, n in enumerate(image)]
     steps = [
         (n - (k - 1) * d - 1) // s + 1
         for n, k, d, s in zip(padded, block, dilations, strides, strict=True)
     ]
     if math.prod(steps) != count or min(pads) < 0:
-        raise ValueError("its blocks do not fit its image")
+        raise Invalid("its blocks do not fit its image")
     check_table(*block, count)
     grid = np.indices([*block, *steps], sparse=True)
     place = [grid[at] * dilations[at] + grid[rank + at] * strides[at] for at in range(rank)]
@@ -160,7 +163,7 @@ def _reverse_sequence(node: Node) -> Expr:
         node.axis(node.attribute(f"{name}_axis", at)) for at, name in enumerate(("time", "batch"))
     )
     if node.shape(1) != (node.shape()[batch],) or time == batch:
-        raise ValueError("it needs one length for each batch")
+        raise Invalid("it needs one length for each batch")
 
     def element(x: Expr, lengths: Expr, *at: Expr) -> Expr:
         length = lengths(at[batch])
@@ -180,7 +183,7 @@ def _tensor_scatter(node: Node) -> Expr:
     room, count = shape[axis], node.shape(1)[axis]
     fits = list(node.shape(1)) == replaced(shape, axis, count) and count <= room
     if not fits or not axis or (node.has(2) and node.shape(2) != shape[:1]):
-        raise ValueError("its update does not fit its cache")
+        raise Invalid("its update does not fit its cache")
     if not node.has(2):
         starts = constant(np.zeros(shape[0], "int64"))
     else:

@@ -6,7 +6,7 @@ import numpy as np
 from tvm.relax import op
 
 from ...ir.graph import Expr, array_of, constant, is_constant, shape_of
-from ..node import Node, Unsupported, converts, take
+from ..node import Invalid, Node, Unsupported, broadcast_shape, converts, take
 from ..tensors import check_table, reshape, transpose
 from ..windows import Geometry, geometry, sliding, split_padding
 
@@ -18,15 +18,28 @@ def with_bias(node: Node, result: Expr, position: int = 2) -> Expr:
     return op.add(result, reshape(node, node.tensor(position), shape))
 
 
+def check_channels(node: Node, taken: int, given: int) -> None:
+    """ONNX's own check misses this, and a wrong `--shape` often leads to it."""
+    if node.shape()[1] != taken:
+        raise Invalid(f"its input has {node.shape()[1]} channels, but its weights take {taken}")
+    if node.shape(1)[0] % node.attribute("group", 1):
+        raise Invalid("its weights do not divide into its groups")
+    bias = 3 if node.op == "DeformConv" else 2
+    if node.has(bias):
+        broadcast_shape(node.shape(bias), (given,))
+
+
 @converts("Conv")
 def _conv(node: Node) -> Expr:
     window, groups = sliding(node, list(node.shape(1)[2:])), node.attribute("group", 1)
+    check_channels(node, node.shape(1)[1] * groups, node.shape(1)[0])
     return with_bias(node, window.call("conv", node.tensor(), node.weights(1), groups=groups))
 
 
 @converts("ConvTranspose")
 def _conv_transpose(node: Node) -> Expr:
     window, groups = geometry(node, list(node.shape(1)[2:])), node.attribute("group", 1)
+    check_channels(node, node.shape(1)[0], node.shape(1)[1] * groups)
     rank = len(window.size)
     extra, wanted = node.attribute("output_padding", [0] * rank), node.attribute("output_shape")
     for axis, extent in enumerate(node.shape()[2:]):
@@ -146,6 +159,9 @@ def _gemm(node: Node) -> Expr:
         result = op.multiply(result, node.number(alpha))
     if not node.has(2) or beta == 0:
         return result
+    rows = node.shape(0)[1 if node.attribute("transA") else 0]
+    columns = node.shape(1)[0 if node.attribute("transB") else 1]
+    broadcast_shape(node.shape(2), (rows, columns))
     if node.is_known(2):
         return op.add(result, node.number(node.array(2) * beta))
     return op.add(

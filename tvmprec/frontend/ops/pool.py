@@ -9,7 +9,7 @@ from tvm.relax import op
 
 from ...ir.graph import Expr, shape_of
 from ...schedules.builder import index, ravel
-from ..node import Node, Unsupported, converts
+from ..node import Invalid, Node, Unsupported, converts
 from ..tensors import check_table, unravel
 from ..windows import Geometry, sliding
 
@@ -56,6 +56,8 @@ def _pool(node: Node) -> Expr | list[Expr]:
 
 def _norm(node: Node, window: Geometry) -> Expr:
     x, power = node.tensor(), node.attribute("p", 2)
+    if power <= 0:
+        raise Invalid(f"p is {power}")
     powers = op.multiply(x, x) if power == 2 else op.power(op.abs(x), node.number(power))
     mean = window.call("avg_pool", powers, pool_size=window.size, count_include_pad=True)
     total = op.multiply(mean, node.number(math.prod(window.size)))

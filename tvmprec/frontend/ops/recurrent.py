@@ -11,7 +11,7 @@ from tvm.relax import op
 
 from ...ir.graph import Expr, array_of, constant, is_constant
 from ...ir.operators import Element, compute, with_operands
-from ..node import Node, Unsupported, converts
+from ..node import Invalid, Node, Unsupported, converts
 from ..tensors import concat, matmul, number, reshape, transpose
 from .index import lengths_within
 
@@ -107,9 +107,7 @@ class _Layer:
         }
         for position, shape in shapes.items():
             if node.has(position) and node.shape(position) != shape:
-                raise ValueError(
-                    f"input {position} has the shape {node.shape(position)}, not {shape}"
-                )
+                raise Invalid(f"input {position} has the shape {node.shape(position)}, not {shape}")
 
     def _projection(self) -> Expr:
         """With every bias that is not multiplied by a gate."""

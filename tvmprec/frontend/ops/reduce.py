@@ -9,7 +9,7 @@ from tvm import tirx
 from tvm.relax import op
 
 from ...ir.graph import Expr, constant, dtype_of, shape_of
-from ..node import Node, Unsupported, converts, take
+from ..node import Invalid, Node, Unsupported, converts, take
 from ..tensors import check_table, replaced, reshape
 from .pool import global_pool
 
@@ -48,6 +48,8 @@ _REDUCTIONS = {
 def _reduce(node: Node) -> Expr:
     before, reduce, after = _REDUCTIONS[node.op]
     shape, keep = node.shape(), node.attribute("keepdims", 1)
+    if node.has(1):
+        node.check_rank(1, 1)
     axes = sorted({node.axis(axis) for axis in node.setting("axes", 1, [])})
     if not node.attribute("noop_with_empty_axes", 0):
         axes = axes or list(range(len(shape)))
@@ -124,9 +126,9 @@ def _standardized(node: Node, x: Expr, axes: list[int]) -> list[Expr]:
 def _layer_norm(node: Node) -> list[Expr]:
     axes = list(range(node.axis(node.attribute("axis", -1)), len(node.shape())))
     x, *moments = _standardized(node, node.tensor(), axes)
-    scaled = op.multiply(x, node.tensor(1))
+    scaled = op.multiply(x, node.broadcast(1, node.shape()))
     moments = [m if node.dtype() == "float32" else op.astype(m, "float32") for m in moments]
-    return [op.add(scaled, node.tensor(2)) if node.has(2) else scaled, *moments]
+    return [op.add(scaled, node.broadcast(2, node.shape())) if node.has(2) else scaled, *moments]
 
 
 @converts("GroupNormalization", "InstanceNormalization")
@@ -140,6 +142,9 @@ def _group_norm(node: Node) -> Expr:
 
     def by_channel(position: int) -> Expr:
         """Opset 18 has a value for each group."""
+        node.check_rank(position, 1)
+        if len(shape) < 2 or shape[1] % node.shape(position)[0]:
+            raise Invalid(f"input {position} does not have a value for each channel")
         column, repeats = (-1, *[1] * (len(shape) - 2)), shape[1] // node.shape(position)[0]
         values = (
             node.tensor(position)

@@ -10,7 +10,7 @@ from tvm.relax import op
 
 from ...ir.graph import Expr, constant, shape_of
 from ...schedules.builder import index
-from ..node import Node, Unsupported, converts, take
+from ..node import Invalid, Node, Unsupported, converts, take
 from ..tensors import check_table, replaced
 
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -50,13 +50,15 @@ def _resize(node: Node) -> Expr:
         sizes = (scales * extents).astype("int64")
     crops = node.attribute("coordinate_transformation_mode") == _CROP
     roi = node.array(1) if crops else np.repeat([0, 1], len(axes))
+    if roi.size != 2 * len(axes):
+        raise Invalid("its roi does not have two ends for each axis")
     regions = roi.astype("float32").reshape(2, -1).T
     outside = {}
     for axis, scale, size, (start, end) in zip(axes, scales, sizes.tolist(), regions, strict=True):
         if (scale, start, end) == (1, 0, 1):
             continue
         if size < 1:
-            raise ValueError(f"it leaves axis {axis} with {size} elements")
+            raise Invalid(f"it leaves axis {axis} with {size} elements")
         check_table(size, 4)
         if crops:
             last, at = np.float32(shape[axis] - 1), np.arange(size, dtype="float32")

@@ -15,11 +15,11 @@ from tvm.relax import op
 
 from ...ir.graph import Expr, shape_of
 from ...schedules.builder import index
-from ..node import Node, Unsupported, converts
+from ..node import Invalid, Node, Unsupported, converts
 from ..tensors import number, reshape, unravel
 from ..windows import sliding
 from .index import lengths_within
-from .linear import with_bias
+from .linear import check_channels, with_bias
 
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
 _FARTHEST = 2.0**30
@@ -127,7 +127,7 @@ def _grid_sample(node: Node) -> Expr:
 def _affine_grid(node: Node) -> Expr:
     batches, _, *size = node.array(1).tolist()
     if node.shape() != (batches, len(size), len(size) + 1):
-        raise ValueError("its matrices do not fit its size")
+        raise Invalid("its matrices do not fit its size")
     corners = node.attribute("align_corners", 0)
 
     def element(matrices: Expr, batch: Expr, *rest: Expr) -> Expr:
@@ -146,10 +146,11 @@ def _affine_grid(node: Node) -> Expr:
 def _deformed_conv(node: Node) -> Expr:
     """Samples each window, which leaves a convolution of one tap."""
     window, groups = sliding(node, list(node.shape(1)[2:])), node.attribute("offset_group", 1)
+    check_channels(node, node.shape(1)[1] * node.attribute("group", 1), node.shape(1)[0])
     (batches, channels, *extents), size = node.shape(), node.shape(2)[2:]
     rank, taps, pixels = len(extents), math.prod(window.size), math.prod(size)
     if node.shape(2) != (batches, groups * taps * rank, *window.steps(extents)):
-        raise ValueError("its offsets do not fit its input")
+        raise Invalid("its offsets do not fit its input")
     offsets = reshape(node, node.tensor(2), [batches * groups, taps, rank, *size])
 
     def places(axis: int) -> Expr:
@@ -183,7 +184,7 @@ def _roi_align(node: Node) -> Expr:
     (images, channels, *extents), regions = node.shape(), node.shape(1)[0]
     size = [node.attribute(f"output_{name}", 1) for name in ("height", "width")]
     if (node.shape(1), node.shape(2)) != ((regions, 4), (regions,)):
-        raise ValueError("it needs four numbers and an image for each region")
+        raise Invalid("it needs four numbers and an image for each region")
 
     def tables(axis: int) -> list[Expr]:
         extent = extents[axis]

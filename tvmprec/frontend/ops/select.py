@@ -8,7 +8,7 @@ from tvm.relax import op
 from ...ir.graph import Expr, constant
 from ...ir.operators import sequential
 from ...ir.tensor import Tensor
-from ..node import Node, Unsupported, Value, converts, take
+from ..node import Invalid, Node, Unsupported, Value, converts, take
 from ..tensors import replaced, reshape, transpose
 from ..values import ImportedTensor, Length
 from .index import lengths_within
@@ -20,7 +20,7 @@ def _cumulative(node: Node) -> Expr:
         "accumulate",
         Tensor(node.shape(), node.dtype()),
         node.tensor(),
-        axis=node.axis(node.array(1).item()),
+        axis=node.axis(node.scalar(1)),
         multiplies=node.op == "CumProd",
         exclusive=bool(node.attribute("exclusive", 0)),
         reverse=bool(node.attribute("reverse", 0)),
@@ -39,7 +39,7 @@ def _top_k(node: Node) -> list[ImportedTensor]:
     else:
         count = np.asarray(node.setting("k", 1)).item()
     if not 0 < count <= shape[axis]:
-        raise ValueError(f"k is {count}, of {shape[axis]}")
+        raise Invalid(f"k is {count}, of {shape[axis]}")
     order = [*range(axis), *range(axis + 1, len(shape)), axis]
     kind = Tensor((*shape[:axis], *shape[axis + 1 :], count), "int64")
     rows = transpose(node, node.tensor(), order)
@@ -84,6 +84,7 @@ def _nonzero(node: Node) -> ImportedTensor:
 
 @converts("Compress")
 def _compress(node: Node) -> ImportedTensor:
+    node.check_rank(1, 1)
     is_flat = node.attribute("axis") is None
     x = reshape(node, node.tensor(), [-1]) if is_flat else node.tensor()
     shape = (math.prod(node.shape()),) if is_flat else node.shape()
@@ -103,10 +104,11 @@ def _compress(node: Node) -> ImportedTensor:
 
 @converts("NonMaxSuppression")
 def _suppress(node: Node) -> ImportedTensor | Value:
+    node.check_rank(1, 3)
     (batches, classes, boxes), centred = node.shape(1), node.attribute("center_point_box", 0)
     if node.shape() != (batches, boxes, 4):
-        raise ValueError("its boxes do not fit its scores")
-    most = 0 if not node.has(2) else node.array(2).item() if node.is_known(2) else boxes
+        raise Invalid("its boxes do not fit its scores")
+    most = 0 if not node.has(2) else node.scalar(2) if node.is_known(2) else boxes
     bound = batches * classes * min(max(most, 0), boxes)
     if not bound:
         return np.empty((0, 3), "int64")

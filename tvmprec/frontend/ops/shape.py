@@ -8,18 +8,19 @@ from tvm import tirx
 from tvm.relax import op
 
 from ...ir.graph import Expr, constant, shape_of
-from ..node import Node, Unsupported, Value, converts, take
-from ..tensors import check_table, concat, load, reshape
+from ..node import Invalid, Node, Unsupported, Value, broadcast_shape, converts, take
+from ..tensors import check_table, concat, load, reshape, reshaped
 
 
 def _reshaped(node: Node, shape: Sequence[int]) -> Expr:
-    shape = np.broadcast_to(False, node.shape()).reshape(shape).shape
+    shape = reshaped(node.shape(), shape)
     return node.tensor() if shape == node.shape() else op.reshape(node.tensor(), shape)
 
 
 @converts("Reshape")
 def _reshape(node: Node) -> Expr:
     copies_zero = not node.attribute("allowzero", 0)
+    node.check_rank(1, 1)
     shape = node.array(1).tolist()
     return _reshaped(
         node, [node.shape()[at] if n == 0 and copies_zero else n for at, n in enumerate(shape)]
@@ -36,6 +37,10 @@ def _squeeze(node: Node) -> Expr:
     axes, blank = node.setting("axes", 1), np.broadcast_to(False, node.shape())
     if node.op == "Unsqueeze":
         return _reshaped(node, np.expand_dims(blank, axes).shape)
+    if node.has(1):
+        node.check_rank(1, 1)
+    if axes and len(set(map(node.axis, axes))) < len(axes):
+        raise Invalid("it repeats an axis")
     return _reshaped(node, blank.squeeze(tuple(axes) if axes else None).shape)
 
 
@@ -43,6 +48,7 @@ def _squeeze(node: Node) -> Expr:
 def _transpose(node: Node) -> Expr:
     rank = len(node.shape())
     axes = node.attribute("perm") or list(reversed(range(rank)))
+    node.check_rank(0, len(axes))
     return node.tensor() if axes == list(range(rank)) else op.permute_dims(node.tensor(), axes)
 
 
@@ -92,7 +98,8 @@ def _split(node: Node) -> list[Value]:
 
 @converts("Expand")
 def _expand(node: Node) -> Expr:
-    shape = np.broadcast_shapes(node.shape(), node.array(1).tolist())
+    node.check_rank(1, 1)
+    shape = broadcast_shape(node.shape(), node.array(1).tolist())
     return node.tensor() if shape == node.shape() else op.broadcast_to(node.tensor(), shape)
 
 
