@@ -3,17 +3,17 @@
 `Simplify` comes first. All of them take and give plain Relax with static shapes.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import tvm
+import tvm_ffi
 from tvm.relax.transform import DecomposeOpsForInference, FoldConstant
 
 from .calibration.collection import check_needs_no_data, collect_statistics, without_nan
 from .data.samples import Data, samples, started
 from .ir.graph import Graph
-from .passes import lower_precision
+from .passes import channels_last, lower_precision
 from .passes.assign_layers import AssignLayers
-from .passes.channels_last import ChannelsLast
 from .passes.flatten import Flatten
 from .passes.plain_relax import InlineAttention, WeightsAsDequantize
 from .passes.recognize_attention import RecognizeAttention
@@ -23,10 +23,14 @@ from .precision.options import Quantization
 from .precision.overrides import resolve_overrides
 from .precision.plan import Plan, check_precision
 from .precision.planner import Planner
-from .support.errors import Error, quoted
+from .support.errors import Error, InternalError, quoted
 from .support.progress import Progress
 
 __all__ = ["ChannelsLast", "LowerPrecision", "Simplify", "make_plan"]
+
+# Otherwise a refusal inside a pass comes back out of TVM as a RuntimeError.
+tvm_ffi.register_error("tvmprec.Error", Error)
+tvm_ffi.register_error("tvmprec.InternalError", InternalError)
 
 
 def Simplify(
@@ -38,14 +42,14 @@ def Simplify(
     """
     check_precision(precision, "The precision")
 
-    def simplify(module: tvm.IRModule, _: object) -> tvm.IRModule:
+    def simplify(module: tvm.IRModule) -> tvm.IRModule:
         # A second time, since TVM's passes leave tuples and repeat names.
-        tidy = [Flatten(), DecomposeOpsForInference(), FoldConstant(), Flatten()]
-        module = tvm.transform.Sequential(tidy)(module)
+        for tidy in (Flatten(), DecomposeOpsForInference(), FoldConstant(), Flatten()):
+            module = tidy(module)
         settings = Settings(precision, _pinned(module, overrides))
         return InlineAttention()(run_phases(module, settings, Phase.DIVIDE, Phase.MERGE))
 
-    return tvm.transform.module_pass(simplify, 0, "Simplify")
+    return _for_tvm("Simplify", simplify)
 
 
 def LowerPrecision(
@@ -62,9 +66,12 @@ def LowerPrecision(
     `outputs` names inner tensors to return instead, without changing how anything is stored.
     """
     lower = lower_precision.LowerPrecision(plan, avoid_saturation, cast_weights, outputs)
-    return tvm.transform.module_pass(
-        lambda module, _: WeightsAsDequantize()(lower(module)), 0, "LowerPrecision"
-    )
+    return _for_tvm(lower.name, lambda module: WeightsAsDequantize()(lower(module)))
+
+
+def ChannelsLast(*, any_weights: bool = False) -> tvm.transform.Pass:
+    """`any_weights` also converts the convolutions whose weights are known only at run time."""
+    return _for_tvm("ChannelsLast", channels_last.ChannelsLast(any_weights=any_weights))
 
 
 def make_plan(
@@ -104,3 +111,7 @@ def _check_splits(model: LayeredModel, precision: str) -> None:
 
 def _pinned(module: tvm.IRModule, overrides: Mapping[str, str] | None) -> dict[str, str]:
     return resolve_overrides(overrides, Graph(module["main"]).origins)
+
+
+def _for_tvm(name: str, transform: Callable[[tvm.IRModule], tvm.IRModule]) -> tvm.transform.Pass:
+    return tvm.transform.module_pass(lambda module, _: transform(module), 0, name)

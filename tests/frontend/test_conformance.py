@@ -1,8 +1,11 @@
 """A few of ONNX's own operator tests. `python -m benchmarks.conformance` runs them all."""
 
+import numpy as np
 import pytest
 
 from benchmarks import conformance
+from tests.support import graphs
+from tvmprec.frontend.node import CONVERTERS
 
 # Forms that no other test here covers.
 SAMPLE = [
@@ -33,3 +36,11 @@ def test_a_sample_of_onnx_node_tests(tmp_path):
     if len(verdicts) < len(SAMPLE) / 2:
         pytest.skip("This version of onnx has other tests.")
     assert verdicts == dict.fromkeys(verdicts, ("passed", ""))
+
+
+@pytest.mark.internal_error
+def test_a_bug_counts_as_a_crash_and_not_as_a_refusal(tmp_path, monkeypatch):
+    model = graphs.model("g (float[2] x) => (float[2] y) { y = Relu(x) }")
+    case = conformance.Case("relu", model, {"x": np.ones(2, "f4")}, [np.ones(2, "f4")])
+    monkeypatch.setitem(CONVERTERS, "Relu", lambda node: node.inputs[9])
+    assert case.verdict(tmp_path)[0] == "crashed"

@@ -1,23 +1,19 @@
-"""Makes a TVM pass of a Python function, and lets a caller see the module after each."""
+"""What a pass is, and how a caller sees the module after each."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 
 import tvm
-import tvm_ffi
 from tvm import relax
 
-from ..support.errors import Error, InternalError, as_internal_error
+from ..support.errors import as_internal_error
 from .graph import Graph
 
 Watcher = Callable[[str, tvm.IRModule], None]  # is given a pass's name and its result
 
 _watchers: ContextVar[tuple[Watcher, ...]] = ContextVar("watchers", default=())
-
-# Otherwise a refusal inside a pass comes back out of TVM as a RuntimeError.
-tvm_ffi.register_error("tvmprec.Error", Error)
-tvm_ffi.register_error("tvmprec.InternalError", InternalError)
 
 
 @contextmanager
@@ -35,16 +31,20 @@ def show_to_watchers(name: str, module: tvm.IRModule) -> tvm.IRModule:
     return module
 
 
-def module_pass(name: str, transform: Callable[[tvm.IRModule], tvm.IRModule]) -> tvm.transform.Pass:
-    def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        with as_internal_error(f"running the pass {name}"):
-            module = transform(module)
-        return show_to_watchers(name, module)
+@dataclass(frozen=True)
+class Pass:
+    """It is no TVM pass, because an error that passes through TVM loses its cause."""
 
-    return tvm.transform.module_pass(run, 0, name)
+    name: str
+    transform: Callable[[tvm.IRModule], tvm.IRModule]
+
+    def __call__(self, module: tvm.IRModule) -> tvm.IRModule:
+        with as_internal_error(f"running the pass {self.name}"):
+            module = self.transform(module)
+        return show_to_watchers(self.name, module)
 
 
-def function_pass(name: str, transform: Callable[[Graph], relax.Function]) -> tvm.transform.Pass:
+def function_pass(name: str, transform: Callable[[Graph], relax.Function]) -> Pass:
     def each_function(module: tvm.IRModule) -> tvm.IRModule:
         module = module.clone()
         for variable, func in module.functions_items():
@@ -52,4 +52,4 @@ def function_pass(name: str, transform: Callable[[Graph], relax.Function]) -> tv
                 module[variable] = transform(Graph(func))
         return module
 
-    return module_pass(name, each_function)
+    return Pass(name, each_function)

@@ -4,14 +4,13 @@ import json
 from collections.abc import Mapping
 from functools import partial
 
-import tvm
 from tvm import relax
 
 from ..ir import kinds
 from ..ir.attention import inner_variables
 from ..ir.graph import SPLITS_ATTRIBUTE, Graph, Var
 from ..ir.grouping import find_groups
-from ..ir.passes import function_pass
+from ..ir.passes import Pass, function_pass
 from ..ir.provenance import Source, sources_of, with_sources
 from ..precision.plan import Plan
 from .plain_relax import inline_attention
@@ -19,7 +18,7 @@ from .plain_relax import inline_attention
 
 def AssignLayers(
     precision: str = "fp32", pinned: Mapping[str, str] | None = None, plan: Plan | None = None
-) -> tvm.transform.Pass:
+) -> Pass:
     """A layer is named after its first node.
 
     A node starts a new one if it is pinned to another precision, or if a saved `plan` says so.

@@ -2,17 +2,16 @@
 
 from collections.abc import Sequence
 
-import tvm
 from tvm import ir, relax
 
 from ..ir import kinds, windows
 from ..ir.graph import Expr, Graph, Var, array_of, constant, is_constant, shape_of, substitute
-from ..ir.passes import function_pass
+from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
 from ..ir.weights import quantized_weight
 
 
-def ChannelsLast(*, any_weights: bool = False) -> tvm.transform.Pass:
+def ChannelsLast(*, any_weights: bool = False) -> Pass:
     """`any_weights` also converts the convolutions whose weights are known only at run time."""
     return function_pass("ChannelsLast", lambda graph: _Converter(graph, any_weights).run())
 

@@ -2,20 +2,19 @@
 
 import math
 
-import tvm
 from tvm import relax
 
 from ..ir import kinds
 from ..ir.graph import Expr, Graph, Var, array_of, constant, is_constant, shape_of, substitute
 from ..ir.grouping import find_groups
-from ..ir.passes import function_pass
+from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
 from ..ir.weights import is_weight
 
 Part = tuple[int, int, int]  # an axis, and where the part starts and stops on it
 
 
-def DropUnreadRows() -> tvm.transform.Pass:
+def DropUnreadRows() -> Pass:
     return function_pass("DropUnreadRows", lambda graph: _Dropper(graph).run())
 
 

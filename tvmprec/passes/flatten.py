@@ -4,7 +4,7 @@ import tvm
 from tvm import ir, relax
 
 from ..ir.graph import Expr, shape_of
-from ..ir.passes import module_pass
+from ..ir.passes import Pass
 from ..ir.rewriting import Emitter
 from ..support.errors import Error
 from ..support.names import claim_name
@@ -12,12 +12,12 @@ from ..support.names import claim_name
 _SPLIT = ir.Op.get("relax.split")
 
 
-def Flatten() -> tvm.transform.Pass:
+def Flatten() -> Pass:
     """Inlines sub-functions, looks through tuples, and turns each `If` into a `where`.
 
     Of the Relax functions, only `main` remains.
     """
-    return module_pass("Flatten", lambda module: _Flattener(module).run())
+    return Pass("Flatten", lambda module: _Flattener(module).run())
 
 
 def _check_static(value: Expr, name: str) -> None:

@@ -1,17 +1,16 @@
 """Folds batch norm, and any other per-channel scale and shift, into the weights before it."""
 
 import numpy as np
-import tvm
 from tvm import ir, relax
 
 from ..ir import kinds
 from ..ir.graph import Expr, Graph, Var, array_of, constant, is_constant, shape_of
-from ..ir.passes import function_pass
+from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
 from ..ir.weights import channel_axis, is_weight, quantized_weight
 
 
-def FoldAffine() -> tvm.transform.Pass:
+def FoldAffine() -> Pass:
     return function_pass("FoldAffine", lambda graph: _Folder(graph).run())
 
 

@@ -3,18 +3,17 @@
 import math
 
 import numpy as np
-import tvm
 from tvm import relax
 
 from ..ir import kinds
 from ..ir.graph import Expr, Graph, Var, array_of, constant, shape_of, substitute
-from ..ir.passes import function_pass
+from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
 
 _MOST_ELEMENTS = 1 << 24
 
 
-def FoldTransposes(int8_weights: bool) -> tvm.transform.Pass:
+def FoldTransposes(int8_weights: bool) -> Pass:
     """int8 weights that were scaled not to saturate beside their neighbours must keep them."""
     return function_pass("FoldTransposes", lambda graph: _Folder(graph, int8_weights).run())
 

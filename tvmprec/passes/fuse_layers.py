@@ -5,13 +5,13 @@ from tvm import ir, relax
 
 from ..ir.graph import Expr, Graph, Var, is_constant, substitute
 from ..ir.grouping import find_groups
-from ..ir.passes import module_pass
+from ..ir.passes import Pass
 from ..ir.rewriting import Emitter
 
 
-def FuseLayers() -> tvm.transform.Pass:
+def FuseLayers() -> Pass:
     """Each convolution, product or pool takes its epilogue. Reshapes stay in `main` as views."""
-    return module_pass("FuseLayers", _fuse)
+    return Pass("FuseLayers", _fuse)
 
 
 def _fuse(module: tvm.IRModule) -> tvm.IRModule:

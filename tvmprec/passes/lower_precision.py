@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 
 import ml_dtypes  # noqa: F401  Teaches NumPy "bfloat16".
 import numpy as np
-import tvm
 from tvm import ir, relax
 from tvm.relax import op
 
@@ -24,7 +23,7 @@ from ..ir.graph import (
     shape_of,
     substitute,
 )
-from ..ir.passes import function_pass
+from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
 from ..ir.weights import weight_values
 from ..precision.layers import GraphLayer, Layers, Role
@@ -39,7 +38,7 @@ def LowerPrecision(
     avoid_saturation: bool = False,
     cast_weights: bool = False,
     outputs: Sequence[str] = (),
-) -> tvm.transform.Pass:
+) -> Pass:
     """`tvmprec.transform.LowerPrecision` describes the options."""
 
     def lower(graph: Graph) -> relax.Function:

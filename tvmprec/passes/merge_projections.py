@@ -10,7 +10,7 @@ from tvm import relax
 from ..ir import kinds
 from ..ir.attention import layout_of
 from ..ir.graph import Expr, Graph, Var, array_of, constant, is_constant, shape_of, substitute
-from ..ir.passes import function_pass
+from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
 from ..ir.weights import QuantizedWeight, quantized_weight, weight_values
 from ..precision.plan import Plan
@@ -21,7 +21,7 @@ def MergeProjections(
     pinned: Mapping[str, str] | None = None,
     plan: Plan | None = None,
     only: Container[tuple[str, ...]] | None = None,
-) -> tvm.transform.Pass:
+) -> Pass:
     """Layers stay apart if their precisions differ, or if a saved `plan` lists them apart.
 
     Otherwise the first of them gives its name. `only` limits it to some of the `mergeable` sets.

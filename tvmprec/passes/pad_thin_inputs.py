@@ -4,18 +4,17 @@ With three channels, a border test for each tap would cost more than the tap. Wi
 whole row of the window is one run in memory.
 """
 
-import tvm
 from tvm import ir, relax
 
 from ..ir import kinds, windows
 from ..ir.graph import Expr, Var, array_of, shape_of
-from ..ir.passes import function_pass
+from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
 
 _THIN_CHANNELS = 8
 
 
-def PadThinInputs() -> tvm.transform.Pass:
+def PadThinInputs() -> Pass:
     return function_pass("PadThinInputs", lambda graph: _Padder(graph).run())
 
 

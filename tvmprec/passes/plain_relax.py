@@ -2,17 +2,16 @@
 
 from collections.abc import Container
 
-import tvm
 from tvm import relax
 
 from ..ir.attention import weighting_of
 from ..ir.graph import Expr, Graph, Var, constant, substitute
-from ..ir.passes import function_pass
+from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
 from ..ir.weights import channel_axis, quantized_weight
 
 
-def InlineAttention() -> tvm.transform.Pass:
+def InlineAttention() -> Pass:
     """Undoes RecognizeAttention. Each value gets its name and its layer back."""
     return function_pass("InlineAttention", lambda graph: inline_attention(graph, graph.values))
 
@@ -33,7 +32,7 @@ def inline_attention(graph: Graph, which: Container[Var]) -> relax.Function:
     return Inliner(graph).run()
 
 
-def WeightsAsDequantize() -> tvm.transform.Pass:
+def WeightsAsDequantize() -> Pass:
     """For after LowerPrecision, whose weights have a scale for each channel and no zero points."""
     return function_pass("WeightsAsDequantize", lambda graph: _Dequantizer(graph).run())
 

@@ -1,19 +1,18 @@
 """Finds attention: a product, a softmax among elementwise operations, and another product."""
 
-import tvm
 from tvm import relax
 
 from ..ir import kinds
 from ..ir.attention import fused_attention
 from ..ir.graph import Expr, Graph, Var, dtype_of, is_constant, shape_of, substitute
-from ..ir.passes import function_pass
+from ..ir.passes import Pass, function_pass
 from ..ir.provenance import Source
 from ..ir.rewriting import Emitter, Rewriter
 
 _MOST_WEIGHTING = 16
 
 
-def RecognizeAttention() -> tvm.transform.Pass:
+def RecognizeAttention() -> Pass:
     """Makes one `fused_attention` of each. Nothing else may read the values inside it."""
     return function_pass("RecognizeAttention", lambda graph: _Recognizer(graph).run())
 

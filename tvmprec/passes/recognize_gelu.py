@@ -2,15 +2,14 @@
 
 import math
 
-import tvm
 from tvm import relax
 
 from ..ir.graph import Expr, Var, array_of, dtype_of, is_constant, shape_of
-from ..ir.passes import function_pass
+from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
 
 
-def RecognizeGelu() -> tvm.transform.Pass:
+def RecognizeGelu() -> Pass:
     return function_pass("RecognizeGelu", lambda graph: _Recognizer(graph).run())
 
 

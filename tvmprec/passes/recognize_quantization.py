@@ -8,14 +8,13 @@ has a `quantized_weight` with a scale for each channel, if its weights allow tha
 from collections.abc import Callable
 
 import numpy as np
-import tvm
 from tvm import ir, relax
 from tvm.relax import op
 
 from ..ir import kinds
 from ..ir.graph import Expr, Graph, Var, array_of, constant, dtype_of, is_constant, substitute
 from ..ir.grids import Grid, find_grids
-from ..ir.passes import function_pass
+from ..ir.passes import Pass, function_pass
 from ..ir.provenance import Source, with_sources
 from ..ir.rewriting import Rewriter
 from ..ir.weights import channel_axis, is_weight, quantized_weight, weight_values
@@ -28,7 +27,7 @@ _COMMUTING = kinds.MAX_POOLS | {"concat", "permute_dims", "reshape"}
 _ON_STEPS = kinds.SELECTIONS | {"maximum", "minimum", "pad", "tile"}
 
 
-def RecognizeQuantization() -> tvm.transform.Pass:
+def RecognizeQuantization() -> Pass:
     return function_pass("RecognizeQuantization", _recognize)
 
 

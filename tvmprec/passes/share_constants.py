@@ -3,14 +3,12 @@
 import hashlib
 from collections.abc import Hashable
 
-import tvm
-
 from ..ir.graph import Expr, array_of, is_constant
-from ..ir.passes import function_pass
+from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
 
 
-def ShareConstants(known: dict[Hashable, Expr]) -> tvm.transform.Pass:
+def ShareConstants(known: dict[Hashable, Expr]) -> Pass:
     """`known` grows with each module that the pass is applied to."""
 
     class Sharer(Rewriter):

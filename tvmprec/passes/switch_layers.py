@@ -5,11 +5,10 @@ One library can then show what any mix of precisions does, on the real kernels.
 
 from collections.abc import Iterable
 
-import tvm
 from tvm import relax
 
 from ..ir.graph import Expr, Graph, Var, substitute
-from ..ir.passes import function_pass
+from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
 
 LayerChoice = tuple[str, str]  # a layer and a precision
@@ -24,7 +23,7 @@ def switch_name(variant: LayerChoice) -> str:
     return variant_name(*variant) + "?"
 
 
-def SwitchLayers(variants: Iterable[LayerChoice]) -> tvm.transform.Pass:
+def SwitchLayers(variants: Iterable[LayerChoice]) -> Pass:
     return function_pass("SwitchLayers", lambda graph: _Switcher(graph, list(variants)).switched())
 
 

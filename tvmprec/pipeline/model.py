@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import tvm
 
 from ..ir.graph import Expr, Graph, dtype_of, shape_of
+from ..ir.passes import Pass
 from ..precision.layers import Layers
 from ..precision.plan import LayerPlan, Plan
 from ..runtime.info import TensorInfo
@@ -37,7 +38,7 @@ class LayeredModel:
     def input_sets(self) -> list[list[TensorInfo]]:
         return [variant.inputs for variant in self.variants]
 
-    def transformed(self, step: tvm.transform.Pass) -> "LayeredModel":
+    def transformed(self, step: Pass) -> "LayeredModel":
         others = [other.transformed(step) for other in self.others]
         return replace(self, module=step(self.module), others=others)
 

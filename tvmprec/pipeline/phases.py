@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 import tvm
 
+from ..ir.passes import Pass
 from ..passes.assign_layers import AssignLayers
 from ..passes.channels_last import ChannelsLast
 from ..passes.drop_unread_rows import DropUnreadRows
@@ -41,7 +42,7 @@ class Settings:
     exposed: Sequence[str] = ()  # inner tensors that replace the outputs
 
 
-PASSES: list[tuple[Phase, Callable[[Settings], tvm.transform.Pass]]] = [
+PASSES: list[tuple[Phase, Callable[[Settings], Pass]]] = [
     (Phase.DIVIDE, lambda s: RecognizeQuantization()),
     (Phase.DIVIDE, lambda s: DropUnreadRows()),
     (Phase.DIVIDE, lambda s: RecognizeAttention()),
@@ -64,7 +65,7 @@ def run_phases(module: tvm.IRModule, settings: Settings, *phases: Phase) -> tvm.
     return module
 
 
-def _lower_precision(settings: Settings) -> tvm.transform.Pass:
+def _lower_precision(settings: Settings) -> Pass:
     plan = settings.plan or Plan("fp32", {})
     return LowerPrecision(
         plan, avoid_saturation=settings.avoid_saturation, outputs=settings.exposed
