@@ -14,6 +14,10 @@ class Parameter:
 
     value: float | int
 
+    @property
+    def dtype(self) -> str:
+        return "float32" if isinstance(self.value, float) else "int64"
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -40,7 +44,7 @@ def extract(settings: Any) -> tuple[Any, ParameterBlock]:
     def visit(node: Any) -> Any:
         if isinstance(node, Parameter):
             block.append(node.value)
-            return Slot(len(block) - 1, "float32" if isinstance(node.value, float) else "int64")
+            return Slot(len(block) - 1, node.dtype)
         before = len(block)
         if isinstance(node, tuple):
             items = tuple(map(visit, node))

@@ -61,7 +61,8 @@ def test_a_softmax_subtracts_its_maximum_from_rounded_products(tmp_path, length)
     scaled = model(text, c=np.array(0.17677, "float32"))
     library = tvmprec.compile(scaled, tmp_path / "x.so", target="cuda-sm80").library
     code = "".join(disassembly(library).values())
-    assert set(re.findall(r"(FMUL|FFMA)[^;]*0\.1767", code)) == {"FMUL"}
+    scale = re.findall(r"(FMUL|FFMA)[^;]*(c\[0x0\]\[\w+\])", code)  # its only float parameter
+    assert {name for name, _ in scale} == {"FMUL"} and len({slot for _, slot in scale}) == 1
 
 
 @pytest.mark.parametrize("target", CUDA_TARGETS, ids=lambda target: target.name)

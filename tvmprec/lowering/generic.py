@@ -2,14 +2,14 @@
 
 import tvm
 import tvm_ffi
-from tvm import ir, relax, te, tirx
+from tvm import ir, relax, te, tirx, topi
 
 from ..ir import kinds
 from ..ir.graph import Expr, Graph, array_of, dtype_of, is_constant, shape_of, substitute, tensor_of
 from ..ir.tensor import stored_as
 from ..schedules import elementwise
 from ..schedules.nests import slot_reference
-from ..schedules.parameters import Parameter, Slot
+from ..schedules.parameters import Parameter, Scalar, Slot, unless_zero
 from .backend import Backend
 from .launch import Launch, as_argument
 from .steps import operation_of, scalar_for
@@ -54,6 +54,8 @@ def lower_generic(graph: Graph, backend: Backend) -> Launch:
                     new[var] = builder.emit_te(_from_libm, new[call.args[0]], graph.op(var))
                 elif graph.op(var) in ("max", "min") and "float" in dtype_of(var):
                     new[var] = _emit_extreme(builder, graph, var, new)
+                elif _pads_bytes(graph, var):
+                    new[var] = _emit_pad(builder, call, new[call.args[0]], block)
                 else:
                     new[var] = builder.emit(substitute(call, lambda x: new.get(x, x)))
             output = builder.emit_output(new[graph.outputs[0]])
@@ -67,19 +69,23 @@ def lower_generic(graph: Graph, backend: Backend) -> Launch:
     )
 
 
+def _scalar(number: Scalar, dtype: str, block: list[float]) -> Expr:
+    """A literal, or a parameter that it appends to `block`."""
+    if not isinstance(number, Parameter):
+        return tirx.const(number, dtype)
+    block.append(number.value)
+    return slot_reference(Slot(len(block) - 1, number.dtype)).astype(dtype)
+
+
 def _emit_vectorized(
     builder: relax.BlockBuilder, graph: Graph, var: Expr, new: dict[Expr, Expr], block: list[float]
 ) -> Expr:
-    """Appends its parameters to `block`."""
     operation, operands, numbers = operation_of(graph, var)
     variables = [operand for operand in operands if operand in new]
 
     def scalar(number: float, dtype: str = "float32") -> Expr:
         passed = scalar_for(operation, number) if dtype == "float32" else number
-        if not isinstance(passed, Parameter):
-            return tirx.const(number, dtype)
-        block.append(passed.value)
-        return slot_reference(Slot(len(block) - 1, dtype))
+        return _scalar(passed, dtype, block)
 
     constants = {x: scalar(array_of(x).item(), dtype_of(x)) for x in operands if x not in new}
     scalars = list(map(scalar, numbers))
@@ -95,6 +101,22 @@ def _emit_vectorized(
         return te.compute(shape_of(var), element, operation)
 
     return builder.emit_te(compute, *(new[operand] for operand in variables))
+
+
+def _pads_bytes(graph: Graph, var: Expr) -> bool:
+    is_pad = graph.op(var) == "pad" and graph.values[var].attrs.pad_mode == "constant"
+    return is_pad and dtype_of(var) == "uint8"
+
+
+def _emit_pad(builder: relax.BlockBuilder, call: ir.Call, source: Expr, block: list[float]) -> Expr:
+    """A quantized tensor is padded with its zero point."""
+    widths = list(map(int, call.attrs.pad_width))
+    fill = _scalar(unless_zero(int(call.attrs.pad_value)), "uint8", block)
+
+    def pad(x: te.Tensor) -> te.Tensor:
+        return topi.nn.pad(x, widths[::2], widths[1::2], fill)
+
+    return builder.emit_te(pad, source)
 
 
 def _emit_extreme(
