@@ -45,7 +45,7 @@ def fuse(
     for variant, own in model.planned(plan):
         settings = Settings(plan=own, avoid_saturation=target.limits_pairs, exposed=exposed)
         with model.progress.step("Rewriting the graph"):
-            module = run_phases(variant.module, settings, Phase.LOWER)
+            module = run_phases(variant.module, settings, Phase.APPLY, Phase.LAYOUT, Phase.FUSE)
         yield Fused(variant, own, module, exposed)
 
 

@@ -27,7 +27,9 @@ class Phase(Enum):
 
     DIVIDE = auto()  # From the imported graph to float32 layers. Then all shapes are compared.
     MERGE = auto()  # Joins the layers that every shape can join. Then the plan is made.
-    LOWER = auto()  # Applies the plan, and gives each kernel a function. Then they are scheduled.
+    APPLY = auto()  # Applies the plan. `adapt` has passes of its own up to here.
+    LAYOUT = auto()  # Moves channels last. Then `adapt` adds the backward pass.
+    FUSE = auto()  # Gives each kernel a function. Then they are scheduled.
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,11 @@ class Settings:
 
     precision: str = "fp32"
     pinned: Mapping[str, str] = field(default_factory=dict)  # by overrides, for each node
-    plan: Plan | None = None  # Before LOWER, only one that was saved.
+    plan: Plan | None = None  # Before APPLY, only one that was saved.
     mergeable: Container[tuple[str, ...]] | None = None  # if there are several shapes
     avoid_saturation: bool = False  # The target adds int8 products in int16.
     exposed: Sequence[str] = ()  # inner tensors that replace the outputs
+    packs_at_run_time: bool = False  # Convolutions with run-time weights will get a template too.
 
 
 PASSES: list[tuple[Phase, Callable[[Settings], Pass]]] = [
@@ -50,11 +53,11 @@ PASSES: list[tuple[Phase, Callable[[Settings], Pass]]] = [
     (Phase.DIVIDE, lambda s: FoldAffine()),
     (Phase.DIVIDE, lambda s: RecognizeGelu()),
     (Phase.MERGE, lambda s: MergeProjections(s.precision, s.pinned, s.plan, s.mergeable)),
-    (Phase.LOWER, lambda s: _lower_precision(s)),
-    (Phase.LOWER, lambda s: ChannelsLast()),
-    (Phase.LOWER, lambda s: FoldTransposes(int8_weights=not s.avoid_saturation)),
-    (Phase.LOWER, lambda s: PadThinInputs()),
-    (Phase.LOWER, lambda s: FuseLayers()),
+    (Phase.APPLY, lambda s: _lower_precision(s)),
+    (Phase.LAYOUT, lambda s: ChannelsLast(any_weights=s.packs_at_run_time)),
+    (Phase.LAYOUT, lambda s: FoldTransposes(int8_weights=not s.avoid_saturation)),
+    (Phase.LAYOUT, lambda s: PadThinInputs()),
+    (Phase.FUSE, lambda s: FuseLayers()),
 ]
 
 
