@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -23,16 +23,19 @@ from .expansion import can_expand
 from .flatten import FlatGraph, FlatNode
 from .folding import can_fold
 from .model import declared_inputs, opset_of
-from .node import CONVERTERS, name_of, operator_of
+from .node import CONVERTERS, Converter, name_of, operator_of
 from .scope import READ_ONLY_SHAPES, Conversion, Scope
 from .values import HALVES, ImportedTensor, widened
 
 
 def import_model(
-    model: onnx.ModelProto, inputs: Sequence[TensorInfo], outputs: Sequence[str]
+    model: onnx.ModelProto,
+    inputs: Sequence[TensorInfo],
+    outputs: Sequence[str],
+    converters: Mapping[str, Converter] = CONVERTERS,
 ) -> tvm.IRModule:
     """`outputs` may name any tensors. The shapes of those with a run-time length follow them."""
-    func = _Importer(model, inputs, outputs).function()
+    func = _Importer(model, inputs, outputs, converters).function()
     return show_to_watchers("Import", tvm.IRModule({"main": func}))
 
 
@@ -50,7 +53,7 @@ def inner_tensors(
 
 
 def unsupported_operators(
-    nodes: Sequence[FlatNode], weights: Iterable[str]
+    nodes: Sequence[FlatNode], weights: Iterable[str], converters: Container[str] = CONVERTERS
 ) -> dict[str, list[str]]:
     """Each operator that can be neither converted nor folded, with its nodes."""
     known, found = {*weights, ""}, defaultdict(list)
@@ -62,19 +65,23 @@ def unsupported_operators(
             can_fold(node) and (op_type in READ_ONLY_SHAPES or known >= set(flat.reads))
         ):
             known.update(node.output)
-        elif not (op_type in CONVERTERS or can_expand(op_type)):
+        elif not (op_type in converters or can_expand(op_type)):
             found[op_type].append(name_of(node))
     return dict(found)
 
 
 class _Importer:
     def __init__(
-        self, model: onnx.ModelProto, inputs: Sequence[TensorInfo], outputs: Sequence[str]
+        self,
+        model: onnx.ModelProto,
+        inputs: Sequence[TensorInfo],
+        outputs: Sequence[str],
+        converters: Mapping[str, Converter] = CONVERTERS,
     ) -> None:
         self.graph, self.outputs = FlatGraph(model), outputs
         self.output_types = {x.name: x.type.tensor_type.elem_type for x in model.graph.output}
         self.emitter = Emitter(self.graph.names)
-        self.conversion = Conversion(self.emitter)
+        self.conversion = Conversion(self.emitter, converters)
         self.params = [relax.Var(x.name, relax.TensorType(x.shape, x.dtype)) for x in inputs]
         declared = {value.name: value.dtype for value in declared_inputs(model)}
         values = {
@@ -86,7 +93,9 @@ class _Importer:
 
     def function(self) -> relax.Function:
         nodes = self.graph.needed(self.outputs)
-        if unsupported := unsupported_operators(nodes, self.graph.weights):
+        if unsupported := unsupported_operators(
+            nodes, self.graph.weights, self.conversion.converters
+        ):
             listed = "; ".join(
                 f"{op} (node {quoted(names, 2)})" for op, names in unsupported.items()
             )

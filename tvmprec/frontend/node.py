@@ -1,6 +1,6 @@
 """One ONNX node, as a converter sees it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -79,12 +79,13 @@ class Node:
         operands: Sequence[ImportedTensor | None],
         emitter: Emitter,
         serves: str | None = None,
+        converters: Mapping[str, Converter] = CONVERTERS,
     ) -> None:
         self.op, self.opset, self._operands = proto.op_type, opset, operands
         self.inputs: list[Value | None] = [widened(x.value) if x else None for x in operands]
         self.output_count, self._outputs = len(proto.output), list(proto.output)
         self.serves, self._is_inner = serves or next(filter(None, proto.output)), bool(serves)
-        self._emitter, self._converter = emitter, CONVERTERS[operator_of(proto)]
+        self._emitter, self._converter = emitter, converters[operator_of(proto)]
         # The operator types that read each output, with "" for the graph itself.
         self.readers: list[set[str]] = [{""} if name else set() for name in proto.output]
         self.result_dtype: str | None = None  # of the first output, as the model sees it

@@ -17,7 +17,7 @@ from .expansion import can_expand, definition
 from .flatten import FlatGraph, FlatNode, is_branch
 from .folding import MOST_COMPUTED, FoldingBudget, can_fold, fold
 from .inference import Expected, infer
-from .node import CONVERTERS, Invalid, Node, Unsupported, name_of, operator_of
+from .node import Converter, Invalid, Node, Unsupported, name_of, operator_of
 from .values import HALVES, MOST_ELEMENTS, Entry, ImportedTensor, type_of
 from .weights import read_weight
 
@@ -32,6 +32,7 @@ class Conversion:
     """What a model's graphs share."""
 
     emitter: Emitter
+    converters: Mapping[str, Converter]
     budget: FoldingBudget = field(default_factory=FoldingBudget)
     unrolled_nodes: int = 0
     # By the first output of a node: the names of its parts, and the precision of its weights.
@@ -219,9 +220,10 @@ class Scope:
         operands: Sequence[ImportedTensor | None],
         expected: dict[str, Expected],
     ) -> dict[str, ImportedTensor]:
-        if operator_of(proto) not in CONVERTERS:
+        emitter, converters = self.conversion.emitter, self.conversion.converters
+        if operator_of(proto) not in converters:
             raise Unsupported("the operator, on inputs that are known only at run time")
-        node = Node(proto, self.opset, operands, self.conversion.emitter, self.serves)
+        node = Node(proto, self.opset, operands, emitter, self.serves, converters)
         node.readers = [self.readers.get(name, set()) for name in proto.output]
         node.result_dtype = expected[next(filter(None, proto.output))].dtype
         has_lengths = any(x and x.length for x in operands)

@@ -1,9 +1,9 @@
 """Names that do not collide."""
 
 
-def claim_name(wanted: str, taken: set[str]) -> str:
-    """`wanted`, with as many primes as make it new. It is added to `taken`."""
+def claim_name(wanted: str, taken: set[str], suffix: str = "'") -> str:
+    """`wanted`, with `suffix` as often as makes it new. It is added to `taken`."""
     while wanted in taken:
-        wanted += "'"
+        wanted += suffix
     taken.add(wanted)
     return wanted
