@@ -109,7 +109,19 @@ def nonzero(result: Tensor, _: Tensor, unit: VectorUnit) -> Kernel:
     return Kernel("nonzero", (builder.finish(1),))
 
 
+def call_back(result: Tensor, _: Tensor, function: Tensor, unit: VectorUnit) -> Kernel:
+    """Lets the function at an address compute the result. One task runs on the caller's thread."""
+    builder = Builder()
+    source, address, output = map(builder.argument, (result.dtype, function.dtype, result.dtype))
+    arguments = (address.load(0), source.address(0), output.address(0), index(result.size))
+    succeeded = builder.let(tirx.call_extern("int32", "rt_call_back", *arguments))
+    with builder.when(tirx.NE(succeeded, tirx.const(1, "int32"))):
+        builder.fail()
+    return Kernel("call back", (builder.finish(1),))
+
+
 def sequential(spec: Algorithm, unit: VectorUnit) -> Kernel:
-    templates: list[Callable[..., Kernel]] = [accumulate, nonzero, scatter, suppress, top_k]
+    templates: list[Callable[..., Kernel]]
+    templates = [accumulate, call_back, nonzero, scatter, suppress, top_k]
     template = next(template for template in templates if template.__name__ == spec.name)
     return template(spec.result, *spec.operands, unit, **dict(spec.settings))

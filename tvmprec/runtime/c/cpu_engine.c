@@ -20,6 +20,11 @@ struct rt_engine {
   double *peaks; /* by stage; 0 until it is measured */
 };
 
+int32_t rt_call_back(uint64_t function, uint64_t source, uint64_t result, int64_t count) {
+  typedef int32_t callback(const void *, void *, int64_t);
+  return ((callback *)function)((const void *)source, (void *)result, count);
+}
+
 static int check_cpu(void) {
   char missing[NAMES_BYTES] = "";
   for (int i = 0; i < rt_features_length; i++)

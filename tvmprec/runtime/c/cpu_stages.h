@@ -8,6 +8,9 @@ typedef struct {
   uint32_t tasks;
 } rt_stage;
 
+/* For kernels, since TIR cannot call through a pointer. The function gives 1 if it succeeds. */
+int32_t rt_call_back(uint64_t function, uint64_t source, uint64_t result, int64_t count);
+
 extern const rt_stage rt_stages[];
 extern const int rt_stages_length;
 extern const size_t rt_own_bytes;
