@@ -7,6 +7,7 @@ from typing import Literal
 
 from tvm import tirx
 
+from ..ir.packing import Packing
 from ..ir.tensor import Tensor
 from .builder import Expr, index
 from .epilogue import Epilogue, Result, Step
@@ -37,6 +38,12 @@ class Channelwise:
     output_pixels: tuple[int, ...]  # batch, then spatial axes
     epilogue: Epilogue
     zero_point: Scalar = 0
+
+
+def depthwise_packing(channels: int, window: Window) -> Packing:
+    """From [channels, *window, 1] to what a depthwise `Channelwise` reads."""
+    shape = (channels, window.taps)
+    return Packing(shape, shape, shape, (1, 0))
 
 
 @dataclass(frozen=True)

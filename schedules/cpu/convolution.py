@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from tvm import tirx
 
+from ...ir.packing import Packing
 from ...ir.tensor import Tensor, stored_as
 from ..builder import Builder, Expr, Memory, index, ravel, unravel, within
 from ..elementwise import widen
 from ..epilogue import Epilogue, EpilogueWriter
-from ..kernel import Kernel, ceil_div
+from ..kernel import Kernel, ceil_div, round_up
 from ..window import Window
 from .accumulators import Accumulators, Weights, with_corrections
 from .instructions import Dot, VectorUnit
@@ -54,15 +55,20 @@ class Convolution:
         return self.taps_per_run * self.channels
 
 
-def pack_weights(weights: np.ndarray, spec: Convolution, unit: VectorUnit) -> np.ndarray:
+def weight_packing(spec: Convolution, unit: VectorUnit) -> Packing:
     """From [filters, *window, channels] to [group, vector, run, step, lane, depth]."""
-    depth, length = spec.dot.depth, spec.run_length
-    runs = weights.reshape(spec.groups, len(weights) // spec.groups, -1, length)
-    runs = np.pad(runs, [(0, 0), (0, -runs.shape[1] % unit.lanes), (0, 0), (0, -length % depth)])
-    blocks = runs.reshape(
-        spec.groups, -1, unit.lanes, runs.shape[2], ceil_div(length, depth), depth
+    groups, lanes, depth, length = spec.groups, unit.lanes, spec.dot.depth, spec.run_length
+    filters, runs = spec.epilogue.output.shape[-1] // groups, spec.window.taps // spec.taps_per_run
+    return Packing(
+        shape=(groups, filters, runs, length),
+        padded=(groups, round_up(filters, lanes), runs, round_up(length, depth)),
+        blocks=(groups, ceil_div(filters, lanes), lanes, runs, ceil_div(length, depth), depth),
+        order=(0, 1, 3, 4, 2, 5),
     )
-    return with_corrections(np.ascontiguousarray(blocks.transpose(0, 1, 3, 4, 2, 5)), spec.dot)
+
+
+def pack_weights(weights: np.ndarray, spec: Convolution, unit: VectorUnit) -> np.ndarray:
+    return with_corrections(weight_packing(spec, unit).of_array(weights), spec.dot)
 
 
 def without_saturation(weights: np.ndarray, spec: Convolution) -> Convolution:

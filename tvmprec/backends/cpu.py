@@ -10,12 +10,14 @@ from ..export.link import Engine
 from ..export.program import Program
 from ..export.source import c_struct, c_table
 from ..ir.algorithm import Algorithm
+from ..ir.packing import Packing
 from ..ir.tensor import Tensor
-from ..lowering.backend import Weighted
+from ..lowering.backend import PackedConv, Weighted
 from ..lowering.launch import Argument, Launch
 from ..schedules.cpu import copying
 from ..schedules.cpu.attention import attention
 from ..schedules.cpu.codegen import write_object
+from ..schedules.cpu.convolution import weight_packing
 from ..schedules.cpu.generic import generic
 from ..schedules.cpu.mapping import mapping
 from ..schedules.cpu.matmul import batched_matmul
@@ -29,7 +31,7 @@ from ..schedules.parameters import Scalar
 from ..schedules.space import Chooser
 from ..schedules.specs import Attention, BatchedMatmul, Channelwise, Planes, RowProgram
 from ..schedules.targets import Target
-from .cpu_products import launch_product
+from .cpu_products import launch_packed, launch_product, packed_convolution
 from .cpu_windows import launch_window
 from .kernel_cache import KernelCache
 
@@ -43,6 +45,12 @@ class CpuBackend:
 
     def weighted(self, product: Weighted) -> Launch:
         return launch_product(product, self._unit, self._choose)
+
+    def packing(self, conv: PackedConv) -> Packing:
+        return weight_packing(packed_convolution(conv, self._unit), self._unit)
+
+    def packed_conv(self, conv: PackedConv, operands: list[Argument]) -> Launch:
+        return launch_packed(conv, operands, self._unit, self._choose)
 
     def channelwise(self, spec: Channelwise, operands: list[Argument], operations: int) -> Launch:
         return launch_window(spec, operands, operations, self._unit, self._choose)

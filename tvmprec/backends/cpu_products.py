@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ..ir.graph import tensor_of
 from ..ir.tensor import Tensor
-from ..lowering.backend import Weighted
+from ..lowering.backend import PackedConv, Weighted
 from ..lowering.launch import Argument, Launch, launch
 from ..schedules.cpu.convolution import (
     Convolution,
@@ -18,6 +18,7 @@ from ..schedules.cpu.instructions import VectorUnit
 from ..schedules.cpu.product_space import product_space
 from ..schedules.cpu.tiling import Knobs
 from ..schedules.cpu.winograd import winograd
+from ..schedules.epilogue import Epilogue
 from ..schedules.space import Chooser
 
 
@@ -32,6 +33,23 @@ def launch_product(product: Weighted, unit: VectorUnit, choose: Chooser) -> Laun
     )  # fmt: skip
     # Whether its reader may absorb it must not depend on the tuning logs.
     return alone if pick.space.default.winograd else replace(alone, work=product)
+
+
+def launch_packed(
+    conv: PackedConv, operands: list[Argument], unit: VectorUnit, choose: Chooser
+) -> Launch:
+    spec = packed_convolution(conv, unit)
+    pick = choose(product_space(spec, unit))
+    template = winograd if pick.choice.winograd else convolution
+    return launch(
+        template, (spec, pick.choice, unit), [*operands, padding_row(spec, 0)], conv.result,
+        operations=conv.operations, pick=pick,
+    )  # fmt: skip
+
+
+def packed_convolution(conv: PackedConv, unit: VectorUnit) -> Convolution:
+    dot = unit.dots["float32"]
+    return Convolution(conv.source, dot, conv.window, conv.groups, Epilogue(conv.result))
 
 
 def convolution_of(product: Weighted, unit: VectorUnit) -> Convolution:

@@ -12,8 +12,9 @@ from ..export.program import Call, Program
 from ..export.source import c_struct, c_table, embedded
 from ..ir.algorithm import Algorithm
 from ..ir.graph import tensor_of
+from ..ir.packing import Packing
 from ..ir.tensor import Tensor
-from ..lowering.backend import Weighted
+from ..lowering.backend import PackedConv, Weighted
 from ..lowering.launch import Argument, Launch, launch
 from ..schedules.cuda import copying
 from ..schedules.cuda.attention import attention
@@ -28,7 +29,7 @@ from ..schedules.cuda.product_space import product_space
 from ..schedules.cuda.rows import rowwise
 from ..schedules.cuda.sequential import sequential
 from ..schedules.epilogue import Epilogue
-from ..schedules.kernel import Kernel, Stage
+from ..schedules.kernel import Kernel, NoKernel, Stage
 from ..schedules.parameters import Scalar, unless_zero
 from ..schedules.space import Chooser
 from ..schedules.specs import Attention, BatchedMatmul, Channelwise, Planes, RowProgram
@@ -63,6 +64,12 @@ class CudaBackend:
             operations=product.operations,
             pick=pick,
         )
+
+    def packing(self, conv: PackedConv) -> Packing:
+        raise NoKernel("CUDA packs only constant weights")
+
+    def packed_conv(self, conv: PackedConv, operands: list[Argument]) -> Launch:
+        raise NoKernel("CUDA packs only constant weights")
 
     def channelwise(self, spec: Channelwise, operands: list[Argument], operations: int) -> Launch:
         return launch(

@@ -50,11 +50,11 @@ ELEMENTWISE = VECTORIZED | {
     *("dequantize", "equal", "floor", "greater_equal", "less_equal", "log", "power"),
     *("logical_and", "logical_not", "logical_or", "logical_xor", "not_equal", "quantize"),
     *("bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor"),
-    *("sign", "sin", "sinh", "tan"),
+    *("sign", "sin", "sinh", "straight_through_round", "tan"),
 }
 # Each output element needs a bounded number of input elements.
 INJECTIVE = ELEMENTWISE | (SELECTIONS - MAX_POOLS) | {"pad", "tile", "tril", "triu"}
-_SELF_CONTAINED = ("concat", "fused_attention", "sequential")  # anchors with no epilogue
+_SELF_CONTAINED = ("concat", "fused_attention", "packed_conv", "sequential")  # anchors with no epilogue
 _SHORTEST_ROW = 8
 _HALVES = ("bfloat16", "float16")
 

@@ -12,6 +12,7 @@ from ..export.link import Engine
 from ..export.program import Program
 from ..ir.algorithm import Algorithm
 from ..ir.graph import Var
+from ..ir.packing import Packing
 from ..ir.tensor import Tensor
 from ..schedules.epilogue import Epilogue
 from ..schedules.kernel import Kernel, Stage
@@ -36,10 +37,33 @@ class Weighted:
     widened_source: Callable[[], Argument]  # a 16-bit source in float32
 
 
+@dataclass(frozen=True)
+class PackedConv:
+    """A channels-last convolution in float32, whose weights arrive packed."""
+
+    source: Tensor
+    window: Window
+    groups: int
+    result: Tensor
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups == self.source.shape[-1] == self.result.shape[-1] > 1
+
+    @property
+    def operations(self) -> int:
+        return 2 * self.result.size * self.window.taps * self.source.shape[-1] // self.groups
+
+
 class Backend(Protocol):
     """Methods that give a launch have weights to pack or knobs to choose."""
 
     def weighted(self, product: Weighted) -> Launch: ...
+
+    def packing(self, conv: PackedConv) -> Packing:
+        """The one that `weighted` would give constant weights."""
+
+    def packed_conv(self, conv: PackedConv, operands: list[Argument]) -> Launch: ...
 
     def channelwise(
         self, spec: Channelwise, operands: list[Argument], operations: int

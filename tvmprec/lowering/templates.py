@@ -12,12 +12,13 @@ from ..ir.tensor import Tensor
 from ..ir.weights import quantized_weight
 from ..schedules.epilogue import Epilogue, Result
 from ..schedules.parameters import Parameter, unless_zero
-from ..schedules.specs import BatchedMatmul, Channelwise
+from ..schedules.specs import BatchedMatmul, Channelwise, depthwise_packing
 from ..schedules.window import Window
 from .backend import Backend, Weighted
 from .epilogues import EpilogueReader
 from .generic import lower_generic
 from .launch import Argument, Launch, as_argument, launch
+from .packed import lower_packed
 from .planes import lower_planes
 from .rows import lower_attention, lower_rows
 from .steps import NARROWINGS, operation_of, step_of
@@ -38,6 +39,7 @@ def lower(func: relax.Function, backend: Backend) -> Launch:
     rules = {
         "concat": _concat,
         "fused_attention": lower_attention,
+        "packed_conv": lower_packed,
         "sequential": _sequential,
         "matmul": _batched_matmul,
         "take": _gather,
@@ -91,7 +93,7 @@ def _weighted(graph: Graph, anchor: Var, backend: Backend) -> Launch:
     result, operations = tensor_of(graph.outputs[0]), 2 * tensor_of(anchor).size * weights[0].size
 
     if groups == len(weights) == shape_of(source)[-1] > 1:
-        taps = np.ascontiguousarray(np.moveaxis(weights[..., 0], 0, -1), "float32") * scales
+        taps = depthwise_packing(groups, window).of_array(weights.astype("float32")) * scales
         depthwise = Channelwise(
             "depthwise",
             tensor_of(source),
