@@ -29,11 +29,12 @@ from ..support.progress import Progress, show_progress
 from ..support.ranks import team, together
 from .checkpoint import State
 from .dataset import Dataset
-from .forward import Loss, check_trainable
+from .loss import Loss
 from .network import NORM, WEIGHTED, Network
 from .objectives import classification, imitation
 from .result import Adaptation
 from .simulation import Simulation
+from .step import check_trainable
 from .training import Trainer
 
 _DEFAULT_BATCH, _MOST_CALIBRATION_SAMPLES = 32, 256

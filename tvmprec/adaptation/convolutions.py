@@ -10,15 +10,11 @@ from tvm import ir
 from tvm.relax import op
 
 from ..ir.graph import Expr, shape_of, tensor_of
+from ..ir.packing import packed_conv
 from ..ir.tensor import Tensor
-from ..lowering.launch import Argument, Launch, launch
-from ..schedules.cpu.convolution import Convolution, convolution, padding_row
-from ..schedules.cpu.product_space import product_space
-from ..schedules.cpu.winograd import winograd
-from ..schedules.epilogue import Epilogue
-from ..schedules.specs import Channelwise
+from ..lowering.backend import Backend, PackedConv
+from ..lowering.packed import pack_and_convolve
 from ..schedules.window import Window
-from .kernels import Kernels
 
 
 def window_of(call: ir.Call) -> Window:
@@ -30,8 +26,8 @@ def window_of(call: ir.Call) -> Window:
 
 
 class Convolutions:
-    def __init__(self, kernels: Kernels, emit: Callable[[Expr], Expr]) -> None:
-        self._kernels, self._emit = kernels, emit
+    def __init__(self, backend: Backend, emit: Callable[[Expr], Expr]) -> None:
+        self._backend, self._emit = backend, emit
 
     def forward(self, call: ir.Call, shape: tuple[int, ...]) -> Expr:
         x, weights = call.args
@@ -69,7 +65,10 @@ class Convolutions:
         if groups == filters > 1 and channels == 1:
             steps = ((1, *back.strides), (1, *back.dilations), (0,) * (rank + 1))
             x = self._emit(op.reshape(x, (1, *shape_of(x))))
-            sums = self._depthwise(x, gradient, Window((images, *pixels), *steps), (1, 1, *size))
+            # As [*window, channels], the gradient is packed already.
+            sums = packed_conv(
+                x, gradient, ((images, *pixels), *steps), groups, (1, 1, *size, filters)
+            )
             return op.reshape(
                 op.permute_dims(op.reshape(sums, (window.taps, filters))), shape_of(weights)
             )
@@ -110,41 +109,5 @@ class Convolutions:
         if min(window.before) < 0 or window.taps == max(window.strides) == 1:
             x = self._framed(x, window, shape[1:-1])
             window = Window(window.size, window.strides, window.dilations, (0,) * len(window.size))
-        if groups == shape[-1] == shape_of(x)[-1] > 1:
-            taps = op.permute_dims(op.reshape(weights, (groups, window.taps)))
-            return self._depthwise(x, taps, window, shape[:-1])
-        unit, result = self._kernels.target.unit, Tensor(shape, "float32")
-        spec = Convolution(tensor_of(x), unit.dots["float32"], window, groups, Epilogue(result))
-
-        def describe(operands: list[Argument]) -> Launch:
-            knobs = product_space(spec, unit).default
-            return launch(
-                winograd if knobs.winograd else convolution,
-                (spec, knobs, unit),
-                [*operands, padding_row(spec, 0)],
-                result,
-                operations=2 * result.size * window.taps * spec.channels,
-            )
-
-        return self._kernels.call(describe, [x, _packed(weights, groups, unit.lanes)], shape)
-
-    def _depthwise(self, x: Expr, taps: Expr, window: Window, pixels: tuple[int, ...]) -> Expr:
-        result = Tensor((*pixels, shape_of(x)[-1]), "float32")
-        spec = Channelwise("depthwise", tensor_of(x), window, pixels, Epilogue(result))
-        operations, backend = 2 * result.size * window.taps, self._kernels.backend
-        return self._kernels.call(
-            lambda operands: backend.channelwise(spec, operands, operations),
-            [x, taps],
-            result.shape,
-        )
-
-
-def _packed(weights: Expr, groups: int, lanes: int) -> Expr:
-    """What `pack_weights` makes of float32."""
-    filters, *rest = shape_of(weights)
-    filters //= groups
-    if spare := -filters % lanes:
-        grouped = op.reshape(weights, (groups, filters, *rest))
-        weights = op.nn.pad(grouped, [0, 0, 0, spare, *[0, 0] * len(rest)])
-    blocks = op.reshape(weights, (groups * (filters + spare) // lanes, lanes, *rest))
-    return op.permute_dims(blocks, [0, *range(2, len(rest) + 2), 1])
+        conv = PackedConv(tensor_of(x), window, groups, Tensor(shape, "float32"))
+        return pack_and_convolve(x, weights, conv, self._backend)

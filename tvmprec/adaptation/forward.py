@@ -1,184 +1,73 @@
-"""The model and its loss in Relax, for one rank's share of a batch, with the weights as inputs."""
+"""Imports the model for one rank's share of a batch, with its weights as inputs."""
 
 import functools
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Container
 
 import onnx
 import tvm
 from onnx import helper
-from tvm import ir, relax
 from tvm.relax import op
 
 from ..frontend.importer import import_model
-from ..frontend.node import name_of
-from ..ir.graph import Expr, Graph, Var, constant, shape_of
-from ..ir.rewriting import Rewriter
-from ..passes.channels_last import ChannelsLast
-from ..passes.pad_thin_inputs import PadThinInputs
+from ..frontend.node import CONVERTERS, Converter, Node, name_of
+from ..ir.graph import Expr, Graph, shape_of
 from ..runtime.info import TensorInfo
-from ..support.errors import Error, shape_text
-from ..support.progress import Progress
+from ..support.errors import Error, InternalError, shape_text
 from . import worker
-from .gradients import check_gradients, differentiate
-from .kernels import Kernels
-from .lowering import lowered
-from .network import Network, Norm, tensors_of
-from .simulation import Rounding, Simulation
+from .network import NORM, Network, tensors_of
+from .operators import straight_through_round, trainable_batch_norm
+from .simulation import DOMAIN, Simulation
 
 # They mix along an axis and keep its extent.
 _ALONG_AN_AXIS = ("Hardmax", "LayerNormalization", "LogSoftmax", "LpNormalization", "Softmax")
 
 
-@dataclass(frozen=True)
-class Loss:
-    """Softmax cross-entropy, unless `powers` gives each output's mean sum of squares."""
-
-    powers: Mapping[str, float] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Pass:
-    share: int  # samples on each rank, with padding
-    ranks: int
-    batch_statistics: bool
-    loss: Loss | None  # without one there is no backward pass
-
-
-def check_trainable(network: Network, loss: Loss) -> None:
-    forward = _Forward(network, Simulation(network), Pass(network.batch, 1, False, loss), Kernels())
-    graph = Graph(forward.finish()[0])
-    check_gradients(graph, graph.outputs[0], _named(graph, network.trainable))
-
-
-def build(network: Network, simulation: Simulation, spec: Pass, progress: Progress) -> bytes:
-    kernels = Kernels()
-    with progress.step("Rewriting the graph"):
-        func, outputs = _Forward(network, simulation, spec, kernels).finish()
-        module = PadThinInputs()(ChannelsLast(any_weights=True)(tvm.IRModule({"main": func})))
-        func = module["main"]
-        if spec.loss is not None:
-            graph = Graph(func)
-            scale, *weights = _named(graph, [worker.LOSS_SCALE, *network.trainable])
-            func, trained = differentiate(graph, kernels, weights, scale)
-            outputs += [worker.GRADIENT + weight.name for weight in trained]
-        func = lowered(Graph(func), kernels)
-    return kernels.library(func, outputs, progress)
+def import_forward(
+    network: Network, simulation: Simulation, share: int, has_loss: bool
+) -> tvm.IRModule:
+    """Without a loss, it ends at the batch norms."""
+    floats = {name: array.shape for name, array in network.arrays.items()}
+    floats |= {worker.SHARES: (share,), worker.LOSS_SCALE: (1,)}
+    for name, shape in network.results.items() if has_loss else ():
+        floats[worker.TARGET + name] = (share, *shape[1:])
+    inputs = [
+        *(TensorInfo(x.name, x.dtype, (share, *x.shape[1:])) for x in network.inputs),
+        *(TensorInfo(name, "float32", shape) for name, shape in floats.items()),
+        TensorInfo(worker.HOOK, "uint64", (1,)),
+    ]
+    model, norms = simulation.with_roundings(), [norm.output for norm in network.norms]
+    _free_the_batch(model, network, share)
+    converters: dict[str, Converter] = CONVERTERS | {
+        NORM: functools.partial(_batch_norm, set(norms)),
+        f"{DOMAIN}.RoundToHalf": _round_to_half,
+        f"{DOMAIN}.RoundToGrid": _round_to_grid,
+    }
+    try:
+        module = import_model(model, inputs, [*network.results] if has_loss else norms, converters)
+    except InternalError:
+        raise
+    except Error as error:
+        raise _fixed_batch(share, str(error)) from None
+    _check_samples_stay_apart(Graph(module["main"]), network, share)
+    return module
 
 
-def _named(graph: Graph, names: list[str]) -> list[Var]:
-    params = {param.name: param for param in graph.params}
-    return [params[name] for name in names]
+def _batch_norm(trained: Container[str], node: Node) -> Expr:
+    if node.serves not in trained:
+        return CONVERTERS[NORM](node)
+    node.ignore("momentum", "spatial", "training_mode")  # `Network` has imported it as it is.
+    x, *weights = node.tensors()
+    return trainable_batch_norm(x, weights, node.attribute("epsilon", 1e-5))
 
 
-def _number(value: float) -> Expr:
-    return constant(value, "float32")
+def _round_to_half(node: Node) -> Expr:
+    return op.astype(op.astype(node.tensor(), node.attribute("dtype")), "float32")
 
 
-class _Forward(Rewriter):
-    """Batch norm and rounding go through the importer as stand-ins, which are replaced here."""
-
-    def __init__(
-        self, network: Network, simulation: Simulation, spec: Pass, kernels: Kernels
-    ) -> None:
-        self._network, self._spec, self._kernels = network, spec, kernels
-        model, roundings = simulation.with_stand_ins()
-        for node in model.graph.node:
-            if network.is_norm(node):
-                node.CopyFrom(helper.make_node("Neg", node.input[:1], node.output[:1], node.name))
-        super().__init__(self._imported(model))
-        self._params = {param.name: param for param in self.graph.params}
-        self._statistics: dict[str, Expr] = {}
-        self._stand_ins: dict[str, Callable[[Expr], Expr]] = {
-            **{name: functools.partial(_rounded, how) for name, how in roundings.items()},
-            **{norm.output: functools.partial(self._normalized, norm) for norm in network.norms},
-        }
-
-    def _imported(self, model: onnx.ModelProto) -> Graph:
-        network, share = self._network, self._spec.share
-        floats = {name: array.shape for name, array in network.arrays.items()}
-        floats |= {worker.SHARES: (share,), worker.LOSS_SCALE: (1,)}
-        for name, shape in network.results.items() if self._spec.loss else ():
-            floats[worker.TARGET + name] = (share, *shape[1:])
-        inputs = [
-            *(TensorInfo(x.name, x.dtype, (share, *x.shape[1:])) for x in network.inputs),
-            *(TensorInfo(name, "float32", shape) for name, shape in floats.items()),
-            TensorInfo(worker.HOOK, "uint64", (1,)),
-        ]
-        _free_the_batch(model, network, share)
-        outputs = list(network.results) if self._spec.loss else [x.output for x in network.norms]
-        try:
-            graph = Graph(import_model(model, inputs, outputs)["main"])
-        except Error as error:
-            raise _fixed_batch(share, str(error)) from None
-        _check_samples_stay_apart(graph, network, share)
-        return graph
-
-    def rewrite(self, var: Var) -> Expr:
-        if var.name in self._stand_ins:
-            return self._stand_ins[var.name](self.new(self.graph.operands(var)[0]))
-        return super().rewrite(var)
-
-    def finish(self) -> tuple[relax.Function, list[str]]:
-        """With the names of its outputs."""
-        self.run()
-        outputs = {}
-        if self._spec.loss is not None:
-            outputs[worker.LOSS] = self.helper(self._loss(self._spec.loss), worker.LOSS)
-        outputs |= {worker.STATISTIC + name: x for name, x in self._statistics.items()}
-        result = ir.Tuple(list(outputs.values()))
-        return self.function(self.graph.params, result, self.graph.func.attrs), list(outputs)
-
-    def _normalized(self, norm: Norm, x: Expr) -> Expr:
-        shape = shape_of(x)
-        along = (1, shape[1], *[1] * (len(shape) - 2))
-        scale, shift, mean, variance = (
-            op.reshape(self._params[name], along)
-            for name in (norm.scale, norm.shift, norm.mean, norm.variance)
-        )
-        if self._spec.batch_statistics:
-            # In two passes, since the mean of squares loses a small variance beside a large mean.
-            self._statistics[norm.mean] = mean = self._batch_mean(x, shape, norm.output)
-            x = self.helper(x - mean, norm.output)
-            self._statistics[norm.variance] = variance = self._batch_mean(x * x, shape, norm.output)
-        else:
-            x = x - mean
-        return x * (scale / op.sqrt(variance + _number(norm.epsilon))) + shift
-
-    def _batch_mean(self, x: Expr, shape: tuple[int, ...], serves: str) -> Expr:
-        """Of each channel, over the samples of all ranks."""
-        pixels = list(range(2, len(shape)))
-        x = op.sum(x, [pixels.pop()], True) if pixels else x
-        shares = op.reshape(self._params[worker.SHARES], (shape[0], *[1] * (len(shape) - 1)))
-        total = self.helper(op.sum(x * shares, [0, *pixels], True), serves)
-        if self._spec.ranks > 1:
-            total = self._kernels.sum_over_ranks(total, self._params[worker.HOOK])
-        return self.helper(total / _number(math.prod(shape[2:])), serves)
-
-    def _loss(self, loss: Loss) -> Expr:
-        graph, share, terms = self.graph, self._spec.share, []
-        for name, output in zip(self._network.results, graph.outputs, strict=False):
-            rows = (share, math.prod(shape_of(output)[1:]))
-            target = op.reshape(self._params[worker.TARGET + name], rows)
-            if loss.powers:
-                error = op.reshape(self.new(output), rows) - target
-                each = op.sum(error * error, [1], True) / _number(loss.powers[name])
-            else:
-                source = graph.viewed(output)
-                logits = graph.operands(source)[0] if graph.op(source) == "softmax" else output
-                odds = op.nn.log_softmax(op.reshape(self.new(logits), rows), 1)
-                each = op.negative(op.sum(odds * target, [1], True))
-            terms.append(op.reshape(each, (share,)))
-        return op.sum(functools.reduce(op.add, terms) * self._params[worker.SHARES], [0], True)
-
-
-def _rounded(how: Rounding, x: Expr) -> Expr:
-    if isinstance(how, str):
-        return op.astype(op.astype(x, how), "float32")
-    low, high = (_number((step - how.zero_point) * how.scale) for step in (0, 255))
-    scale = _number(how.scale)
-    return op.round(op.minimum(op.maximum(x, low), high) / scale) * scale
+def _round_to_grid(node: Node) -> Expr:
+    low, high, scale = (node.number(node.attribute(name)) for name in ("low", "high", "scale"))
+    return straight_through_round(op.minimum(op.maximum(node.tensor(), low), high) / scale) * scale
 
 
 def _free_the_batch(model: onnx.ModelProto, network: Network, share: int) -> None:

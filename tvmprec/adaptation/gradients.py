@@ -8,7 +8,8 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
-from tvm import ir, relax
+import tvm
+from tvm import relax
 from tvm.relax import op
 
 from ..ir import kinds
@@ -23,10 +24,14 @@ from ..ir.graph import (
     shape_of,
     substitute,
 )
+from ..ir.passes import function_pass
 from ..ir.rewriting import Rewriter
+from ..lowering.backend import Backend
 from ..support.errors import Error
+from . import worker
 from .convolutions import Convolutions
-from .kernels import NAMED_CALL, Kernels
+from .operators import sum_over_ranks
+from .outputs import step_outputs, with_outputs
 from .pools import pool_gradient
 
 
@@ -37,7 +42,7 @@ class Backward:
         self.call = substitute(sweep.graph.values[var], sweep.new)
         self.operands = list(map(sweep.new, sweep.graph.operands(var)))
         self.x, self.result, self.gradient = self.operands[0], sweep.new(var), gradient
-        self.kernels = sweep.kernels
+        self.backend = sweep.backend
         self.emit: Callable[[Expr], Expr] = lambda value: sweep.helper(value, f"{var.name}#back")
 
 
@@ -59,20 +64,20 @@ def _number(value: float) -> Expr:
 
 @_rule(*kinds.CONVOLUTIONS)
 def _convolution(step: Backward, at: int) -> Expr:
-    convolutions = Convolutions(step.kernels, step.emit)
+    convolutions = Convolutions(step.backend, step.emit)
     rule = convolutions.weight_gradient if at else convolutions.source_gradient
     return rule(step.call, step.gradient)
 
 
 @_rule(*kinds.POOLS)
 def _pool(step: Backward, _: int) -> Expr:
-    return pool_gradient(step.kernels, step.call, step.result, step.gradient)
+    return pool_gradient(step.emit, step.call, step.result, step.gradient)
 
 
-@_rule(NAMED_CALL)
+@_rule("sum_over_ranks")
 def _sum_over_ranks(step: Backward, _: int) -> Expr:
-    """The only named call in a forward pass. Every rank's loss depends on each term."""
-    return step.kernels.sum_over_ranks(step.gradient, step.operands[1])
+    """Every rank's loss depends on each term."""
+    return sum_over_ranks(step.gradient, step.operands[1])
 
 
 @_rule("relu")
@@ -81,9 +86,8 @@ def _relu(step: Backward, _: int) -> Expr:
     return op.where(op.greater(step.result, _number(0)), step.gradient, _number(0))
 
 
-@_rule("round")
+@_rule("straight_through_round")
 def _straight_through(step: Backward, _: int) -> Expr:
-    """For simulated quantization. A model's own rounding is refused."""
     return step.gradient
 
 
@@ -182,7 +186,7 @@ def _on_the_way(graph: Graph, loss: Var, weights: Iterable[Var]) -> set[Expr]:
     return needed
 
 
-def check_gradients(graph: Graph, loss: Var, weights: Sequence[Var]) -> None:
+def check_gradients(graph: Graph, weights: Sequence[str]) -> None:
     """For a graph that simulates no precision."""
 
     def has_gradient(var: Var) -> bool:
@@ -190,9 +194,9 @@ def check_gradients(graph: Graph, loss: Var, weights: Sequence[Var]) -> None:
         if name == "take":
             return is_constant(graph.operands(var)[1])
         is_known = name in _RULES or (name and graph.values[var].op.get_attr("FPrimalGradient"))
-        return bool(is_known) and name != "round" and dtype_of(var) == "float32"
+        return bool(is_known) and dtype_of(var) == "float32"
 
-    needed = _on_the_way(graph, loss, weights)
+    needed = _on_the_way(graph, step_outputs(graph)[worker.LOSS], map(graph.by_name().get, weights))
     if not needed:
         raise Error(
             "No weight that can be trained has a gradient. Fine-tuning needs a Conv, Gemm, MatMul "
@@ -207,20 +211,20 @@ def check_gradients(graph: Graph, loss: Var, weights: Sequence[Var]) -> None:
         )
 
 
-def differentiate(
-    graph: Graph, kernels: Kernels, weights: Sequence[Var], scale: Var
-) -> tuple[relax.Function, list[Var]]:
-    """Appends the gradients of `scale` times the first output. Gives the weights that have one."""
-    return _Sweep(graph, kernels).sweep(weights, scale)
+def Differentiate(weights: Sequence[str], backend: Backend) -> tvm.transform.Pass:
+    """Adds the gradients of the scaled loss to the outputs, for the weights that have one."""
+    return function_pass("Differentiate", lambda graph: _Sweep(graph, backend).sweep(weights))
 
 
 class _Sweep(Rewriter):
-    def __init__(self, graph: Graph, kernels: Kernels) -> None:
+    def __init__(self, graph: Graph, backend: Backend) -> None:
         super().__init__(graph)
-        self.kernels = kernels
+        self.backend = backend
 
-    def sweep(self, weights: Sequence[Var], scale: Var) -> tuple[relax.Function, list[Var]]:
-        graph, loss = self.graph, self.graph.outputs[0]
+    def sweep(self, names: Sequence[str]) -> relax.Function:
+        graph, inputs = self.graph, self.graph.by_name()
+        loss, scale = step_outputs(graph)[worker.LOSS], inputs[worker.LOSS_SCALE]
+        weights = [inputs[name] for name in names]
         self.run()
         needed, gradients = _on_the_way(graph, loss, weights), {loss: scale}
         for var in filter(needed.__contains__, reversed(graph.values)):
@@ -232,9 +236,8 @@ class _Sweep(Rewriter):
                         part = step.emit(op.collapse_sum_to(part, shape_of(operand)))
                     earlier = gradients.get(operand)
                     gradients[operand] = part if earlier is None else step.emit(earlier + part)
-        trained = [weight for weight in weights if weight in gradients]
-        result = ir.Tuple([*map(self.new, graph.outputs), *map(gradients.get, trained)])
-        return self.function(graph.params, result, graph.func.attrs), trained
+        found = {worker.GRADIENT + x.name: gradients[x] for x in weights if x in gradients}
+        return with_outputs(self, found)
 
     def _as_stored(self, var: Var, gradient: Expr) -> Expr:
         """A product that reads 16 bits does so in the backward pass too."""

@@ -3,32 +3,49 @@
 import math
 from collections.abc import Sequence
 
-from tvm import relax
+import tvm
 from tvm.relax import op
 
 from ..ir import kinds
-from ..ir.graph import Expr, Graph, Var, array_of, constant, dtype_of, is_constant, shape_of
+from ..ir.graph import (
+    Expr,
+    Graph,
+    Var,
+    array_of,
+    constant,
+    dtype_of,
+    is_constant,
+    shape_of,
+    tensor_of,
+)
+from ..ir.operators import sequential
+from ..ir.passes import function_pass
 from ..ir.rewriting import Rewriter
+from ..lowering.backend import Backend
 from .convolutions import Convolutions
-from .kernels import Kernels
 
 _MOST_TERMS_AT_ONCE = 1024
 
 
-def lowered(graph: Graph, kernels: Kernels) -> relax.Function:
-    return _Lowerer(graph, kernels).run()
+def LowerTraining(backend: Backend) -> tvm.transform.Pass:
+    """Afterwards, no operator is left that only training has."""
+    return function_pass("LowerTraining", lambda graph: _Lowerer(graph, backend).run())
 
 
 class _Lowerer(Rewriter):
-    def __init__(self, graph: Graph, kernels: Kernels) -> None:
+    def __init__(self, graph: Graph, backend: Backend) -> None:
         super().__init__(graph)
-        self._kernels = kernels
+        self._backend = backend
 
     def rewrite(self, var: Var) -> Expr:
         graph, call, name = self.graph, super().rewrite(var), self.graph.op(var)
         if name in kinds.CONVOLUTIONS and not kinds.has_weights(graph, var):
-            convolutions = Convolutions(self._kernels, lambda x: self.helper(x, var.name))
+            convolutions = Convolutions(self._backend, lambda x: self.helper(x, var.name))
             return convolutions.forward(call, shape_of(var))
+        if name == "straight_through_round":
+            return op.round(call.args[0])
+        if name == "sum_over_ranks":
+            return sequential("call_back", tensor_of(var), *call.args)
         # A weight that is not trained is turned round for the backward pass once, here.
         if name == "reshape" and is_constant(call.args[0]):
             return constant(array_of(call.args[0]).reshape(shape_of(var)).copy())

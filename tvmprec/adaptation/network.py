@@ -21,9 +21,11 @@ from ..frontend.weights import stored_bytes, stored_size
 from ..ir.graph import Graph, Var, dtype_of, shape_of
 from ..runtime.info import TensorInfo
 from ..support.errors import Error
+from ..support.names import claim_name
 
 PRODUCTS = ("Conv", "Gemm", "MatMul")
 NORM = "BatchNormalization"
+NAME_SUFFIX = "_"  # Makes a new tensor's name distinct. Checkpoints store such names.
 # The inputs that are trained, or for batch norm estimated.
 _CHANGING = {
     **dict.fromkeys(("Conv", "ConvTranspose", "Gemm", "LayerNormalization"), (1, 2)),
@@ -42,11 +44,8 @@ class Norm:
     """By the names of its tensors."""
 
     output: str
-    scale: str
-    shift: str
     mean: str
     variance: str
-    epsilon: float
     momentum: float
 
 
@@ -107,6 +106,9 @@ class Network:
                 tensor.CopyFrom(numpy_helper.from_array(arrays[tensor.name], tensor.name))
         return model
 
+    def _claim(self, name: str) -> str:
+        return claim_name(name, self._names, NAME_SUFFIX)
+
     def _one_sample(self) -> list[TensorInfo]:
         if len({x.shape[:1] for x in self.declared}) != 1 or not self.declared[0].shape:
             raise Error(
@@ -123,7 +125,7 @@ class Network:
                 and node.input[1] in self.arrays
                 and not any(node.input[2:])
             ):
-                name = unused_name(f"{name_of(node)}/bias", self._names)
+                name = self._claim(f"{name_of(node)}/bias")
                 self.arrays[name] = zeros = np.zeros(self.shapes[node.output[0]][1], "float32")
                 self.model.graph.initializer.append(numpy_helper.from_array(zeros, name))
                 node.input[2:] = [name]
@@ -146,7 +148,7 @@ class Network:
                     continue
                 array = numpy_helper.to_array(tensor)
                 if name not in stored or (len(readers[name]) > 1 and not all(readers[name])):
-                    node.input[at] = name = unused_name(f"{name_of(node)}/{name}", self._names)
+                    node.input[at] = name = self._claim(f"{name_of(node)}/{name}")
                     graph.initializer.append(numpy_helper.from_array(array, name))
                 arrays[name] = array
         return arrays
@@ -189,13 +191,6 @@ def _depending_on(inputs: set[str], model: onnx.ModelProto) -> set[str]:
     return found
 
 
-def unused_name(name: str, taken: set[str]) -> str:
-    while name in taken:
-        name += "_"
-    taken.add(name)
-    return name
-
-
 def _first_reader(
     node: onnx.NodeProto, at: int, producers: Mapping[str, onnx.NodeProto]
 ) -> tuple[onnx.NodeProto, int]:
@@ -217,10 +212,8 @@ def _constant(
 
 
 def _norm(node: onnx.NodeProto) -> Norm:
-    given = {x.name: helper.get_attribute_value(x) for x in node.attribute}
-    scale, shift, mean, variance = node.input[1:]
-    epsilon, momentum = given.get("epsilon", 1e-5), given.get("momentum", 0.9)
-    return Norm(node.output[0], scale, shift, mean, variance, epsilon, momentum)
+    momentum = next((x.f for x in node.attribute if x.name == "momentum"), 0.9)
+    return Norm(node.output[0], node.input[3], node.input[4], momentum)
 
 
 def _plain_copy(source: onnx.ModelProto, quantizes: bool) -> tuple[onnx.ModelProto, set[Path]]:

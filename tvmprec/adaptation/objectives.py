@@ -8,7 +8,7 @@ from ..calibration.host import on_host
 from ..pipeline.model import LayeredModel
 from ..support.errors import Error, quoted, shape_text
 from .dataset import Dataset, spooled
-from .forward import Loss
+from .loss import Loss
 from .network import Network
 from .training import Objective
 

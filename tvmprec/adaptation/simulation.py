@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import ml_dtypes  # noqa: F401  Teaches NumPy "bfloat16".
 import numpy as np
@@ -14,10 +15,12 @@ from ..precision.layers import Layers
 from ..precision.plan import STORAGE, Plan
 from ..precision.ranges import scale_and_zero_point
 from ..precision.weights import quantize_weights
-from .network import PRODUCTS, Network, unused_name
+from ..support.names import claim_name
+from .network import NAME_SUFFIX, PRODUCTS, Network
 from .worker import Arrays
 
 Rounding = str | Grid  # a 16-bit type, or 8-bit steps
+DOMAIN = "tvmprec"  # of the nodes that round. No file that is written has them.
 
 
 class Simulation:
@@ -98,18 +101,20 @@ class Simulation:
             rounded[bias] = arrays[bias] + _response(node, arrays[name] - rounded[name], means)
         return rounded
 
-    def with_stand_ins(self) -> tuple[onnx.ModelProto, dict[str, Rounding]]:
-        """A Neg for each rounding of an activation, and what each one's output stands for."""
-        editor, roundings = _Editor(self._network.with_arrays({})), {}
+    def with_roundings(self) -> onnx.ModelProto:
+        """The model, with a node of our own domain wherever an activation is read rounded."""
+        editor = _Editor(self._network.with_arrays({}))
 
         @functools.cache
-        def stand_in(name: str, how: Rounding) -> str:
-            output = editor.add("Neg", [name], f"{name}/rounded")
-            roundings[output] = how
-            return output
+        def rounded(name: str, how: Rounding) -> str:
+            if isinstance(how, str):
+                return editor.add("RoundToHalf", [name], f"{name}/rounded", DOMAIN, dtype=how)
+            low, high = (float((step - how.zero_point) * how.scale) for step in (0, 255))
+            grid = {"low": low, "high": high, "scale": float(how.scale)}
+            return editor.add("RoundToGrid", [name], f"{name}/rounded", DOMAIN, **grid)
 
-        editor.reroute(self._reads, stand_in)
-        return editor.model, roundings
+        editor.reroute(self._reads, rounded)
+        return editor.model
 
     def exported(self, arrays: Arrays, scales: Arrays) -> onnx.ModelProto:
         """QuantizeLinear and DequantizeLinear record each rounding to int8."""
@@ -129,10 +134,10 @@ class Simulation:
                 scale, zero = np.array(how.scale, "float32"), np.array(how.zero_point, "uint8")
             else:
                 scale, zero = scales[name], np.zeros(len(scales[name]), "int8")
-            axis = {} if isinstance(how, Grid) else {"axis": how}
+            axis = None if isinstance(how, Grid) else how
             grid = [editor.store(scale, f"{name}/scale"), editor.store(zero, f"{name}/zero_point")]
-            steps = editor.add("QuantizeLinear", [name, *grid], f"{name}/quantized", **axis)
-            return editor.add("DequantizeLinear", [steps, *grid], f"{name}/dequantized", **axis)
+            steps = editor.add("QuantizeLinear", [name, *grid], f"{name}/quantized", axis=axis)
+            return editor.add("DequantizeLinear", [steps, *grid], f"{name}/dequantized", axis=axis)
 
         editor.reroute(reads, quantized)
         return editor.model
@@ -169,13 +174,15 @@ class _Editor:
         self._taken = FlatGraph(model).names | {node.name for node in model.graph.node}
         self._nodes: list[onnx.NodeProto] = []
 
-    def add(self, op: str, inputs: list[str], name: str, axis: int | None = None) -> str:
-        name = unused_name(name, self._taken)
-        self._nodes.append(helper.make_node(op, inputs, [name], name, axis=axis))
+    def add(
+        self, op: str, inputs: list[str], name: str, domain: str | None = None, **attributes: Any
+    ) -> str:
+        name = claim_name(name, self._taken, NAME_SUFFIX)
+        self._nodes.append(helper.make_node(op, inputs, [name], name, domain=domain, **attributes))
         return name
 
     def store(self, array: np.ndarray, name: str) -> str:
-        name = unused_name(name, self._taken)
+        name = claim_name(name, self._taken, NAME_SUFFIX)
         self.model.graph.initializer.append(numpy_helper.from_array(array, name))
         return name
 

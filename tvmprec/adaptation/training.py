@@ -13,9 +13,10 @@ from ..support.ranks import Workers, team
 from . import worker
 from .checkpoint import State
 from .dataset import Dataset
-from .forward import Loss, Pass, build
+from .loss import Loss
 from .network import Network
 from .simulation import Simulation
+from .step import StepSpec, build_step
 from .worker import Arrays, Order, Worker
 
 _LOSS_SCALE_PERIOD = 200  # So many steps apart, a scale twice as large is tried.
@@ -74,8 +75,8 @@ class Trainer:
 
     def workers(self, loss: Loss | None, batch_statistics: bool) -> Workers[Worker]:
         ranks = team().size
-        spec = Pass(ceil_div(self.batch, ranks), ranks, batch_statistics, loss)
-        return Workers(Worker, build(self.network, self.simulation, spec, self.progress))
+        spec = StepSpec(ceil_div(self.batch, ranks), ranks, batch_statistics, loss)
+        return Workers(Worker, build_step(self.network, self.simulation, spec, self.progress))
 
     def step(
         self,

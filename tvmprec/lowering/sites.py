@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import tvm
-from tvm import ir, relax
+from tvm import ir
 
 from ..ir.graph import Expr, Graph, Var
 from ..schedules.kernel import NoKernel
@@ -40,12 +40,7 @@ def naming_node(layer: str | None) -> Iterator[None]:
         raise Error(f"Node {layer!r} has no kernel: {cause}.") from None
 
 
-def lower_sites(
-    module: tvm.IRModule,
-    backend: Backend,
-    progress: Progress,
-    lowering: Callable[[relax.Function, Backend], Launch] = lower,
-) -> dict[Var, Site]:
+def lower_sites(module: tvm.IRModule, backend: Backend, progress: Progress) -> dict[Var, Site]:
     """Views have no site, and neither has a call that its reader absorbed."""
     graph, conditions = Graph(module["main"]), branch_conditions(module)
     sites: dict[Var, Site] = {}
@@ -56,7 +51,7 @@ def lower_sites(
         func, layer = module[value.op], _layer(graph, var)
         arguments = dict(zip(func.params, graph.operands(var), strict=True))
         with naming_node(layer):
-            relower = partial(lowering, func)
+            relower = partial(lower, func)
             sites[var] = Site(relower(backend), relower, arguments, layer, conditions[var])
             _absorb_producer(graph, sites, var)
             _place_parts(graph, sites, var, backend)

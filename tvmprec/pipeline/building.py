@@ -1,18 +1,21 @@
 """From layers and a plan to a library."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import tvm
 
+from ..export.program import Routine
 from ..ir.graph import Graph
 from ..lowering.sequence import add_routine
 from ..lowering.sites import lower_sites
 from ..precision.plan import Plan
-from ..runtime.info import LibraryInfo, Variant
+from ..runtime.info import Layer, LibraryInfo, Variant
 from ..schedules.space import Chooser, by_rule
 from ..schedules.targets import Target
+from ..support.progress import Progress
 from .library import Library
 from .model import LayeredModel, port_of
 from .phases import Phase, Settings, run_phases
@@ -29,13 +32,10 @@ class Fused:
     exposed: Sequence[str]
 
     def add_to(self, library: Library) -> None:
-        model, graph = self.model, Graph(self.module["main"])
-        sites = lower_sites(self.module, library.backend, model.progress)
-        routine = add_routine(library.assembler, graph, sites, model.progress)
-        routine.bounded = [] if self.exposed else graph.bounded
-        outputs = list(map(port_of, self.exposed or model.outputs, graph.outputs))
-        layers = describe_layers(model.layers, self.plan, routine)
-        library.variants.append(Variant(model.inputs, outputs, layers))
+        model, outputs = self.model, self.exposed or self.model.outputs
+        describe = partial(describe_layers, model.layers, self.plan)
+        routine = _add_variant(library, self.module, outputs, model.progress, describe)
+        routine.bounded = [] if self.exposed else Graph(self.module["main"]).bounded
 
 
 def fuse(
@@ -64,5 +64,35 @@ def build_library(
     library = Library(target, choose, folder)
     for fused in fuse(model, plan, rounded_for or target, exposed):
         fused.add_to(library)
-    with model.progress.step("Generating code and linking"):
+    return _link(library, plan, model.progress, prefix)
+
+
+def build_module(
+    module: tvm.IRModule, outputs: Sequence[str], target: Target, folder: Path, progress: Progress
+) -> Path:
+    """For a fused module that has no plan and no layers to report, such as a step of training."""
+    library = Library(target, by_rule, folder)
+    _add_variant(library, module, outputs, progress, lambda _: [])
+    return _link(library, Plan("fp32", {}), progress)[0]
+
+
+def _add_variant(
+    library: Library,
+    module: tvm.IRModule,
+    outputs: Sequence[str],
+    progress: Progress,
+    describe: Callable[[Routine], list[Layer]],
+) -> Routine:
+    graph, sites = Graph(module["main"]), lower_sites(module, library.backend, progress)
+    routine = add_routine(library.assembler, graph, sites, progress)
+    inputs = [port_of(param.name, param) for param in graph.params]
+    results = list(map(port_of, outputs, graph.outputs))
+    library.variants.append(Variant(inputs, results, describe(routine)))
+    return routine
+
+
+def _link(
+    library: Library, plan: Plan, progress: Progress, prefix: str = "tvmprec"
+) -> tuple[Path, LibraryInfo]:
+    with progress.step("Generating code and linking"):
         return library.link(plan.precision, plan.to_json(), prefix)
