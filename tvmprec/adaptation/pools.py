@@ -26,7 +26,7 @@ def pool_gradient(
 
 def _spread(window: Window, is_max: bool, gradient: te.Tensor, *rest: Expr) -> Expr:
     """What one element of the source gets from the windows that cover it."""
-    winners, image, *at = rest if is_max else (None, *rest)
+    winners, (image, *at) = (rest[0], rest[1:]) if is_max else (None, rest)
     pooled = list(map(int, gradient.shape))
     spans = [(n - 1) * step + 1 for n, step in zip(window.size, window.dilations, strict=True)]
     # The most windows that cover one pixel, along each axis.
