@@ -13,7 +13,7 @@ _JOB = """
 import json, sys
 import tvmprec
 from tvmprec.cli import main
-from tvmprec.ranks import team, together
+from tvmprec.support.ranks import team, together
 
 def work():
     for line in sys.argv[1:]:
