@@ -1,13 +1,13 @@
 """The passes that make a step."""
 
 import pytest
-from tvm import relax
 
 import tvmprec
 from tests.support.training import shifted_samples, small_cnn
 from tvmprec.adaptation.network import Network
 from tvmprec.ir.graph import Graph
 from tvmprec.ir.passes import watching
+from tvmprec.ir.verifier import problems
 
 
 @pytest.fixture(scope="module")
@@ -37,10 +37,8 @@ def test_training_operators_last_until_their_pass(modules):
 @pytest.mark.parametrize(
     "name", ["AttachLoss", "ExpandBatchNorm", "Differentiate", "LowerTraining"]
 )
-def test_each_pass_leaves_well_formed_relax(modules, name):
-    relax.analysis.well_formed(modules[name])
-    graph = Graph(modules[name]["main"])
-    assert len(graph.by_name()) == len(graph.params) + len(graph.values)
+def test_each_pass_satisfies_the_verifier(modules, name):
+    assert not list(problems(modules[name]))
 
 
 def test_a_new_tensor_avoids_a_taken_name_as_checkpoints_expect():

@@ -54,7 +54,8 @@ ELEMENTWISE = VECTORIZED | {
 }
 # Each output element needs a bounded number of input elements.
 INJECTIVE = ELEMENTWISE | (SELECTIONS - MAX_POOLS) | {"pad", "tile", "tril", "triu"}
-_SELF_CONTAINED = ("concat", "fused_attention", "packed_conv", "sequential")  # anchors with no epilogue
+# Anchors with no epilogue.
+_SELF_CONTAINED = ("concat", "fused_attention", "packed_conv", "sequential")
 _SHORTEST_ROW = 8
 _HALVES = ("bfloat16", "float16")
 
