@@ -1,27 +1,35 @@
-"""What each target offers, as data."""
+"""What each target offers, as data. It imports no TVM, so a wrong name is refused at once."""
 
+import importlib
 import platform
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..runtime.gpu import visible_gpu
 from ..support.errors import Error, quoted
-from .cpu import arm, x86
-from .cpu.instructions import VectorUnit
 from .cuda.devices import GPUS, Gpu
+
+if TYPE_CHECKING:
+    from .cpu.instructions import VectorUnit
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
     machine: str
-    unit: VectorUnit
+    load_unit: "Callable[[], VectorUnit]"
     llvm_cpu: str
     llvm_extensions: tuple[str, ...] = ()
     # Everything that the two fields above allow, as /proc/cpuinfo and runtime/cpu.c name it.
     features: tuple[str, ...] = ()
     gpu: Gpu | None = None  # It runs the kernels, and the fields above describe only its host.
+
+    @property
+    def unit(self) -> "VectorUnit":
+        return self.load_unit()
 
     @property
     def limits_pairs(self) -> bool:
@@ -40,6 +48,11 @@ class Target:
         }
 
 
+def _row(table: str, name: str) -> "Callable[[], VectorUnit]":
+    """Of an instruction table in `cpu/`, which imports TVM."""
+    return lambda: getattr(importlib.import_module(f".cpu.{table}", __package__), name)
+
+
 # Gathers are slower than plain loads on Zen, and on Intel cores with current microcode.
 _TUNING = {"x86_64": ("prefer-no-gather", "prefer-no-scatter")}
 _V3 = ("avx2", "fma", "f16c", "bmi1", "bmi2", "abm", "movbe")
@@ -50,7 +63,7 @@ TARGETS = (
     Target(
         "x86-avx512-bf16",
         "x86_64",
-        x86.AVX512_BF16,
+        _row("x86", "AVX512_BF16"),
         "x86-64-v4",
         ("avx512vnni", "avx512bf16"),
         (*_V4, "avx512_vnni", "avx512_bf16"),
@@ -58,23 +71,23 @@ TARGETS = (
     Target(
         "x86-avx512-vnni",
         "x86_64",
-        x86.AVX512_VNNI,
+        _row("x86", "AVX512_VNNI"),
         "x86-64-v4",
         ("avx512vnni",),
         (*_V4, "avx512_vnni"),
     ),
-    Target("x86-avx512", "x86_64", x86.AVX512, "x86-64-v4", features=_V4),
-    Target("x86-avx2", "x86_64", x86.AVX2, "x86-64-v3", features=_V3),
-    Target("x86-sse2", "x86_64", x86.SSE2, "x86-64"),
+    Target("x86-avx512", "x86_64", _row("x86", "AVX512"), "x86-64-v4", features=_V4),
+    Target("x86-avx2", "x86_64", _row("x86", "AVX2"), "x86-64-v3", features=_V3),
+    Target("x86-sse2", "x86_64", _row("x86", "SSE2"), "x86-64"),
     Target(
         "arm-dotprod",
         "aarch64",
-        arm.DOTPROD,
+        _row("arm", "DOTPROD"),
         "generic",
         ("neon", "dotprod", "fullfp16"),
         ("asimddp", "asimdhp", "fphp"),
     ),
-    Target("arm-neon", "aarch64", arm.NEON, "generic", ("neon",)),
+    Target("arm-neon", "aarch64", _row("arm", "NEON"), "generic", ("neon",)),
 )
 _BASELINES = {target.machine: target for target in TARGETS}  # The last of each machine.
 CUDA_TARGETS = tuple(

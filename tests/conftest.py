@@ -13,9 +13,8 @@ def pytest_configure(config):
     folder, patch = tempfile.TemporaryDirectory(prefix="tvmprec-tests-"), pytest.MonkeyPatch()
     config.add_cleanup(folder.cleanup)
     config.add_cleanup(patch.undo)
-    if (
-        "ZIG_GLOBAL_CACHE_DIR" not in os.environ
-    ):  # Filling a new one takes seconds for each machine.
+    # zig keeps its own: filling a new one takes seconds for each kind of machine.
+    if "ZIG_GLOBAL_CACHE_DIR" not in os.environ:
         patch.setenv("ZIG_GLOBAL_CACHE_DIR", platformdirs.user_cache_dir("zig"))
     patch.setenv("XDG_CACHE_HOME", folder.name)
     patch.delenv("TVMPREC_NO_CACHE", raising=False)

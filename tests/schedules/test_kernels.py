@@ -61,7 +61,8 @@ def test_avx512_tiles_on_any_cpu(tmp_path, monkeypatch, precision):
     """qemu has no AVX-512, so LLVM splits the same tiles into what this CPU has."""
     host, wide = targets.host_target(), targets.find_target("x86-avx512-vnni").unit
     dots = {**wide.dots, "uint8": dataclasses.replace(wide.dots["uint8"], apply=plain_int8)}
-    stand_in = dataclasses.replace(host, name="wide", unit=dataclasses.replace(wide, dots=dots))
+    unit = dataclasses.replace(wide, dots=dots)
+    stand_in = dataclasses.replace(host, name="wide", load_unit=lambda: unit)
     monkeypatch.setattr(targets, "TARGETS", (*targets.TARGETS, stand_in))
     report = check(every_template(), tmp_path, precision, target="wide")
     assert any(re.search(r"conv \d+x(48|64|80) ", layer.kernel) for layer in report.layers)

@@ -4,11 +4,9 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ..calibration.collection import collect_statistics, without_nan
-from ..data.samples import Data, samples, started
-from ..frontend.model import ModelSource, Shapes
-from ..frontend.shapes import Examples
-from ..pipeline.reading import read_layers
+from ..data.samples import Data, check_exists, samples, started
+from ..frontend.source import ModelSource, Shapes, check_source
+from ..precision.plan import check_overrides
 from ..precision.statistics import Statistics
 from ..support.cache import caching
 from ..support.progress import show_progress
@@ -26,6 +24,14 @@ def calibrate(
 
     An override that splits a layer needs more of them, so give the same ones here.
     """
+    check_source(model)
+    check_overrides(overrides)
+    check_exists(data)
+    # These import TVM, which takes seconds, so a mistake in the arguments is refused first.
+    from ..calibration.collection import collect_statistics, without_nan
+    from ..frontend.shapes import Examples
+    from ..pipeline.reading import read_layers
+
     with (
         caching(cache),
         show_progress() as progress,

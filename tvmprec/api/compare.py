@@ -1,17 +1,19 @@
 """`compare`: a library against the model that it was compiled from."""
 
-from ..calibration.collection import without_nan
-from ..calibration.comparison import Comparison, measure
-from ..data.samples import Data, samples, started
-from ..frontend.model import ModelSource
-from ..pipeline.reading import read_layers
+from typing import TYPE_CHECKING
+
+from ..data.samples import Data, check_exists, samples, started
+from ..frontend.source import ModelSource, check_source
 from ..precision.plan import ForeignPlan, Plan
-from ..reporting.document import check_report_path, write_report
+from ..reporting.paths import check_report_path
 from ..runtime.info import read_info, read_plan_json
 from ..support.cache import caching
 from ..support.errors import Error
 from ..support.files import PathLike
 from ..support.progress import show_progress
+
+if TYPE_CHECKING:
+    from ..calibration.comparison import Comparison
 
 
 def compare(
@@ -21,11 +23,19 @@ def compare(
     *,
     report: PathLike | None = None,
     cache: bool = True,
-) -> Comparison:
+) -> "Comparison":
     """Measure a library against the model that it was compiled from, in fp32."""
     if report is not None:
         check_report_path(report, (model, library, inputs))
     info, plan = read_info(library), Plan.from_json(read_plan_json(library))
+    check_exists(inputs)
+    check_source(model)
+    # These import TVM, which takes seconds, so a mistake in the arguments is refused first.
+    from ..calibration.collection import without_nan
+    from ..calibration.comparison import measure
+    from ..pipeline.reading import read_layers
+    from ..reporting.document import write_report
+
     stream = started(without_nan(samples(inputs, *(each.inputs for each in info.variants))))
     shapes = [{x.name: x.shape for x in each.inputs} for each in info.variants]
     outputs = [x.name for x in info.outputs]

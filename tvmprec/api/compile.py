@@ -9,19 +9,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..calibration.comparison import measure
-from ..calibration.planning import ModelOptions
-from ..calibration.search import Metric
+from ..calibration.options import Metric, checked_options
 from ..data.samples import Data
-from ..export.source import header
-from ..frontend.model import ModelSource, Shapes
-from ..ir.dump import Dump
-from ..ir.passes import watching
-from ..pipeline.building import build_library
+from ..frontend.source import ModelSource, Shapes
 from ..precision.options import Quantization
 from ..precision.plan import Plan
 from ..precision.statistics import Statistics
-from ..reporting.document import check_report_path, write_report
+from ..reporting.paths import check_report_path
 from ..runtime.info import Layer
 from ..runtime.loader import check_threads
 from ..schedules.targets import find_target
@@ -68,24 +62,33 @@ def compile(
     cache: bool = True,
 ) -> Report:
     """Compile an ONNX model to the library `output`, and write its header beside it."""
-    request = ModelOptions(
-        model, precision, calibration, shapes, overrides, max_error, metric, max_drop, plan,
-        quantization, outputs,
-    )  # fmt: skip
     if not isinstance(output, str | os.PathLike):
         raise Error(f"The output is {output!r}. Give the path of a file, such as model.so.")
     machine, library = find_target(target), Path(output)
     _check_destinations(library, report, prefix, (model, calibration, plan))
     check_threads(threads)
-    dump = None if dump_ir is None else Dump(dump_ir)
+    options = checked_options(
+        model, precision, calibration, shapes, overrides, (max_error, metric, max_drop), plan,
+        quantization, outputs,
+    )  # fmt: skip
     # Asking for a GPU's name starts its driver, so that is done only where a log may need it.
     lookup = Lookup(logs, machine.name, this_machine(threads, bool(machine.gpu and logs)))
+    # These import TVM, which takes seconds, so a mistake in the arguments is refused first.
+    from ..calibration.comparison import measure
+    from ..calibration.planning import settle
+    from ..export.source import header
+    from ..ir.dump import Dump
+    from ..ir.passes import watching
+    from ..pipeline.building import build_library
+    from ..reporting.document import write_report
+
+    dump = None if dump_ir is None else Dump(dump_ir)
     with (
         caching(cache),
         show_progress() as progress,
         tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch,
     ):
-        settled = request.settle(machine, progress, Path(scratch), report is not None, dump)
+        settled = settle(options, machine, progress, Path(scratch), report is not None, dump)
         layered, chosen, evidence = settled.model, settled.plan, settled.evidence
         with watching(dump):
             built, info = build_library(

@@ -22,6 +22,9 @@ def inspect(path: PathLike, *, shapes: dict[str, tuple[int, ...]] | None = None)
 
 def _describe_model(path: PathLike, shapes: dict[str, tuple[int, ...]] | None) -> dict[str, Any]:
     # Imported here, so that libraries can be inspected where there is only NumPy.
+    from ..frontend.source import check_source
+
+    check_source(path)  # before TVM is imported
     from ..frontend import importer, model, weights
     from ..frontend.flatten import FlatGraph
 

@@ -2,85 +2,60 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from ..data.samples import Data, Sample, samples, started
-from ..frontend.model import ModelSource, Shapes
 from ..frontend.shapes import Examples
 from ..ir.passes import Watcher, watching
 from ..pipeline.model import LayeredModel
 from ..pipeline.reading import read_layers
 from ..precision.options import Quantization
-from ..precision.plan import Plan, check_precision
+from ..precision.plan import Plan
 from ..precision.planner import Planner, replay
 from ..precision.prequantized import is_quantized
 from ..precision.recovery import plan_tensors
 from ..precision.statistics import Statistics, holds_statistics
 from ..schedules.targets import Target
 from ..support.errors import Error
-from ..support.files import PathLike
 from ..support.progress import Progress
 from .collection import check_needs_no_data, collect_statistics, without_nan
-from .search import Bound, Metric, search
+from .options import Bound, ModelOptions
+from .search import search
 
 _SAMPLES_FOR_REPORT = 16
 
 
-@dataclass(frozen=True)
-class ModelOptions:
-    """What `compile` and `tune` share. See `compile`."""
-
-    model: ModelSource
-    precision: str
-    calibration: Data | Statistics | None
-    shapes: Shapes | Sequence[Shapes] | None
-    overrides: Mapping[str, str] | None
-    max_error: float | None
-    metric: Metric | None
-    max_drop: float | None
-    plan: Plan | PathLike | None
-    quantization: Quantization | None
-    outputs: Sequence[str] | None
-
-    def settle(
-        self,
-        target: Target,
-        progress: Progress,
-        scratch: Path,
-        keep_samples: bool = False,
-        watcher: Watcher | None = None,
-    ) -> "Settled":
-        """`watcher` sees the model's own passes, not those of the libraries that measure it."""
-        check_precision(self.precision, "The precision", ("auto",))
-        limits = self.max_error, self.metric, self.max_drop
-        bound = Bound(*limits) if self.precision == "auto" else None
-        if bound is None and limits != (None, None, None):
-            raise Error(
-                "max_error, metric and max_drop need precision='auto'. Use it, or drop them."
-            )
-        saved, source = _saved_plan(self.plan, self.precision, self.quantization), self.calibration
-        if isinstance(source, str | os.PathLike) and holds_statistics(source):
-            source = Statistics.load(source)
-        examples = None if isinstance(source, Statistics | None) else Examples(source, scratch)
-        with watching(watcher):
-            model = read_layers(
-                self.model, progress, shapes=self.shapes, examples=examples,
-                outputs=_output_names(self.outputs), precision=self.precision,
-                overrides=self.overrides, plan=saved,
-            )  # fmt: skip
-        kept = _SAMPLES_FOR_REPORT if keep_samples else 0
-        evidence = Evidence(model, examples.data if examples else source, kept)
-        if saved is not None:
-            plan, summary = replay(model.layers, saved, model.pinned), None
-        else:
-            plan, summary = _decide(
-                model, evidence, self.precision, bound, self.quantization, target
-            )
-            plan = _with_ranges_of_all_shapes(plan, model, evidence.statistics, self.quantization)
-        return Settled(model, replace(plan, model=model.digest), summary, evidence)
+def settle(
+    options: ModelOptions,
+    target: Target,
+    progress: Progress,
+    scratch: Path,
+    keep_samples: bool = False,
+    watcher: Watcher | None = None,
+) -> "Settled":
+    """`watcher` sees the model's own passes, not those of the libraries that measure it."""
+    source, quantization = options.calibration, options.quantization
+    if isinstance(source, str | os.PathLike) and holds_statistics(source):
+        source = Statistics.load(source)
+    examples = None if isinstance(source, Statistics | None) else Examples(source, scratch)
+    with watching(watcher):
+        model = read_layers(
+            options.model, progress, shapes=options.shapes, examples=examples,
+            outputs=options.outputs, precision=options.precision,
+            overrides=options.overrides, plan=options.plan,
+        )  # fmt: skip
+    kept = _SAMPLES_FOR_REPORT if keep_samples else 0
+    evidence = Evidence(model, examples.data if examples else source, kept)
+    if options.plan is not None:
+        plan, summary = replay(model.layers, options.plan, model.pinned), None
+    else:
+        plan, summary = _decide(
+            model, evidence, options.precision, options.bound, quantization, target
+        )
+        plan = _with_ranges_of_all_shapes(plan, model, evidence.statistics, quantization)
+    return Settled(model, replace(plan, model=model.digest), summary, evidence)
 
 
 @dataclass(frozen=True)
@@ -146,29 +121,3 @@ def _with_ranges_of_all_shapes(
             plan_tensors(other.layers, statistics.tensors, options or Quantization()) | tensors
         )
     return replace(plan, tensors=tensors)
-
-
-def _saved_plan(
-    plan: Plan | PathLike | None, precision: str, options: Quantization | None
-) -> Plan | None:
-    if not isinstance(options, Quantization | None):
-        raise Error("`quantization` must be a tvmprec.Quantization.")
-    if plan is None:
-        return None
-    if not isinstance(plan, Plan | str | os.PathLike):
-        raise Error(f"`plan` must be a tvmprec.Plan or the path of one, not {type(plan).__name__}.")
-    saved = Plan.from_json(plan.to_json()) if isinstance(plan, Plan) else Plan.load(plan)
-    if precision not in ("fp32", saved.precision) or precision == "auto" or options is not None:
-        raise Error(
-            "A plan has settled the precision and the ranges. Give the plan, or those options."
-        )
-    return saved
-
-
-def _output_names(outputs: Sequence[str] | None) -> list[str] | None:
-    if outputs is None:
-        return None
-    names: list[Any] = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
-    if not names or not all(isinstance(x, str) for x in names) or len(set(names)) < len(names):
-        raise Error(f"`outputs` is {outputs!r}. Give a list of distinct tensor names.")
-    return names

@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,39 +19,13 @@ from ..schedules.targets import Target, host_target
 from ..support.errors import Error
 from .collection import collect_statistics
 from .host import on_host
+from .options import Bound
 from .switchboard import Switchboard, switchboard
 
 _LOWERED = ("int8", "bf16")
 _HELD_OUT_EVERY, _MOST_HELD_OUT, _MOST_FOR_RANKING = 3, 64, 16
 # The bound should hold on samples that were never seen, not only on the held-out ones.
 _STANDARD_ERRORS = 1.0
-
-Metric = Callable[[Any], float]
-
-
-@dataclass(frozen=True)
-class Bound:
-    """Either `max_error`, or a metric with the drop that it is allowed."""
-
-    max_error: float | None
-    metric: Metric | None
-    max_drop: float | None
-
-    def __post_init__(self) -> None:
-        if (self.metric is None) != (self.max_drop is None) or (self.metric is None) == (
-            self.max_error is None
-        ):
-            raise Error(
-                "precision='auto' needs one bound: max_error (--max-error), such as 0.03, or "
-                "both metric and max_drop."
-            )
-        limit = self.max_drop if self.metric else self.max_error
-        if not isinstance(limit, int | float) or not 0 <= limit < math.inf:
-            raise Error(
-                f"The bound for precision='auto' is {limit!r}. Give a number from 0 upwards."
-            )
-        if self.metric is not None and not callable(self.metric):
-            raise Error("`metric` must be a function from a loaded model to a score.")
 
 
 @dataclass(frozen=True)

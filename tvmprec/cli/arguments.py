@@ -3,7 +3,6 @@
 import argparse
 import re
 from collections.abc import Callable
-from importlib import metadata
 from typing import NoReturn
 
 from ..precision.options import CHOICES
@@ -15,6 +14,19 @@ _DATA = "an .npz or .npy file, a folder of them, or a folder of images"
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
+
+
+class _Version(argparse.Action):
+    """Looks the version up only when asked, since that delays every command's start."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        from importlib import metadata
+
+        try:
+            print(metadata.version("tvmprec"))
+        except metadata.PackageNotFoundError:
+            print("unknown")
+        parser.exit()
 
 
 def _numbers(text: str, kind: type) -> tuple:
@@ -53,7 +65,7 @@ def parser() -> argparse.ArgumentParser:
     root = _Parser(
         prog="tvmprec", description="Compiles ONNX models to fast, standalone libraries."
     )
-    root.add_argument("--version", action="version", version=_version())
+    root.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     group = root.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, *positionals: str) -> argparse.ArgumentParser:
@@ -114,13 +126,6 @@ def parser() -> argparse.ArgumentParser:
             help="neither read nor write the kernel cache",
         )
     return root
-
-
-def _version() -> str:
-    try:
-        return metadata.version("tvmprec")
-    except metadata.PackageNotFoundError:
-        return "unknown"
 
 
 def _shape_option(command: argparse.ArgumentParser) -> None:

@@ -43,6 +43,13 @@ def samples(
         raise Error(f"There are no samples{where}. Give at least one.")
 
 
+def check_exists(data: Data) -> None:
+    """Refuses a wrong path before there is a model to read the samples for."""
+    path = data.folder if isinstance(data, Images) else data
+    if isinstance(path, str | os.PathLike) and not os.access(path, os.F_OK):
+        next(samples(data, []))  # It says what is wrong.
+
+
 def array_shapes(data: Data, names: Sequence[str]) -> Iterator[dict[str, tuple[int, ...]]]:
     """Of each file or dictionary, without reading the files' contents. Images give nothing."""
     if isinstance(data, str | os.PathLike):

@@ -17,11 +17,9 @@ from ..runtime.tensors import DTYPES
 from ..support.errors import Error, quoted, shape_text
 from .nesting import MOST_NESTING, check_nesting, graphs_in
 from .node import ONNX_DOMAINS
+from .source import ModelSource, Shapes, check_source, unreadable_model
 from .values import MOST_ELEMENTS
 from .weights import check_located, locate_external_data, stored_bytes
-
-ModelSource = str | os.PathLike[str] | onnx.ModelProto
-Shapes = Mapping[str, Sequence[int]]
 
 OLDEST_OPSET = 7
 _TYPE_NAMES = {code: name.lower() for name, code in onnx.TensorProto.DataType.items()}
@@ -38,15 +36,14 @@ class Declared:
 
 def read_model(source: ModelSource) -> onnx.ModelProto:
     """A ModelProto is returned as it is, so nothing may modify the result."""
+    check_source(source)
     if isinstance(source, onnx.ModelProto):
         model, label = source, "The model"
         _check_names(model)
         check_nesting(model)
         check_located(model)
-    elif isinstance(source, str | os.PathLike):
-        model, label = _read_file(Path(source)), repr(os.fspath(source))
     else:
-        raise Error(f"The model must be a path or an onnx.ModelProto, not {type(source).__name__}.")
+        model, label = _read_file(Path(source)), repr(os.fspath(source))
     if not model.graph.output or not model.opset_import:
         raise Error(
             f"{label} is not a whole ONNX model: it has no outputs or no opset. "
@@ -65,9 +62,7 @@ def _read_file(path: Path) -> onnx.ModelProto:
     try:
         model = onnx.load_model_from_string(path.read_bytes())
     except OSError as error:
-        raise Error(
-            f"Cannot read the model {str(path)!r}: {error.strerror}. Check the path."
-        ) from None
+        raise unreadable_model(path, error) from None
     except DecodeError:
         raise Error(
             f"{str(path)!r} is not an ONNX model, is truncated, or has far over {MOST_NESTING} "

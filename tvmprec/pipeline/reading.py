@@ -3,8 +3,9 @@
 from collections.abc import Hashable, Mapping, Sequence
 
 from ..frontend.importer import import_model
-from ..frontend.model import ModelSource, Shapes, digest_of, read_model
+from ..frontend.model import digest_of, read_model
 from ..frontend.shapes import Examples, resolve_variants
+from ..frontend.source import ModelSource, Shapes
 from ..ir.graph import Expr, Graph
 from ..passes.merge_projections import mergeable
 from ..passes.share_constants import ShareConstants

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from ..ir.provenance import Origin
 from ..support.errors import Error, nearest
-from .plan import check_precision
+from .plan import check_overrides
 
 _OP = "op:"
 
@@ -14,17 +14,13 @@ def resolve_overrides(
     overrides: Mapping[str, str] | None, nodes: Mapping[str, Origin]
 ) -> dict[str, str]:
     """An exact name wins, then the longest pattern, then the operator type."""
-    if not isinstance(overrides, Mapping | None) or not all(
-        isinstance(k, str) for k in overrides or ()
-    ):
-        raise Error('`overrides` must look like {"op:Conv": "int8", "/fc3/*": "fp32"}.')
+    check_overrides(overrides)
     pinned: dict[str, str] = {}
 
     def rank(key: str) -> tuple[int, int]:
         return 2 if key in nodes else 0 if key.startswith(_OP) else 1, len(key)
 
     for key, precision in sorted((overrides or {}).items(), key=lambda item: rank(item[0])):
-        check_precision(precision, f"The precision for {key!r}")
         if key in nodes:
             matched = [key]
         elif key.startswith(_OP):

@@ -30,6 +30,15 @@ def check_precision(precision: object, subject: str, more: tuple[str, ...] = ())
         )
 
 
+def check_overrides(overrides: Mapping[str, str] | None) -> None:
+    if not isinstance(overrides, Mapping | None) or not all(
+        isinstance(k, str) for k in overrides or ()
+    ):
+        raise Error('`overrides` must look like {"op:Conv": "int8", "/fc3/*": "fp32"}.')
+    for key, precision in (overrides or {}).items():
+        check_precision(precision, f"The precision for {key!r}")
+
+
 @dataclass(frozen=True)
 class LayerPlan:
     precision: str

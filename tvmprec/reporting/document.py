@@ -18,19 +18,12 @@ from ..precision.shared_ranges import SharedRanges
 from ..precision.statistics import TensorStatistics
 from ..runtime.info import read_info
 from ..schedules.targets import find_target, runs_on_host
-from ..support.errors import Error
-from ..support.files import PathLike, check_writable, replacing
+from ..support.files import PathLike, replacing
 from .page import render
+from .paths import PAGES
 
 FORMAT_VERSION = 1
-_PAGES = (".html", ".htm")
 _BARS = 64
-
-
-def check_report_path(path: PathLike, inputs: tuple[object, ...]) -> None:
-    if Path(path).suffix.lower() not in (*_PAGES, ".json"):
-        raise Error(f"The report {str(path)!r} must be named NAME.html or NAME.json.")
-    check_writable(path, inputs)
 
 
 def write_report(
@@ -70,7 +63,7 @@ def write_report(
             for layer in info.variants[0].layers
         ],
     }
-    is_page = Path(path).suffix.lower() in _PAGES
+    is_page = Path(path).suffix.lower() in PAGES
     with replacing(path) as draft:
         draft.write_text(
             render(document) if is_page else json.dumps(_strict(document), indent=1), "utf-8"

@@ -10,10 +10,9 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from ..calibration.planning import ModelOptions
-from ..calibration.search import Metric
+from ..calibration.options import Metric, checked_options
 from ..data.samples import Data
-from ..frontend.model import ModelSource, Shapes
+from ..frontend.source import ModelSource, Shapes
 from ..precision.options import Quantization
 from ..precision.plan import Plan
 from ..precision.statistics import Statistics
@@ -23,13 +22,9 @@ from ..support.cache import caching
 from ..support.errors import Error
 from ..support.files import PathLike
 from ..support.progress import show_progress
-from .confirmation import ratio
-from .job import Job
 from .lookup import Lookup
 from .records import Log
 from .runner import Farm, Fleet
-from .search import CostModelSearch
-from .tuner import Tuner
 
 
 @dataclass(frozen=True)
@@ -84,17 +79,25 @@ def tune(
         raise Error(f"Cannot tune for {minutes!r} minutes. Give a positive number.")
     end = time.monotonic() + 60 * minutes
     check_threads(threads)
-    request = ModelOptions(
-        model, precision, calibration, shapes, overrides, max_error, metric, max_drop, plan,
+    options = checked_options(
+        model, precision, calibration, shapes, overrides, (max_error, metric, max_drop), plan,
         quantization, outputs,
     )  # fmt: skip
     chosen, farm = find_target(target), Farm.parse(tracker, key)
+    log = Log(logs, chosen.name)
+    # These import TVM, which takes seconds, so a mistake in the arguments is refused first.
+    from ..calibration.planning import settle
+    from .confirmation import ratio
+    from .job import Job
+    from .search import CostModelSearch
+    from .tuner import Tuner
+
     with caching(cache), ExitStack() as stack:
         progress = stack.enter_context(show_progress())
         scratch = Path(stack.enter_context(TemporaryDirectory(prefix="tvmprec-")))
-        log, fleet = Log(logs, chosen.name), Fleet(farm, stack)
+        fleet = Fleet(farm, stack)
         runner = fleet.runners()[0]
-        settled = request.settle(chosen, progress, scratch, keep_samples=True)
+        settled = settle(options, chosen, progress, scratch, keep_samples=True)
         job = Job(settled.model, settled.plan, settled.evidence.first, chosen, threads)
         machine = job.bench.probe(min(job.tasks, key=lambda task: task.operations), runner, scratch)
         tuner = Tuner(job.tasks, job.bench, CostModelSearch(), log, machine)
