@@ -7,7 +7,7 @@ from .runtime.loader import load
 from .support.errors import Error
 
 if TYPE_CHECKING:
-    from .adaptation.adapter import adapt
+    from .api.adapt import adapt
     from .api.bench import bench
     from .api.calibrate import calibrate
     from .api.compare import compare
@@ -41,7 +41,7 @@ _MODULES = {
     "Plan": ".precision.plan",
     "Quantization": ".precision.options",
     "Statistics": ".precision.statistics",
-    "adapt": ".adaptation.adapter",
+    "adapt": ".api.adapt",
     "bench": ".api.bench",
     "calibrate": ".api.calibrate",
     "compare": ".api.compare",

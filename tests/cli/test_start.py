@@ -15,6 +15,7 @@ import tvmprec
 from tests.support.graphs import model
 
 COMPILE, TUNE = "compile net.onnx -o x.so", "tune net.onnx --logs logs --minutes 1"
+ADAPT = "adapt net.onnx -o x.onnx --data data.npz"
 ANSWERED = [
     "--help",
     "--version",
@@ -51,6 +52,10 @@ REFUSED = {
     "compare absent.onnx net.so --inputs data.npz": "absent.onnx",
     "compare net.onnx absent.so --inputs data.npz": "absent.so",
     "compare net.onnx net.so --inputs absent.npz": "absent.npz",
+    f"{ADAPT} --target z80": "z80",
+    f"{ADAPT} --steps 0": "steps",
+    f"{ADAPT} --data absent.npz": "absent.npz",
+    "adapt absent.onnx -o x.onnx --data data.npz": "absent.onnx",
     "inspect absent.onnx": "absent.onnx",
 }
 # One process runs them all. It stops each import of TVM, so that only the culprit fails.

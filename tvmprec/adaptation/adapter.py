@@ -1,37 +1,31 @@
-"""`adapt`: checks the request, settles the precisions, trains, and writes the model."""
+"""Settles the precisions, trains, and writes the adapted model."""
 
-import math
-import numbers
-import os
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx
 
 from ..calibration.collection import collect_statistics
-from ..data.images import Images
-from ..data.samples import Data
-from ..frontend.model import ModelSource, Shapes, digest_of, read_model
+from ..frontend.model import digest_of, read_model
 from ..pipeline.model import LayeredModel
 from ..pipeline.reading import read_layers
 from ..precision.options import Quantization
 from ..precision.overrides import resolve_overrides
-from ..precision.plan import check_precision
 from ..precision.planner import Planner
 from ..schedules.targets import find_target
-from ..support.cache import caching
 from ..support.errors import Error, quoted
-from ..support.files import PathLike, check_writable, replacing
-from ..support.progress import Progress, show_progress
-from ..support.ranks import team, together
+from ..support.files import check_writable, replacing
+from ..support.progress import Progress
+from ..support.ranks import team
 from .checkpoint import State
 from .dataset import Dataset
 from .loss import Loss
 from .network import NORM, WEIGHTED, Network
 from .objectives import classification, imitation
+from .options import AdaptOptions
 from .result import Adaptation
 from .simulation import Simulation
 from .step import check_trainable
@@ -42,95 +36,8 @@ _DEFAULT_BATCH, _MOST_CALIBRATION_SAMPLES = 32, 256
 _PLAIN_INT8 = Quantization(equalization=False, row_scales=False)
 
 
-def adapt(
-    model: ModelSource,
-    output: PathLike,
-    *,
-    data: Data,
-    steps: int | None = None,
-    batch: int | None = None,
-    lr: float = 1e-3,
-    momentum: float = 0.9,
-    precision: str = "fp32",
-    overrides: Mapping[str, str] | None = None,
-    shapes: Shapes | None = None,
-    target: str = "native",
-    freeze_statistics: bool = False,
-    seed: int = 0,
-    checkpoint: PathLike | None = None,
-    checkpoint_every: int = 100,
-    cache: bool = True,
-) -> Adaptation:
-    """Re-estimate batch norm, or fine-tune for `steps`, and write the ONNX file `output`.
-
-    Under mpiexec every rank must call it. The first rank's arguments count.
-    """
-    request = _Request(
-        model, output, data, steps, batch, lr, momentum, precision, overrides, shapes,
-        target, freeze_statistics, seed, checkpoint, checkpoint_every,
-    )  # fmt: skip
-
-    def work() -> Adaptation:
-        request.check()
-        with caching(cache), show_progress() as progress:
-            return _Adapter(request, progress).run()
-
-    return together(work)
-
-
-@dataclass(frozen=True)
-class _Request:
-    model: ModelSource
-    output: PathLike
-    data: Data
-    steps: int | None
-    batch: int | None
-    lr: float
-    momentum: float
-    precision: str
-    overrides: Mapping[str, str] | None
-    shapes: Shapes | None
-    target: str
-    freeze_statistics: bool
-    seed: int
-    checkpoint: PathLike | None
-    checkpoint_every: int
-
-    def check(self) -> None:
-        check_precision(self.precision, "The precision")
-        for name, least in (("steps", 1), ("batch", 1), ("seed", 0), ("checkpoint_every", 1)):
-            value = getattr(self, name)
-            is_whole = isinstance(value, numbers.Integral) and int(value) >= least
-            if not is_whole and not (value is None and name in ("steps", "batch")):
-                raise Error(f"`{name}` is {value!r}. Give a whole number from {least} up.")
-        if not isinstance(self.lr, numbers.Real) or not 0 <= self.lr < math.inf:
-            raise Error(f"The learning rate is {self.lr!r}. Give a finite number from 0 up.")
-        if not isinstance(self.momentum, numbers.Real) or not 0 <= self.momentum < 1:
-            raise Error(f"The momentum is {self.momentum!r}. Give a number from 0 to below 1.")
-        if self.steps is None and (self.checkpoint is not None or self.freeze_statistics):
-            raise Error("A checkpoint and frozen statistics are for fine-tuning. Give the steps.")
-        self._check_destination("output", self.output)
-        if self.checkpoint is not None:
-            self._check_destination("checkpoint", self.checkpoint, self.output)
-
-    def _check_destination(self, subject: str, path: object, *others: PathLike) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise Error(f"The {subject} is {path!r}. Give the path of a file.")
-        data = self.data.folder if isinstance(self.data, Images) else self.data
-        check_writable(path, (self.model, data, *others))
-        is_beside_samples = (
-            isinstance(self.data, str | os.PathLike)
-            and Path(self.data).resolve() == Path(path).parent.resolve()
-        )
-        if is_beside_samples and Path(path).suffix.lower() in (".npy", ".npz"):
-            raise Error(
-                f"The {subject} {os.fspath(path)!r} would be among the samples, and be read as "
-                "one. Put it in another folder."
-            )
-
-
-class _Adapter:
-    def __init__(self, request: _Request, progress: Progress) -> None:
+class Adapter:
+    def __init__(self, request: AdaptOptions, progress: Progress) -> None:
         self._request, self._progress = request, progress
         self._avoid_saturation = find_target(request.target).limits_pairs
         overrides = request.overrides if isinstance(request.overrides, Mapping) else {}
