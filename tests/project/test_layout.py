@@ -9,7 +9,7 @@ TESTS = ROOT / "tests"
 # Tests of the repository and of the release, which belong to no one package.
 OWN_FOLDERS = {"project", "release"}
 # These have no folder, since they are tested through the packages that use them.
-TESTED_FROM_ABOVE = {"backends", "reporting", "support"}
+TESTED_FROM_ABOVE = {"reporting", "support"}
 
 
 def imported_names(path):

@@ -238,3 +238,13 @@ def test_trials_go_where_the_time_is():
 def test_refusals(tmp_path, options, message):
     with pytest.raises(tvmprec.Error, match=message):
         tvmprec.tune(**{"model": twins(), "logs": tmp_path, "minutes": 1} | options)
+
+
+@pytest.mark.parametrize("cache", [True, False])
+def test_trials_stay_out_of_the_kernel_cache(tmp_path, monkeypatch, few_choices, cache):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    few_choices(2)
+    assert tvmprec.tune(twins(), tmp_path / "logs", 5, threads=1, cache=cache).trials == 2
+    entries = [path.read_bytes() for path in tmp_path.glob("tvmprec/kernels/*")]
+    assert bool(entries) == cache
+    assert not any(b'"label": "sweep"' in entry for entry in entries)  # Only trials have these.

@@ -63,6 +63,10 @@ class Fingerprints:
             return ["numpy", value.dtype.str, value.tobytes().hex()]
         if kind in (tuple, list):
             return [kind.__name__, *map(self._plain, value)]
+        if value is Ellipsis:  # This and slices are among the constants of a function's code.
+            return ["ellipsis"]
+        if kind is slice:
+            return ["slice", self._plain((value.start, value.stop, value.step))]
         if kind is dict:
             return ["dict", *map(self._plain, value.items())]
         if kind is frozenset:
