@@ -50,7 +50,9 @@ def race(
     engines = {}
     with tempfile.TemporaryDirectory() as folder:
         library, start = Path(folder) / "model.so", time.perf_counter()
-        workload.compile(precision, library, target=arguments.target, threads=arguments.threads)
+        workload.compile(
+            precision, library, target=arguments.target, threads=arguments.threads, cache=False
+        )
         seconds = time.perf_counter() - start
         for name, path in {"tvmprec": library, **peers(workload, precision)}.items():
             try:

@@ -60,7 +60,7 @@ def compile_once(shape: str, precision: str, layers: int) -> tuple[float, float]
     samples = [{"x": np.random.default_rng(n).standard_normal(_INPUT, "float32")} for n in range(4)]
     with tempfile.TemporaryDirectory() as folder:
         model, library = graph_of(shape, layers), Path(folder) / "model.so"
-        tvmprec.compile(model, library, precision=precision, calibration=samples)
+        tvmprec.compile(model, library, precision=precision, calibration=samples, cache=False)
     usage = [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
     return sum(x.ru_utime + x.ru_stime for x in usage), max(x.ru_maxrss for x in usage) / 1024
 
