@@ -46,7 +46,7 @@ def with_operands(call: ir.Call, *operands: Expr) -> Expr:
 
 
 def sequential(name: str, result: Tensor, *operands: Expr, **settings: object) -> Expr:
-    """`schedules/algorithm.py` lists the names."""
+    """`ir/algorithm.py` lists the names."""
     attributes = {"name": name, "settings": json.dumps(settings)}
     kind = relax.TensorType(result.shape, result.dtype)
     return ir.Call("relax.sequential", [ir.Tuple(list(operands))], attributes, [kind])

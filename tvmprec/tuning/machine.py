@@ -41,7 +41,7 @@ def this_machine(threads: int = 0, on_gpu: bool = False) -> Machine:
 
 
 def _quota() -> int:
-    """A container's, in cores, as runtime/cpu.c reads it."""
+    """A container's, in cores, as runtime/c/cpu.c reads it."""
     try:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
     except (OSError, ValueError):

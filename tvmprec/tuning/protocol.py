@@ -1,4 +1,4 @@
-"""What the tuner asks of a library, and what it answers: the other side of runtime/measure.c."""
+"""What the tuner asks of a library, and what it answers: the other side of runtime/c/measure.c."""
 
 import struct
 from collections.abc import Mapping, Sequence

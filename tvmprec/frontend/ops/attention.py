@@ -1,4 +1,4 @@
-"""Attention, in the form that passes/attention.py fuses, and rotary embeddings."""
+"""Attention, in the form that RecognizeAttention finds, and rotary embeddings."""
 
 import math
 
