@@ -23,6 +23,7 @@ from tvmprec.passes.recognize_gelu import RecognizeGelu
 from tvmprec.passes.recognize_quantization import RecognizeQuantization
 from tvmprec.passes.share_constants import ShareConstants
 from tvmprec.passes.switch_layers import SwitchLayers, switch_name, variant_name
+from tvmprec.precision.layers import Layers
 from tvmprec.precision.plan import LayerPlan, Plan, TensorPlan
 
 CONVOLUTIONS = graphs.model(
@@ -148,6 +149,11 @@ def test_projections_merge_unless_their_precisions_differ():
     graph, product = only(merged := MergeProjections()(module), "matmul")
     assert (shape_of(product), graph.layers["v"]) == ((1, 9, 24), "q")
     check_results(merged, attention())
+
+
+def test_an_override_on_a_reshape_does_not_pin_attention_through_a_merged_projection():
+    module = imported(attention(), RecognizeAttention(), AssignLayers(), MergeProjections())
+    assert Layers(graph_of(module)).pins({"qh": "bf16"}) == {}
 
 
 def test_each_layer_gets_one_function():

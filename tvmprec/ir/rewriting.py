@@ -62,7 +62,7 @@ class Emitter:
         return with_sources(func, self.sources | {name: self._source(name) for name in helpers})
 
     def _source(self, name: str) -> Source:
-        while name in self._served:
+        while name in self._served and name not in self.sources:
             name = self._served[name]
         return self.sources.get(name, Source())._replace(absorbed_by=None)
 

@@ -11,6 +11,7 @@ from ..ir import kinds
 from ..ir.attention import layout_of
 from ..ir.graph import Expr, Graph, Var, array_of, constant, is_constant, shape_of, substitute
 from ..ir.passes import Pass, function_pass
+from ..ir.provenance import Source
 from ..ir.rewriting import Rewriter
 from ..ir.weights import QuantizedWeight, quantized_weight, weight_values
 from ..precision.plan import Plan
@@ -91,10 +92,11 @@ class _Merger(Rewriter):
 
     def rewrite(self, var: Var) -> Expr:
         return substitute(
-            self.graph.values[var], lambda x: self._cut(x) if x in self._siblings else self.new(x)
+            self.graph.values[var],
+            lambda x: self._cut(x, var) if x in self._siblings else self.new(x),
         )
 
-    def _cut(self, result: Var) -> Expr:
+    def _cut(self, result: Var, reader: Var) -> Expr:
         graph, siblings = self.graph, self._siblings[result]
         widths = [shape_of(sibling)[-1] for sibling in siblings]
         if siblings[0] not in self._merged:
@@ -109,9 +111,13 @@ class _Merger(Rewriter):
             self._merged[siblings[0]] = self.helper(total, siblings[0].name)
         at, axis = siblings.index(result), len(shape_of(result)) - 1
         start = sum(widths[:at])
-        return relax.op.strided_slice(
+        part = relax.op.strided_slice(
             self._merged[siblings[0]], [axis], [start], [start + widths[at]], [1]
         )
+        part = self.helper(part, reader.name)
+        # It is no part of its reader's node, so an override on that node does not reach it.
+        self.sources[part.name] = Source(layer=graph.layer(reader))
+        return part
 
     def _side_by_side(self, parts: list[Expr], serves: str) -> Expr:
         """Quantized weights stay so if each column has one scale."""
