@@ -19,6 +19,7 @@ from tvmprec.backends.kernel_cache import KernelCache
 from tvmprec.cli import main
 from tvmprec.export import zig
 from tvmprec.schedules import builder
+from tvmprec.schedules.cuda.builder import GpuBuilder
 from tvmprec.schedules.kernel import Kernel, Stage
 
 # Templates of one stage and of several, one with scratch, and a generic kernel.
@@ -50,12 +51,13 @@ def work(monkeypatch):
 
     def note(owner, name):
         real = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *x: done.append(name) or real(*x))
+        monkeypatch.setattr(owner, name, lambda *x, **k: done.append(name) or real(*x, **k))
 
     note(cpu, "write_object")
     note(zig, "zig_cc")  # of the runtime; linking has the function under its own name
     note(nvrtc, "_compiled")
     note(builder.Builder, "finish")
+    note(GpuBuilder, "finish")
     return done
 
 
