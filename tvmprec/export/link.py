@@ -16,7 +16,7 @@ from .source import (
     program_source,
     runtime_file,
 )
-from .zig import cached_objects, zig_cc
+from .zig import archived, cached_objects, zig_cc
 
 # Code reaches its data through 32-bit offsets, so weights of any size must come after both.
 _LAYOUT = f"SECTIONS {{ {WEIGHTS_SECTION} : {{ *({WEIGHTS_SECTION}) }} }} INSERT AFTER .bss;\n"
@@ -59,7 +59,9 @@ def link_library(
     for name, text in sources.items():
         (folder / name).write_text(text)
     flags = ["-target", f"{engine.machine}-linux-gnu.{_OLDEST_GLIBC}", "-fPIC", "-O2", "-s"]
-    files = [*cached_objects(runtime, flags, folder), "program.c", *engine.written]
+    files = [*cached_objects(runtime, flags, folder), "program.c"]
+    files += [name for name in engine.written if name.endswith(".c")]
+    files += archived([name for name in engine.written if name.endswith(".o")], folder)
     flags += ["-shared", "-Wl,--version-script=exports.map", "-Wl,--gc-sections", "-Wl,-z,defs"]
     flags += ["-Wl,-T,layout.ld"]
     libraries = [f"-l{name}" for name in ("m", *engine.libraries)]

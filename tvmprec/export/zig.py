@@ -18,26 +18,16 @@ _SHARED_CACHE = "ZIG_GLOBAL_CACHE_DIR"
 
 
 def zig_cc(arguments: Sequence[str], folder: Path) -> None:
-    """zig keeps its libc stubs, which take seconds to build, in a cache of its own."""
-    # It would otherwise keep a copy of every model's weights there too.
-    local = str(folder / "cache")
-    shared = os.environ.get(_SHARED_CACHE) or cache_folder("zig")
-    # If the shared cache is unwritable, full or damaged, the second try does without it.
-    for cache in (str(shared), local) if shared else (local,):
-        result = subprocess.run(
-            [_ZIG, "cc", *arguments],
-            cwd=folder,
-            env=os.environ | {"ZIG_LOCAL_CACHE_DIR": local, _SHARED_CACHE: cache},
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
-        if result.returncode <= 0:  # Below 0, a signal such as Ctrl-C ended it.
-            break
-    if result.returncode:
-        raise Error(
-            f"Linking failed. Check that {str(folder.parent)!r} has room.\n{result.stderr[-1500:]}"
-        )
+    _zig(["cc", *arguments], folder)
+
+
+def archived(objects: Sequence[str], folder: Path) -> list[str]:
+    """Arguments that link them from one file. zig would open all at once, which may be too many."""
+    if not objects:
+        return []
+    (folder / "objects.a").unlink(missing_ok=True)
+    _zig(["ar", "qcD", "objects.a", *objects], folder)
+    return ["-Wl,--whole-archive", "objects.a", "-Wl,--no-whole-archive"]
 
 
 def cached_objects(sources: Mapping[str, str], flags: Sequence[str], folder: Path) -> list[str]:
@@ -56,3 +46,26 @@ def cached_objects(sources: Mapping[str, str], flags: Sequence[str], folder: Pat
 
     with ThreadPoolExecutor() as pool:
         return list(pool.map(object_of, [name for name in sources if name.endswith(".c")]))
+
+
+def _zig(arguments: Sequence[str], folder: Path) -> None:
+    """zig keeps its libc stubs, which take seconds to build, in a cache of its own."""
+    # It would otherwise keep a copy of every model's weights there too.
+    local = str(folder / "cache")
+    shared = os.environ.get(_SHARED_CACHE) or cache_folder("zig")
+    # If the shared cache is unwritable, full or damaged, the second try does without it.
+    for cache in (str(shared), local) if shared else (local,):
+        result = subprocess.run(
+            [_ZIG, *arguments],
+            cwd=folder,
+            env=os.environ | {"ZIG_LOCAL_CACHE_DIR": local, _SHARED_CACHE: cache},
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        if result.returncode <= 0:  # Below 0, a signal such as Ctrl-C ended it.
+            break
+    if result.returncode:
+        raise Error(
+            f"Linking failed. Check that {str(folder.parent)!r} has room.\n{result.stderr[-1500:]}"
+        )
