@@ -1,5 +1,7 @@
 """The cost rule that picks a tile's knobs without measuring."""
 
+import functools
+
 import numpy as np
 
 from ...ir.tensor import stored_as
@@ -28,6 +30,7 @@ def fits(rows: int, vectors: int, dot: Dot, unit: VectorUnit) -> bool:
     return rows * vectors + operands + dot.temporaries <= unit.registers
 
 
+@functools.lru_cache(maxsize=1024)  # Equal layers ask again.
 def choose_knobs(product: Product, dot: Dot, unit: VectorUnit, row_bytes: int) -> Knobs:
     """`row_bytes` is how much of the source each further row brings into the cache."""
     most_rows = min(product.rows, _MOST_SCATTERED_ROWS if product.scattered_rows else _MOST_ROWS)

@@ -8,6 +8,7 @@ import tvm
 from tvm import relax
 
 import tvmprec
+from tvmprec.ir.graph import typed
 from tvmprec.ir.passes import Pass
 from tvmprec.ir.provenance import Source
 from tvmprec.ir.rewriting import Emitter
@@ -42,6 +43,7 @@ def test_a_sound_module_has_no_problem():
     ("write", "sources", "problem"),
     [
         (lambda bind: bind(relax.op.exp(relax.Var("z", X.ty)), "y"), {}, "not well-formed"),
+        (lambda bind: bind(typed(relax.op.exp(X), (4, 2), "float32"), "y"), {}, "not well-formed"),
         (twice("a", "a"), {}, "'a' names 2 variables"),
         (twice("a", "b"), {"a": Source(layer="a")}, "'b' is in no layer"),
         (twice("a", "b"), {"a": Source("lost")}, "'lost', which is no node"),

@@ -2,12 +2,13 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import ir, relax
 
 from .provenance import Origin, Source, by_name, origins_of, sources_of
@@ -21,6 +22,12 @@ SPLITS_ATTRIBUTE = "tvmprec.splits"
 # The positions of the outputs whose shape is only a bound. Their real shapes follow the outputs.
 BOUNDED_ATTRIBUTE = "tvmprec.bounded"
 _SHARED_WITH_NUMPY = ("float16", "float32", "int8", "uint8")
+_array_item = tvm_ffi.get_global_func("ffi.ArrayGetItem")
+
+
+def items(array: Sequence[Any]) -> list[Any]:
+    """Of a TVM array. Its own iterator takes three times as long, which shows in every pass."""
+    return [_array_item(array, at) for at in range(len(array))]
 
 
 def tensor_of(value: Expr) -> Tensor:
@@ -28,7 +35,7 @@ def tensor_of(value: Expr) -> Tensor:
 
 
 def _read_type(value: Expr) -> Tensor:
-    return Tensor(tuple(int(extent) for extent in value.ty.shape.values), dtype_of(value))
+    return Tensor(tuple(map(int, items(value.ty.shape.values))), dtype_of(value))
 
 
 # Reading a type from TVM is slow. Constants are left out, since the cache would keep them alive.
@@ -67,22 +74,39 @@ def tensors_in(value: Expr) -> list[Expr]:
         return [value]
     if isinstance(value, ir.Call | ir.Tuple):
         parts = value.args if isinstance(value, ir.Call) else value.fields
-        return [tensor for part in parts for tensor in tensors_in(part)]
+        return [tensor for part in items(parts) for tensor in tensors_in(part)]
     return [] if ir.is_prim_expr(value) else list(relax.analysis.free_vars(value))
 
 
-def substitute(value: Expr, replace: Callable[[Expr], Expr]) -> Expr:
-    """Replace everything that `tensors_in` finds."""
+def substitute(value: Expr, replace: Callable[[Expr], Expr], keep_type: bool = False) -> Expr:
+    """Replace everything that `tensors_in` finds. `keep_type` spares TVM inferring it again."""
     if isinstance(value, ir.Var) or is_constant(value):
         return replace(value)
     if isinstance(value, ir.Tuple):
-        return ir.Tuple([substitute(field, replace) for field in value.fields])
+        return ir.Tuple([substitute(field, replace) for field in items(value.fields)])
     if isinstance(value, ir.Call):
-        arguments = [substitute(argument, replace) for argument in value.args]
-        return ir.Call(value.op, arguments, value.attrs, value.ty_args)
+        arguments = [substitute(argument, replace) for argument in items(value.args)]
+        return with_arguments(value, arguments, keep_type)
     if isinstance(value, ir.TupleGetItem):
         return ir.TupleGetItem(substitute(value.tuple_value, replace), value.index)
     return value
+
+
+def with_arguments(call: ir.Call, arguments: list[Expr], keep_type: bool = False) -> Expr:
+    return ir.Call(
+        call.op, arguments, call.attrs, call.ty_args, None, call.ty if keep_type else None
+    )
+
+
+def typed(value: Expr, shape: Sequence[int], dtype: str) -> Expr:
+    """Tells a call its type, which spares TVM the slow inference. The verifier checks it."""
+    if not isinstance(value, ir.Call):
+        return value
+    kind = _tensor_type(tuple(shape), dtype)
+    return ir.Call(value.op, value.args, value.attrs, value.ty_args, None, kind)
+
+
+_tensor_type = lru_cache(maxsize=1024)(relax.TensorType)
 
 
 def _operator(value: Expr) -> str:
@@ -98,7 +122,9 @@ class Graph:
         self.func = func
         self.params: list[Var] = list(func.params)
         self.values: dict[Var, Expr] = {
-            binding.var: binding.value for block in func.body.blocks for binding in block.bindings
+            binding.var: binding.value
+            for block in func.body.blocks
+            for binding in items(block.bindings)
         }
         self.position = {var: at for at, var in enumerate(self.values)}
         self.outputs: list[Expr] = tensors_in(func.body.body)

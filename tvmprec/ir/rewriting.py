@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from tvm import ir, relax
 
 from ..support.names import claim_name
-from .graph import Expr, Graph, Var, is_constant, substitute, tensors_in
+from .graph import Expr, Graph, Var, is_constant, items, substitute, tensors_in, with_arguments
 from .provenance import Source, with_sources
 
 
@@ -84,7 +84,8 @@ class Emitter:
             return self._flatten(part, name, seen)
 
         if isinstance(value, ir.Call):
-            return ir.Call(value.op, list(map(leaf, value.args)), value.attrs, value.ty_args)
+            # Binding an argument does not change its type.
+            return with_arguments(value, list(map(leaf, items(value.args))), keep_type=True)
         return ir.Tuple(list(map(leaf, value.fields))) if isinstance(value, ir.Tuple) else value
 
     def _derive(self, name: str) -> str:

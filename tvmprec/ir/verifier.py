@@ -21,7 +21,7 @@ def verify(name: str, module: tvm.IRModule) -> None:
 
 def problems(module: tvm.IRModule) -> Iterator[str]:
     try:
-        relax.analysis.well_formed(module, check_ty=False)
+        relax.analysis.well_formed(module)
     except (RuntimeError, TypeError, ValueError) as cause:
         yield f"the module is not well-formed Relax: {error_text(cause)}"
         return

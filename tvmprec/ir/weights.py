@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from tvm import ir, relax
 
-from .graph import Expr, Graph, Var, array_of, constant, is_constant, shape_of
+from .graph import Expr, Graph, Var, array_of, constant, is_constant, shape_of, typed
 
 _OPERATOR = "relax.quantized_weight"
 
@@ -63,7 +63,8 @@ class QuantizedWeight:
 
     def call(self) -> Expr:
         operands = [constant(x) for x in (self.steps, self.scales, self.zeros)]
-        return ir.Call(_OPERATOR, operands, {"group": json.dumps(self.group), "bits": self.bits})
+        call = ir.Call(_OPERATOR, operands, {"group": json.dumps(self.group), "bits": self.bits})
+        return typed(call, self.steps.shape, "float32")
 
     def values(self) -> np.ndarray:
         zeros = self._spread(self.zeros).astype("float32")

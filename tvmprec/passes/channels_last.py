@@ -5,7 +5,18 @@ from collections.abc import Sequence
 from tvm import ir, relax
 
 from ..ir import kinds, windows
-from ..ir.graph import Expr, Graph, Var, array_of, constant, is_constant, shape_of, substitute
+from ..ir.graph import (
+    Expr,
+    Graph,
+    Var,
+    array_of,
+    constant,
+    dtype_of,
+    is_constant,
+    shape_of,
+    substitute,
+    typed,
+)
 from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
 from ..ir.weights import quantized_weight
@@ -30,11 +41,16 @@ def _permuted(value: Expr, shape: Sequence[int], axes: Sequence[int]) -> Expr:
     if is_constant(value):
         return constant(array_of(value).reshape(shape).transpose(axes))
     moved = [axis for axis in axes if shape[axis] != 1]
+    result = tuple(shape[axis] for axis in axes)
     if moved == sorted(moved):
-        result = tuple(shape[axis] for axis in axes)
         return value if result == shape_of(value) else relax.op.reshape(value, result)
     full = value if tuple(shape) == shape_of(value) else relax.op.reshape(value, tuple(shape))
-    return relax.op.permute_dims(full, list(axes))
+    return typed(relax.op.permute_dims(full, list(axes)), result, dtype_of(value))
+
+
+def _typed_as_moved(value: Expr, old: Var) -> Expr:
+    shape = shape_of(old)
+    return typed(value, [shape[axis] for axis in _to_last(len(shape))], dtype_of(old))
 
 
 class _Converter(Rewriter):
@@ -55,7 +71,7 @@ class _Converter(Rewriter):
             return super().rewrite(var)
         rank = len(shape_of(var))
         self._born_last.add(var)
-        self._last[var, rank] = last = self.helper(converted, var.name)
+        self._last[var, rank] = last = self.helper(_typed_as_moved(converted, var), var.name)
         if kinds.is_widening(graph, var):  # Stays next to its reader, and moves fewer bytes.
             return super().rewrite(var)
         return _permuted(last, shape_of(last), _to_first(rank))
@@ -71,7 +87,8 @@ class _Converter(Rewriter):
             elif kinds.is_widening(self.graph, old) and len(shape) == rank:
                 call = self.graph.values[old]
                 operands = [self._moved(call.args[0], rank), *call.args[1:]]
-                moved = ir.Call(call.op, operands, call.attrs)  # Weights' scales stay on axis 0.
+                # Weights' scales stay on axis 0.
+                moved = _typed_as_moved(ir.Call(call.op, operands, call.attrs), old)
             else:
                 moved = _permuted(self.new(old), (1,) * (rank - len(shape)) + shape, _to_last(rank))
             self._last[old, rank] = self.helper(moved, getattr(old, "name", ""))

@@ -54,7 +54,7 @@ def _extract(
     params, emitter = list(inner.values()), Emitter()
     for var in group:
         inner[var] = emitter.bind(
-            substitute(graph.values[var], lambda x: inner.get(x, x)), var.name
+            substitute(graph.values[var], lambda x: inner.get(x, x), keep_type=True), var.name
         )
     result = ir.Tuple([inner[var] for var in results]) if results[1:] else inner[results[0]]
     return emitter.function(params, result), arguments

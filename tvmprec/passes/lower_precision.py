@@ -22,6 +22,7 @@ from ..ir.graph import (
     is_constant,
     shape_of,
     substitute,
+    typed,
 )
 from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
@@ -98,6 +99,11 @@ class _Lowerer(Rewriter):
         return self._plan.layers.get(layer or "", LayerPlan("fp32"))
 
     def rewrite(self, var: Var) -> Expr:
+        value = self._lowered(var)
+        is_new = value is not self.graph.values[var] and dtype_of(var) == "float32"
+        return typed(value, shape_of(var), "float32") if is_new else value
+
+    def _lowered(self, var: Var) -> Expr:
         layer = self._layers[self.graph.layer(var) or ""]
         precision = self._entry(layer.name).precision
         if self.graph.op(var) == "fake_quantize" and var in self._on_grid:
@@ -106,6 +112,8 @@ class _Lowerer(Rewriter):
         if self.graph.op(var) == "quantized_weight" and not is_int8_product:
             return constant(weight_values(self.graph, var))
         if self.graph.op(var) in ("quantized_weight", "reshape"):
+            return super().rewrite(var)
+        if precision == "fp32" and not self._on_grid:
             return super().rewrite(var)
         if precision == "fp32":
             return substitute(self.graph.values[var], lambda x: self._read(layer, x, precision))
@@ -256,13 +264,13 @@ class _Lowerer(Rewriter):
             if gains is None
             else op.multiply(self.new(old), self._along_channels(old, gains))
         )
-        return op.quantize(x, *self._scale(old), out_dtype="uint8")
+        return typed(op.quantize(x, *self._scale(old), out_dtype="uint8"), shape_of(old), "uint8")
 
     def _widen(self, old: Expr, precision: str) -> Expr:
         """A new call each time, so that each reader can absorb its own."""
-        if precision == "int8":
-            return op.dequantize(self._narrow(old, precision), *self._scale(old))
-        return op.astype(self._narrow(old, precision), "float32")
+        stored, is_int8 = self._narrow(old, precision), precision == "int8"
+        wide = op.dequantize(stored, *self._scale(old)) if is_int8 else op.astype(stored, "float32")
+        return typed(wide, shape_of(old), "float32")
 
     def _scale(self, old: Expr) -> tuple[Expr, Expr]:
         scale, zero_point = self._ranges.of(self.graph.viewed(old))

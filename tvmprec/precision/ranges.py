@@ -65,6 +65,8 @@ def _least_squares(seen: TensorStatistics, low: float, high: float, options: Qua
 
     for _round in range(2):
         low, high = best(np.array(low), full[1] * _FRACTIONS)
+        if not full[0]:  # As after ReLU: there is no lower end to choose.
+            break
         low, high = best(full[0] * _FRACTIONS, np.array(high))
     return low, high
 
