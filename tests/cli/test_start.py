@@ -1,4 +1,4 @@
-"""What needs no compiler is answered before TVM, which takes seconds to import."""
+"""What needs no compiler is answered before TVM and ONNX, which take seconds to import."""
 
 import json
 import os
@@ -58,7 +58,7 @@ REFUSED = {
     "adapt absent.onnx -o x.onnx --data data.npz": "absent.onnx",
     "inspect absent.onnx": "absent.onnx",
 }
-# One process runs them all. It stops each import of TVM, so that only the culprit fails.
+# One process runs them all. It stops each such import, so that only the culprit fails.
 SCRIPT = """
 import contextlib, io, json, sys
 from tvmprec.cli import main
@@ -68,7 +68,7 @@ class Imported(BaseException):
 
 class Watch:
     def find_spec(self, name, *_):
-        if name in ("tvm", "tvm_ffi"):
+        if name in ("onnx", "tvm", "tvm_ffi"):
             raise Imported
 
 sys.meta_path.insert(0, Watch())
@@ -81,9 +81,9 @@ for words in json.loads(sys.argv[1]):
         except SystemExit as stop:
             status = stop.code
         except Imported:
-            status = "imported TVM"
+            status = "imported TVM or ONNX"
     outcomes.append([status, err.getvalue()])
-assert not {"tvm", "tvm_ffi"} & set(sys.modules)
+assert not {"onnx", "tvm", "tvm_ffi"} & set(sys.modules)
 print(json.dumps(outcomes))
 """
 

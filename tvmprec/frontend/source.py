@@ -1,21 +1,25 @@
-"""How a caller names a model and its shapes. It imports no TVM."""
+"""How a caller names a model and its shapes. It imports neither TVM nor ONNX, which are slow."""
 
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-
-import onnx
+from typing import TYPE_CHECKING, TypeAlias
 
 from ..support.errors import Error
 
-ModelSource = str | os.PathLike[str] | onnx.ModelProto
+if TYPE_CHECKING:
+    import onnx
+
+ModelSource: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto"
 Shapes = Mapping[str, Sequence[int]]
 
 
 def check_source(source: ModelSource) -> None:
-    if isinstance(source, onnx.ModelProto):
-        return
     if not isinstance(source, str | os.PathLike):
+        import onnx
+
+        if isinstance(source, onnx.ModelProto):
+            return
         raise Error(f"The model must be a path or an onnx.ModelProto, not {type(source).__name__}.")
     try:
         if not Path(source).is_fifo():  # Closing a pipe would end its writer.
