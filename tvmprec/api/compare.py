@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 from ..data.samples import Data, check_exists, samples, started
 from ..frontend.source import ModelSource, check_source
 from ..precision.plan import ForeignPlan, Plan
-from ..reporting.paths import check_report_path
 from ..runtime.info import read_info, read_plan_json
 from ..support.cache import caching
 from ..support.errors import Error
 from ..support.files import PathLike
 from ..support.progress import show_progress
+from .destinations import check_report
 
 if TYPE_CHECKING:
     from ..calibration.comparison import Comparison
@@ -25,8 +25,7 @@ def compare(
     cache: bool = True,
 ) -> "Comparison":
     """Measure a library against the model that it was compiled from, in fp32."""
-    if report is not None:
-        check_report_path(report, (model, library, inputs))
+    check_report(report, model, (library, inputs))
     info, plan = read_info(library), Plan.from_json(read_plan_json(library))
     check_exists(inputs)
     check_source(model)

@@ -1,8 +1,5 @@
-"""`compile`: checks the destinations, builds the library and writes the results."""
+"""`compile`: builds the library, and has it written."""
 
-import os
-import re
-import shutil
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
@@ -15,16 +12,15 @@ from ..frontend.source import ModelSource, Shapes
 from ..precision.options import Quantization
 from ..precision.plan import Plan
 from ..precision.statistics import Statistics
-from ..reporting.paths import check_report_path
 from ..runtime.info import Layer
 from ..runtime.loader import check_threads
 from ..schedules.targets import find_target
 from ..support.cache import caching
-from ..support.errors import Error
-from ..support.files import PathLike, check_writable, replacing
+from ..support.files import PathLike
 from ..support.progress import show_progress
 from ..tuning.lookup import Lookup
 from ..tuning.machine import this_machine
+from .destinations import Destinations, check_prefix
 
 
 @dataclass(frozen=True)
@@ -57,15 +53,15 @@ def compile(
     logs: PathLike | None = None,
     threads: int = 0,
     report: PathLike | None = None,
+    save_plan: PathLike | None = None,
     prefix: str = "tvmprec",
     dump_ir: PathLike | None = None,
     cache: bool = True,
 ) -> Report:
     """Compile an ONNX model to the library `output`, and write its header beside it."""
-    if not isinstance(output, str | os.PathLike):
-        raise Error(f"The output is {output!r}. Give the path of a file, such as model.so.")
-    machine, library = find_target(target), Path(output)
-    _check_destinations(library, report, prefix, (model, calibration, plan))
+    machine = find_target(target)
+    check_prefix(prefix)
+    files = Destinations(output, report, save_plan, dump_ir, model, (calibration, plan, logs))
     check_threads(threads)
     options = checked_options(
         model, precision, calibration, shapes, overrides, (max_error, metric, max_drop), plan,
@@ -107,17 +103,14 @@ def compile(
                 else (None, {})
             )
             statistics = evidence.statistics.tensors if evidence.statistics else measured[1]
-            write_report(
-                report, built, chosen, layered.layers, measured[0], statistics, library.name
-            )
-        with replacing(library) as library_draft, replacing(_header_of(library)) as header_draft:
-            shutil.copy(built, library_draft)
-            header_draft.write_text(header(info))
+            draft, name = files.report_in(scratch), files.library.name
+            write_report(draft, built, chosen, layered.layers, measured[0], statistics, name)
+        files.write(built, header(info), chosen, scratch)
         size = built.stat().st_size
     shapes = [{x.name: x.shape for x in variant.inputs} for variant in info.variants]
     return Report(
-        library,
-        _header_of(library),
+        files.library,
+        files.header,
         machine.name,
         size,
         info.layers,
@@ -125,20 +118,3 @@ def compile(
         settled.summary,
         shapes,
     )
-
-
-def _header_of(library: Path) -> Path:
-    return library.with_suffix(".h")
-
-
-def _check_destinations(
-    library: Path, report: PathLike | None, prefix: str, inputs: tuple[object, ...]
-) -> None:
-    if not isinstance(prefix, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", prefix):
-        raise Error(f"The prefix {prefix!r} is not a C name. Use letters, digits and underscores.")
-    check_writable(library, inputs)
-    if library.suffix in (".h", ".onnx"):
-        raise Error(f"The output {str(library)!r} is the library. Name it NAME.so.")
-    check_writable(_header_of(library), inputs)
-    if report is not None:
-        check_report_path(report, (*inputs, library))

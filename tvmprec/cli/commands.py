@@ -5,7 +5,6 @@ import functools
 import json
 from argparse import Namespace
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 import tvmprec
@@ -60,22 +59,15 @@ def _request(arguments: Namespace) -> dict[str, Any]:
 
 
 def compile_command(arguments: Namespace) -> None:
-    if arguments.save_plan is not None:
-        header = Path(arguments.output).parent / f"{Path(arguments.output).stem}.h"
-        check_writable(
-            arguments.save_plan,
-            (arguments.model, arguments.calibration, arguments.output, header, arguments.report),
-        )
     report = tvmprec.compile(
         arguments.model,
         arguments.output,
         report=arguments.report,
+        save_plan=arguments.save_plan,
         prefix=arguments.prefix,
         dump_ir=arguments.dump_ir,
         **_request(arguments),
     )
-    if arguments.save_plan is not None:
-        report.plan.save(arguments.save_plan)
     tables.print_summary(report.layers)
     if len(report.shapes) > 1 or (arguments.calibration and not arguments.shape):
         for shapes in report.shapes:
