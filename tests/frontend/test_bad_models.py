@@ -9,7 +9,8 @@ from onnx import TensorProto, helper, numpy_helper, parser
 
 import tvmprec
 from tests.support.graphs import model, results, weights
-from tvmprec.frontend.model import digest_of, read_model
+from tvmprec.frontend.digest import digest_of
+from tvmprec.frontend.model import read_model
 
 DENSE = "g (float[1,8] x) => (float[1,4] y) { y = MatMul(x, w) }"
 

@@ -9,7 +9,8 @@ import numpy as np
 import onnx
 
 from ..calibration.collection import collect_statistics
-from ..frontend.model import digest_of, read_model
+from ..frontend.digest import digest_of
+from ..frontend.model import read_model
 from ..pipeline.model import LayeredModel
 from ..pipeline.reading import read_layers
 from ..precision.options import Quantization

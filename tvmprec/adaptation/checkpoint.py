@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..precision.plan import Plan
+from ..support.digests import same_model
 from ..support.errors import Error, quoted
 from ..support.files import DAMAGED_FILE, PathLike, replacing
 from .worker import Arrays
@@ -53,7 +54,7 @@ class State:
                 header = json.loads(stored[_HEADER].tobytes())
                 if header["format_version"] > FORMAT_VERSION:
                     raise Error(f"{subject} is of a newer format. Upgrade tvmprec.")
-                if changed := [name for name in run if header["run"][name] != run[name]]:
+                if changed := [name for name in run if _differs(name, header["run"], run)]:
                     raise Error(
                         f"{subject} is of a run that differs in {quoted(changed)}. Repeat that "
                         "run's options, or name another checkpoint."
@@ -69,3 +70,7 @@ class State:
                 f"{os.fspath(path)!r} is damaged, or is no checkpoint. Remove it, or name another."
             ) from None
         return State(arrays, plan, velocities, scales, losses, loss_scale)
+
+
+def _differs(name: str, stored: Mapping[str, object], run: Mapping[str, object]) -> bool:
+    return not same_model(stored[name], run[name]) if name == "model" else stored[name] != run[name]

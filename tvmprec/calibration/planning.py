@@ -18,6 +18,7 @@ from ..precision.prequantized import is_quantized
 from ..precision.recovery import plan_tensors
 from ..precision.statistics import Statistics, holds_statistics
 from ..schedules.targets import Target
+from ..support.digests import same_model
 from ..support.errors import Error
 from ..support.progress import Progress
 from .collection import check_needs_no_data, collect_statistics, without_nan
@@ -55,7 +56,10 @@ def settle(
             model, evidence, options.precision, options.bound, quantization, target
         )
         plan = _with_ranges_of_all_shapes(plan, model, evidence.statistics, quantization)
-    return Settled(model, replace(plan, model=model.digest), summary, evidence)
+    # Ranges from a stored file are only as surely this model's as that file's digest says.
+    stored = options.plan or evidence.statistics
+    digest = (stored and stored.model) or model.digest
+    return Settled(model, replace(plan, model=digest), summary, evidence)
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,7 @@ class Evidence:
         self.stream: Iterator[Sample] | None = None
         self.first: list[Sample] = []
         if isinstance(source, Statistics):
-            if source.model != model.digest:
+            if not same_model(source.model, model.digest):
                 raise Error("The calibration statistics are of another model. Calibrate this one.")
             self.statistics = source
         elif source is not None:

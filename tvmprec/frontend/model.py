@@ -1,6 +1,5 @@
 """Reads an ONNX model and settles its input shapes."""
 
-import hashlib
 import math
 import operator
 import os
@@ -19,7 +18,7 @@ from .nesting import MOST_NESTING, check_nesting, graphs_in
 from .node import ONNX_DOMAINS
 from .source import ModelSource, Shapes, check_source, unreadable_model
 from .values import MOST_ELEMENTS
-from .weights import check_located, locate_external_data, stored_bytes
+from .weights import check_located, locate_external_data
 
 OLDEST_OPSET = 7
 _TYPE_NAMES = {code: name.lower() for name, code in onnx.TensorProto.DataType.items()}
@@ -87,18 +86,6 @@ def _check_names(model: onnx.ModelProto) -> None:
     counts = Counter(value.name for value in model.graph.input)
     if twice := [name for name, count in counts.items() if count > 1]:
         raise Error(f"The model has two inputs named {twice[0]!r}. Export it again.")
-
-
-def digest_of(model: onnx.ModelProto) -> str:
-    """Tells models apart by their nodes and weights, whatever their shapes and metadata."""
-    digest = hashlib.sha256()
-    for node in model.graph.node:
-        digest.update(repr((node.op_type, node.name, [*node.input], [*node.output])).encode())
-        for attribute in node.attribute:
-            digest.update(attribute.SerializeToString())
-    for tensor in sorted(model.graph.initializer, key=lambda tensor: tensor.name):
-        digest.update(stored_bytes(tensor))
-    return digest.hexdigest()[:16]
 
 
 def opset_of(model: onnx.ModelProto) -> int:

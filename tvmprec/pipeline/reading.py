@@ -2,8 +2,9 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 
+from ..frontend.digest import digest_of
 from ..frontend.importer import import_model
-from ..frontend.model import digest_of, read_model
+from ..frontend.model import read_model
 from ..frontend.shapes import Examples, resolve_variants
 from ..frontend.source import ModelSource, Shapes
 from ..ir.graph import Expr, Graph

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..support.digests import same_model
 from ..support.errors import Error, nearest, quoted
 from ..support.files import PathLike, replacing
 from .options import CHOICES
@@ -69,7 +70,7 @@ class Plan:
     model: str = ""  # a digest of the ONNX model that it was made for
 
     def check_model(self, digest: str) -> None:
-        if self.model not in ("", digest):
+        if self.model and not same_model(self.model, digest):
             raise ForeignPlan(
                 "The plan was made for another model: its nodes or weights differ. Make a plan for "
                 'this one, or delete the plan\'s "model" line to apply it by names alone.'

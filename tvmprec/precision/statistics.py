@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ..support.digests import same_model
 from ..support.errors import Error
 from ..support.files import DAMAGED_FILE, PathLike, replacing
 
@@ -75,7 +76,7 @@ class Statistics:
         """What calibrating on the samples of both would have given."""
         if not isinstance(other, Statistics):
             raise Error(f"{other!r} cannot be merged. Read a file with Statistics.load first.")
-        if self.model != other.model or set(self.tensors) != set(other.tensors):
+        if not same_model(self.model, other.model) or set(self.tensors) != set(other.tensors):
             raise Error(
                 "These statistics cannot be merged. Calibrate one model, with the same overrides."
             )
@@ -83,7 +84,7 @@ class Statistics:
         for name, total in merged.items():
             total.absorb(self.tensors[name])
             total.absorb(other.tensors[name])
-        return Statistics(self.model, self.samples + other.samples, merged)
+        return Statistics(max(self.model, other.model), self.samples + other.samples, merged)
 
     def save(self, path: PathLike) -> None:
         rows = [[name, seen.low, seen.high, seen.is_finite] for name, seen in self.tensors.items()]
