@@ -32,7 +32,9 @@ def build(cases, opset, inputs, as_constants=False):
         if id(value) not in names and isinstance(value, Call):
             operands, name = [add(x)[0] for x in value.inputs], f"{value.op}{next(numbers)}"
             names[id(value)] = [f"{name}_{at}" for at in range(value.outputs)]
-            nodes.append(helper.make_node(value.op, operands, names[id(value)], **value.attributes))
+            domain, _, op_type = value.op.rpartition(".")
+            settings = value.attributes | {"domain": domain or None}
+            nodes.append(helper.make_node(op_type, operands, names[id(value)], **settings))
         elif id(value) not in names:
             array, names[id(value)] = np.asarray(value), [f"c{next(numbers)}"]
             array = array.astype("float32") if array.dtype.kind == "f" else array
@@ -44,7 +46,9 @@ def build(cases, opset, inputs, as_constants=False):
     ports = [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in tensors]
     ports, constants = ([], constants + tensors) if as_constants else (ports, constants)
     graph = helper.make_graph(nodes, "cases", ports, outputs, constants)
-    return helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", opset)])
+    made = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", opset)])
+    made.opset_import.extend(helper.make_opsetid(x, 1) for x in {n.domain for n in nodes} if x)
+    return made
 
 
 def assert_matches(onnx_model, samples, folder):

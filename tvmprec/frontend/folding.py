@@ -13,6 +13,7 @@ from ..ir.graph import Expr
 from ..ir.rewriting import Emitter
 from .flatten import is_branch
 from .node import CONVERTERS, ONNX_DOMAINS, Node, Unsupported, judged_by_onnx
+from .optimized import defining_opset
 from .values import MOST_ELEMENTS, Dequantized, ImportedTensor, integers_of
 from .weights import read_weight
 
@@ -79,6 +80,7 @@ def fold(
     ):
         axes = node.attribute[0].ints if node.attribute else reversed(range(weight.steps.ndim))
         return {node.output[0]: Dequantized.of(weight.transposed(tuple(axes)))}
+    opset = defining_opset(node, opset)
     feeds = {name: x.value for name, x in zip(node.input, operands, strict=True) if x}
     names = list(filter(None, node.output))
     inputs, outputs = (

@@ -24,6 +24,7 @@ from .flatten import FlatGraph, FlatNode
 from .folding import can_fold
 from .model import declared_inputs, opset_of
 from .node import CONVERTERS, Converter, name_of, operator_of
+from .optimized import plain_operators
 from .scope import READ_ONLY_SHAPES, Conversion, Scope
 from .values import HALVES, ImportedTensor, widened
 
@@ -122,7 +123,8 @@ class _Importer:
         for flat in self.graph.nodes:
             origin = Origin.of(flat.proto, name_of(flat.proto))
             first = origin.outputs[0] if origin.outputs else ""
-            origin = replace(origin, stored=self.conversion.stored.get(first))
+            stored, plain = self.conversion.stored.get(first), plain_operators(flat.proto)
+            origin = replace(origin, stored=stored, plain_ops=plain)
             for part, variable in self.conversion.parts.get(first, {}).items():
                 origins.append(replace(origin, name=f"{origin.name} ({part})", outputs=(variable,)))
             origins.append(origin)

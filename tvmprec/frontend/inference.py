@@ -9,6 +9,7 @@ from onnx import helper, numpy_helper
 
 from ..ir.tensor import Tensor
 from .node import ONNX_DOMAINS, judged_by_onnx
+from .optimized import defining_opset, is_fused, result_types
 from .values import ImportedTensor
 
 _SHAPE_LIKE_ELEMENTS = 64
@@ -29,6 +30,10 @@ def infer(
     node: onnx.NodeProto, opset: int, operands: Sequence[ImportedTensor | None], longer: int = 0
 ) -> dict[str, Expected]:
     """`longer` is added to each axis whose length is known only at run time."""
+    if is_fused(node):
+        dtypes = zip(node.output, result_types(node, operands), strict=True)
+        return {name: Expected(dtype) for name, dtype in dtypes if name}
+    opset = defining_opset(node, opset)
     if node.domain not in ONNX_DOMAINS:
         return {name: Expected() for name in node.output if name}
     types, data = {"": onnx.TypeProto()}, {}

@@ -20,6 +20,7 @@ Converter = Callable[["Node"], Value | ImportedTensor | Sequence[Value | Importe
 _Registered = TypeVar("_Registered", bound=Converter)
 
 ONNX_DOMAINS = ("", "ai.onnx")
+MICROSOFT = "com.microsoft"
 CONVERTERS: dict[str, Converter] = {}
 
 
@@ -53,6 +54,10 @@ def converts(*op_types: str) -> Callable[[_Registered], _Registered]:
         return converter
 
     return register
+
+
+def microsoft(*op_types: str) -> list[str]:
+    return [f"{MICROSOFT}.{op_type}" for op_type in op_types]
 
 
 def take(x: Expr, indices: Expr, axis: int) -> Expr:
@@ -96,17 +101,25 @@ class Node:
 
     def convert(self) -> dict[str, ImportedTensor]:
         """The outputs that the converter gives, by name."""
-        results = self._converter(self)
-        if self.unread:
-            raise Unsupported(f"the attribute {quoted(sorted(self.unread))}")
-        listed = results if isinstance(results, list | tuple) else [results]
         return {
             name: self._bound(
                 result if isinstance(result, ImportedTensor) else ImportedTensor(result), name
             )
-            for name, result in zip(self._outputs, listed, strict=False)
+            for name, result in zip(self._outputs, self._results(), strict=False)
             if name and result is not None
         }
+
+    def _results(self) -> list[Any]:
+        results = self._converter(self)
+        if self.unread:
+            raise Unsupported(f"the attribute {quoted(sorted(self.unread))}")
+        return list(results) if isinstance(results, list | tuple) else [results]
+
+    def inner_results(
+        self, proto: onnx.NodeProto, opset: int, operands: Sequence[ImportedTensor | None]
+    ) -> list[Expr]:
+        """Of another node that does part of this one's work. They are not bound yet."""
+        return Node(proto, opset, operands, self._emitter, self.serves)._results()
 
     def _bound(self, imported: ImportedTensor, name: str) -> ImportedTensor:
         if imported.is_known:
@@ -216,8 +229,22 @@ class Node:
         """Bind a value as a layer of its own, which plans and reports call `node (part)`."""
         if self._is_inner:
             return self.emit(value)
-        self.parts[part] = self._emitter.reserve(f"{self.serves} ({part})")
-        return self._emitter.bind(value, self.parts[part])
+        return self._emitter.bind(value, self._name_of(part))
+
+    @contextmanager
+    def serving(self, part: str) -> Iterator[None]:
+        """What is emitted meanwhile joins the layer that `emit_part` makes."""
+        whole = self.serves
+        self.serves = whole if self._is_inner else self._name_of(part)
+        try:
+            yield
+        finally:
+            self.serves = whole
+
+    def _name_of(self, part: str) -> str:
+        if part not in self.parts:
+            self.parts[part] = self._emitter.reserve(f"{self.serves} ({part})")
+        return self.parts[part]
 
     def compute(self, shape: Sequence[int], element: Element, *operands: Expr) -> Expr:
         """Bind the tensor whose elements are `element(*operands, *coordinates)`."""

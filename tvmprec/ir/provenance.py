@@ -26,6 +26,7 @@ class Origin:
     # PyTorch's module paths, where its exporter keeps them out of the name.
     scopes: tuple[str, ...] = ()
     stored: str | None = None  # "fp16" or "bf16", where the model itself computes in 16 bits
+    plain_ops: tuple[str, ...] = ()  # that a fused operator stands for
 
     @staticmethod
     def of(node: onnx.NodeProto, name: str) -> "Origin":
@@ -62,13 +63,13 @@ def origins_of(func: relax.Function) -> dict[str, Origin] | None:
     if _ORIGINS not in func.attrs:
         return None
     return {
-        name: Origin(name, op, tuple(outputs), tuple(scopes), stored)
-        for name, op, outputs, scopes, stored in json.loads(func.attrs[_ORIGINS])
+        name: Origin(name, op, tuple(outputs), tuple(scopes), stored, tuple(plain_ops))
+        for name, op, outputs, scopes, stored, plain_ops in json.loads(func.attrs[_ORIGINS])
     }
 
 
 def with_origins(func: relax.Function, origins: Mapping[str, Origin]) -> relax.Function:
-    rows = [(x.name, x.op, x.outputs, x.scopes, x.stored) for x in origins.values()]
+    rows = [(x.name, x.op, x.outputs, x.scopes, x.stored, x.plain_ops) for x in origins.values()]
     return func.with_attr(_ORIGINS, json.dumps(rows))
 
 

@@ -24,7 +24,8 @@ def resolve_overrides(
         if key in nodes:
             matched = [key]
         elif key.startswith(_OP):
-            matched = [name for name, node in nodes.items() if node.op == key.removeprefix(_OP)]
+            op = key.removeprefix(_OP)
+            matched = [name for name, node in nodes.items() if op in (node.op, *node.plain_ops)]
         elif not (matched := [name for name, node in nodes.items() if _matches(node, key)]):
             known = {text: None for node in nodes.values() for text in (node.name, *node.scopes)}
             raise Error(

@@ -5,6 +5,8 @@ from . import (  # noqa: F401
     attention,
     einsum,
     elementwise,
+    fused,
+    fused_attention,
     index,
     integer,
     linear,

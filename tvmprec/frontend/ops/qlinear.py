@@ -7,12 +7,8 @@ import numpy as np
 from tvm.relax import op
 
 from ...ir.graph import Expr
-from ..node import Node, Unsupported, Value, converts
+from ..node import Node, Unsupported, Value, converts, microsoft
 from .quantized import convert_as, dequantize, dynamic_quantize, integer_product, optional, quantize
-
-
-def _microsoft(*op_types: str) -> list[str]:
-    return [f"com.microsoft.{op_type}" for op_type in op_types]
 
 
 def _input(node: Node, position: int, axis: int = 1) -> Value:
@@ -47,7 +43,7 @@ def _matmul(node: Node) -> Value:
     return _output(node, convert_as(node, "MatMul", [_input(node, 0, -2), _input(node, 3, -1)]), 6)
 
 
-@converts(*_microsoft("QGemm"))
+@converts(*microsoft("QGemm"))
 def _gemm(node: Node) -> Value:
     bias, weights = _bias(node, 6), _input(node, 3, axis=0 if node.attribute("transB") else 1)
     bias = None if bias is None else bias * np.float32(node.attribute("alpha", 1))
@@ -57,36 +53,36 @@ def _gemm(node: Node) -> Value:
     return _output(node, result, 7) if node.has(7) else result
 
 
-@converts(*_microsoft("QLinearAdd", "QLinearMul"))
+@converts(*microsoft("QLinearAdd", "QLinearMul"))
 def _binary(node: Node) -> Value:
     operands = [_input(node, 0), _input(node, 3)]
     return _output(node, convert_as(node, node.op.removeprefix("QLinear"), operands), 6)
 
 
-@converts(*_microsoft("QLinearLeakyRelu", "QLinearSigmoid"))
+@converts(*microsoft("QLinearLeakyRelu", "QLinearSigmoid"))
 def _activation(node: Node) -> Value:
     return _output(node, convert_as(node, node.op.removeprefix("QLinear"), [_input(node, 0)]), 3)
 
 
-@converts(*_microsoft("QLinearAveragePool", "QLinearGlobalAveragePool"))
+@converts(*microsoft("QLinearAveragePool", "QLinearGlobalAveragePool"))
 def _pool(node: Node) -> Value:
     node.require("channels_last", 0)
     return _activation(node)
 
 
-@converts(*_microsoft("QLinearSoftmax"))
+@converts(*microsoft("QLinearSoftmax"))
 def _softmax(node: Node) -> Value:
     node.opset = node.attribute("opset", 13)  # Of the Softmax that it stands for.
     return _activation(node)
 
 
-@converts(*_microsoft("QLinearConcat"))
+@converts(*microsoft("QLinearConcat"))
 def _concat(node: Node) -> Value:
     parts = [_input(node, position) for position in range(2, len(node.inputs), 3)]
     return _output(node, convert_as(node, "Concat", parts), 0, typed_like=2)
 
 
-@converts(*_microsoft("QLinearWhere"))
+@converts(*microsoft("QLinearWhere"))
 def _where(node: Node) -> Value:
     operands = [node.inputs[0], _input(node, 1), _input(node, 4)]
     return _output(node, convert_as(node, "Where", operands), 7, typed_like=1)
@@ -98,7 +94,7 @@ def _scaled_sums(node: Node, sums: Expr, scale: Expr, weights_scale: int, bias: 
     return op.add(result, node.tensor(bias)) if node.has(bias) else result
 
 
-@converts(*_microsoft("MatMulIntegerToFloat"))
+@converts(*microsoft("MatMulIntegerToFloat"))
 def _matmul_to_float(node: Node) -> Expr:
     if np.prod(node.shape(2)) != 1:
         raise Unsupported("several scales for its first input")
@@ -106,7 +102,7 @@ def _matmul_to_float(node: Node) -> Expr:
     return _scaled_sums(node, sums, node.tensor(2), 3, 6)
 
 
-@converts(*_microsoft("DynamicQuantizeMatMul"))
+@converts(*microsoft("DynamicQuantizeMatMul"))
 def _dynamic_matmul(node: Node) -> Expr:
     stored, scale, zero_point = map(node.emit, dynamic_quantize(node))
     sums = integer_product(node, "MatMul", [stored, node.inputs[1], zero_point, optional(node, 3)])
