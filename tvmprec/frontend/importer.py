@@ -24,9 +24,11 @@ from .flatten import FlatGraph, FlatNode
 from .folding import can_fold
 from .model import declared_inputs, opset_of
 from .node import CONVERTERS, Converter, name_of, operator_of
-from .optimized import plain_operators
+from .optimized import is_for_one_machine, plain_operators
 from .scope import READ_ONLY_SHAPES, Conversion, Scope
 from .values import HALVES, ImportedTensor, widened
+
+_MOST_LISTED = 5
 
 
 def import_model(
@@ -71,6 +73,23 @@ def unsupported_operators(
     return dict(found)
 
 
+def _refusal(unsupported: Mapping[str, list[str]]) -> Error:
+    if special := [op for op in unsupported if is_for_one_machine(op)]:
+        return Error(
+            f"ONNX Runtime optimized this file for one machine, with {quoted(special, 2)}. Compile "
+            "the original model, or save it again with graph_optimization_level set to "
+            "ORT_ENABLE_EXTENDED or lower."
+        )
+    examples = 2 if len(unsupported) <= 2 else 1
+    listed = [f"{op} (node {quoted(names, examples)})" for op, names in unsupported.items()]
+    if listed[_MOST_LISTED:]:
+        listed[_MOST_LISTED:] = [f"and {len(listed) - _MOST_LISTED} more, which `inspect` lists"]
+    return Error(
+        f"The model has unsupported operators: {'; '.join(listed)}. Export it without them, or cut "
+        "it before them with onnx.utils.extract_model."
+    )
+
+
 class _Importer:
     def __init__(
         self,
@@ -97,13 +116,7 @@ class _Importer:
         if unsupported := unsupported_operators(
             nodes, self.graph.weights, self.conversion.converters
         ):
-            listed = "; ".join(
-                f"{op} (node {quoted(names, 2)})" for op, names in unsupported.items()
-            )
-            raise Error(
-                f"The model has unsupported operators: {listed}. Export it without them, or cut it "
-                "before them with onnx.utils.extract_model."
-            )
+            raise _refusal(unsupported)
         self.scope.run(nodes, self.outputs)
         imported = list(map(self._imported, self.outputs))
         results = list(map(self._output, self.outputs, imported))
