@@ -1,7 +1,10 @@
 """From stages to CUDA source, through TVM's CUDA back end."""
 
 import math
-from collections.abc import Callable, Iterable
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from importlib import resources
 
 import tvm
@@ -15,6 +18,8 @@ from .devices import Gpu
 
 _KERNEL = 'extern "C" __global__ void '
 _DEVICE_KERNEL_LAUNCH = 2  # a calling convention
+_SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
+_environment = threading.Lock()
 _C_TYPES = {
     "bool": "bool",
     "float16": "half",
@@ -62,10 +67,28 @@ def kernel_source(name: str, stage: GpuStage, gpu: Gpu) -> str:
     )
     body = tvm_ffi.structural_map(body, (tirx.Sub, _unfused))
     func = func.with_body(body).with_attr("calling_conv", _DEVICE_KERNEL_LAUNCH)
-    module = tvm.get_global_func("target.build.cuda")(tvm.IRModule({name: func}), target)
+    with _source_only():
+        module = tvm.get_global_func("target.build.cuda")(tvm.IRModule({name: func}), target)
     # TVM's preamble needs the toolkit's headers.
     definition = module.inspect_source().rpartition(_KERNEL)[2]
     return f"{_KERNEL}__launch_bounds__({_bounds(stage, gpu)}) {definition}"
+
+
+@contextmanager
+def _source_only() -> Iterator[None]:
+    """Where CUDA is installed, TVM would also compile the kernel, without our headers.
+
+    The variable is put back, since the program may build with TVM itself.
+    """
+    with _environment:
+        before, os.environ[_SOURCE_ONLY] = os.environ.get(_SOURCE_ONLY), "1"
+        try:
+            yield
+        finally:
+            if before is None:
+                del os.environ[_SOURCE_ONLY]
+            else:
+                os.environ[_SOURCE_ONLY] = before
 
 
 def _bounds(stage: GpuStage, gpu: Gpu) -> str:
