@@ -2,10 +2,14 @@
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..runtime.gpu import visible_gpu
+
+_GROUPS, _MOUNTS = "proc/self/cgroup", "proc/self/mountinfo"
+_MOUNT = r"^(?:\S+ ){3}(\S+) (\S+) .* - (cgroup2?) .* (\S+)$"
 
 
 @dataclass(frozen=True)
@@ -37,13 +41,45 @@ def this_machine(threads: int = 0, on_gpu: bool = False) -> Machine:
         cpuinfo, cores = Path("/proc/cpuinfo").read_text(), len(os.sched_getaffinity(0))
     except (OSError, AttributeError):
         cpuinfo, cores = "", os.cpu_count() or 1
-    return Machine(cpu_model(cpuinfo), threads or min(cores, _quota() or cores))
+    return Machine(cpu_model(cpuinfo), threads or min(cores, quota_cores() or cores))
 
 
-def _quota() -> int:
-    """A container's, in cores, as runtime/c/cpu.c reads it."""
+def quota_cores(root: Path = Path("/")) -> int:
+    """The tightest of this process's cgroup and its parents, as runtime/c/cpu.c reads it, or 0."""
+    groups = [(root / "sys/fs/cgroup", 2), *_groups(root)]
+    return min(filter(None, (_quota(*group) for group in groups)), default=0)
+
+
+def _groups(root: Path) -> Iterator[tuple[Path, int]]:
+    """Each one's folder and version."""
+    own = {}
+    for number, controllers, group in re.findall(r"(\d+):(.*?):(.*)", _text(root / _GROUPS)):
+        if number == "0" or "cpu" in controllers.split(","):
+            own[2 if number == "0" else 1] = Path(group)
+    for shown, place, kind, options in re.findall(_MOUNT, _text(root / _MOUNTS), re.MULTILINE):
+        version = 2 if kind == "cgroup2" else 1 if "cpu" in options.split(",") else 0
+        if version in own and own[version].is_relative_to(_unescaped(shown)):
+            below = own[version].relative_to(_unescaped(shown))
+            if ".." not in below.parts:
+                top = root / _unescaped(place).lstrip("/")
+                yield from ((top / group, version) for group in (below, *below.parents))
+
+
+def _quota(folder: Path, version: int) -> int:
+    names = ["cpu.max"] if version == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
     try:
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-    except (OSError, ValueError):
+        quota, period = (int(word) for name in names for word in _text(folder / name).split())
+    except ValueError:
         return 0
-    return -(-quota // period)
+    return -(-quota // period) if quota > 0 and period > 0 else 0
+
+
+def _unescaped(path: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), path)
+
+
+def _text(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""

@@ -56,7 +56,7 @@ static int allocate(rt_engine *engine, int threads) {
 }
 
 static int set_up(rt_engine *engine, int threads) {
-  int cores = rt_usable_cores(); /* More threads than that would only take turns. */
+  int cores = threads == 1 ? 1 : rt_usable_cores(); /* More threads would only take turns. */
   if (!threads || threads > cores) threads = cores;
   engine->threads = threads;
   if (allocate(engine, threads)) return 1;

@@ -33,6 +33,7 @@ struct rt_pool {
   rt_kernel *kernel;
   void *const *arguments;
   const void *parameters;
+  uint64_t float_mode; /* the caller's */
   int threads;
   pid_t process;
   _Atomic uint32_t generation;
@@ -57,6 +58,21 @@ static int spin(unsigned *spins) {
   return ++*spins % SPINS_PER_YIELD == 0 && sched_yield() == 0;
 }
 
+/* Rounding, flushing to zero and traps. Workers follow the caller, or else a result would depend
+   on which thread took which task. */
+#ifdef __x86_64__
+enum { STATUS_FLAGS = 0x3f };
+static uint64_t float_mode(void) { return __builtin_ia32_stmxcsr() & ~STATUS_FLAGS; }
+static void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr(mode); }
+#else
+static uint64_t float_mode(void) {
+  uint64_t mode;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+static void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
+#endif
+
 static void announce(rt_pool *pool) {
   pool->generation++;
   if (pool->sleepers) syscall(SYS_futex, &pool->generation, FUTEX_WAKE_PRIVATE, INT_MAX, 0, 0, 0);
@@ -77,6 +93,7 @@ static uint32_t drain(rt_pool *pool, share *from, int32_t *memory, int is_owner)
     uint64_t count = (end - begin + CLAIMED_FRACTION - 1) / CLAIMED_FRACTION;
     uint64_t left = is_owner ? seen + (count << 32) : seen - count;
     if (!atomic_compare_exchange_weak(&from->unclaimed, &seen, left)) continue;
+    if (!finished && float_mode() != pool->float_mode) set_float_mode(pool->float_mode);
     uint64_t first = is_owner ? begin : end - count;
     if (faults(pool, memory, first, first + count)) pool->faulted = 1;
     finished += count;
@@ -157,6 +174,7 @@ int rt_pool_execute(rt_pool *pool, rt_kernel *kernel, void *const *arguments,
     pool->shares[0].memory[CARRIED] = 0;
     return faults(pool, pool->shares[0].memory, 0, tasks);
   }
+  pool->float_mode = float_mode();
   pool->unfinished = tasks;
   for (uint64_t i = 0, n = pool->threads; i < n; i++)
     pool->shares[i].unclaimed = (tasks * i / n) << 32 | tasks * (i + 1) / n;

@@ -15,7 +15,7 @@ typedef struct rt_pool rt_pool;
 /* `threads` counts the caller. Each gets `own_bytes` of `memory`. NULL on failure. */
 rt_pool *rt_pool_start(int threads, char *memory, size_t own_bytes);
 
-/* Runs every task, and returns non-zero if one of them faulted. */
+/* Runs every task in the caller's floating-point mode. Returns non-zero if one faulted. */
 int rt_pool_execute(rt_pool *pool, rt_kernel *kernel, void *const *arguments,
                     const void *parameters, uint32_t tasks);
 
