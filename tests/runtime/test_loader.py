@@ -1,13 +1,16 @@
 """`tvmprec.load`: conversions, threads, processes and damaged files."""
 
+import ctypes
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -28,6 +31,12 @@ def library(tmp_path_factory):
         m = Neg(n)
     }"""
     return tvmprec.compile(model(text, w=W), tmp_path_factory.mktemp("loader") / "m.so").library
+
+
+@pytest.fixture(scope="module")
+def other(tmp_path_factory):
+    text = "g (float[64,256] x, int32[2] n) => (float[64,256] z) { z = Neg(x) }"
+    return tvmprec.compile(model(text), tmp_path_factory.mktemp("other") / "m.so").library
 
 
 @pytest.fixture
@@ -150,13 +159,69 @@ def test_a_bare_file_name_is_found_in_the_working_folder(library, monkeypatch):
     assert is_right(tvmprec.load(library.name))
 
 
-def test_a_library_that_is_replaced_while_it_loads(library, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["$ORIGIN/m.so", "a/${LIB}.so", "$PLATFORM/$LIB"])
+def test_a_path_may_hold_what_dlopen_expands(library, other, name, tmp_path):
+    (path := tmp_path / name).parent.mkdir()
+    first = tvmprec.load(shutil.copy(library, path))
+    path.unlink()
+    second = tvmprec.load(shutil.copy(other, path))
+    assert is_right(first)
+    assert np.array_equal(second.run(SAMPLE)["z"], -X)
+
+
+def test_a_file_keeps_one_spelling(library, loaded, monkeypatch):
+    """glibc would search all the earlier ones at each load."""
+    names, dlopen = set(), ctypes.CDLL
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: names.add(name) or dlopen(name))
+    for _ in range(5):
+        tvmprec.load(library).close()
+    assert len(names - {None}) == 1
+
+
+def test_a_link_that_is_switched_while_it_loads_and_back(library, other, tmp_path, monkeypatch):
+    path, dlopen, original = tmp_path / "now.so", ctypes.CDLL, shutil.copy(library, tmp_path)
+
+    def switch(to):
+        path.unlink(missing_ok=True)
+        path.symlink_to(to)
+
+    switch(original)
+    with monkeypatch.context() as patch:
+        patch.setattr(ctypes, "CDLL", lambda name: switch(other) or dlopen(name))
+        switched = tvmprec.load(path)
+    switch(original)
+    assert "z" in switched.run(SAMPLE)
+    assert is_right(tvmprec.load(path))
+
+
+@pytest.mark.parametrize(
+    ("folder", "flags", "message"),
+    [
+        ("models", os.ST_NOEXEC, r"m\.so.*mounted noexec"),
+        ("tvmprec-scratch", os.ST_NOEXEC, "temporary folder.*noexec.*TMPDIR"),
+        ("models", 0, "ulimit -v"),
+    ],
+)
+def test_a_failure_to_map_names_its_cause(library, folder, flags, message, tmp_path, monkeypatch):
+    def dlopen(name):
+        raise OSError(f"{name}: failed to map segment from shared object")
+
+    (tmp_path / folder).mkdir()
+    path = shutil.copy(library, tmp_path / folder)
+    with monkeypatch.context() as patch, pytest.raises(tvmprec.Error, match=message) as refusal:
+        patch.setattr(ctypes, "CDLL", dlopen)
+        patch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_flag=flags))
+        patch.setattr(tempfile, "tempdir", str(tmp_path))
+        tvmprec.load(path)
+    assert "this machine" not in str(refusal.value)
+
+
+def test_a_library_that_is_replaced_while_it_loads(library, other, tmp_path, monkeypatch):
     path, read = shutil.copy(library, tmp_path / "copy.so"), loader._target_and_prefix
 
     def read_then_replace(path):
         info = read(path)
-        wider = "g (float[64,256] x, int32[2] n) => (float[64,256] z) { z = Neg(x) }"
-        tvmprec.compile(model(wider), path)
+        Path(shutil.copy(other, tmp_path)).replace(path)
         return info
 
     monkeypatch.setattr(loader, "_target_and_prefix", read_then_replace)

@@ -1,8 +1,6 @@
 """Runs a compiled library from Python, with ctypes and NumPy alone."""
 
 import ctypes
-import errno
-import itertools
 import operator
 import os
 import re
@@ -19,6 +17,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from ..support.errors import Error
+from .dynamic import close_library, open_library
 from .elf import INFO_SECTION, is_elf, read_section
 from .tensors import DTYPE_CODES, DTYPES, as_input, check_names
 
@@ -28,7 +27,6 @@ if TYPE_CHECKING:
     from .info import Layer, LibraryInfo, TensorInfo, Variant
 
 _MOST_THREADS = 1024
-_loads = itertools.count(1)
 _models: "weakref.WeakSet[Model]" = weakref.WeakSet()
 
 
@@ -83,26 +81,6 @@ def _target_and_prefix(path: str | os.PathLike[str]) -> tuple[str, str]:
     return info.target, info.prefix
 
 
-def _open_afresh(path: Path, target: str) -> ctypes.CDLL:
-    """dlopen reuses a library whose path is spelled the same, even if the file was replaced."""
-    detour = "".join("./" if bit == "1" else "/" for bit in f"{next(_loads):b}")
-    try:
-        return ctypes.CDLL(f"{path.absolute().parent}/{detour}{path.name}")
-    except OSError as error:
-        cause = str(error).rpartition(f"{path.name}: ")[2]
-        if os.strerror(errno.ENOENT) in cause:  # What glibc says of another machine's code.
-            cause = "its code is not for this system"
-        raise Error(
-            f"Cannot load {str(path)!r} ({cause}). Its target, {target}, must be this machine."
-        ) from None
-
-
-def _close_library(library: ctypes.CDLL) -> None:
-    dlclose = ctypes.CDLL(None).dlclose
-    dlclose.argtypes = [ctypes.c_void_p]
-    dlclose(library._handle)
-
-
 def check_threads(threads: int) -> None:
     if not hasattr(threads, "__index__") or not 0 <= threads <= _MOST_THREADS:
         raise Error(
@@ -116,7 +94,7 @@ class Model:
     def __init__(self, path: str | os.PathLike[str], threads: int = 0) -> None:
         check_threads(threads)
         target, prefix = _target_and_prefix(path)
-        library = _open_afresh(Path(path), target)
+        library = open_library(Path(path), target)
         self._calls = {name: library[f"{prefix}_{name}"] for name in _SIGNATURES}
         for name, (result, *parameters) in _SIGNATURES.items():
             self._calls[name].restype, self._calls[name].argtypes = result, parameters
@@ -134,7 +112,7 @@ class Model:
 
         def release() -> None:
             destroy(handle)
-            _close_library(library)
+            close_library(library)
 
         self._handle, self._lock = handle, threading.Lock()
         self._release = weakref.finalize(self, release)
