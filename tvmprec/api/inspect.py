@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
+from ..runtime.checksum import verify
 from ..runtime.elf import is_elf
 from ..runtime.info import read_info
 from ..support.errors import Error, InternalError
@@ -14,10 +15,11 @@ from ..support.interrupts import keeping_interrupts
 
 def inspect(path: PathLike, *, shapes: dict[str, tuple[int, ...]] | None = None) -> dict[str, Any]:
     """Plain data, as JSON would hold it. `shapes` lets a dynamic model's tensors be listed."""
-    described = (
-        json.loads(read_info(path).to_json()) if is_elf(path) else _describe_model(path, shapes)
-    )
-    return json.loads(json.dumps(described))
+    if not is_elf(path):
+        return json.loads(json.dumps(_describe_model(path, shapes)))
+    info = read_info(path)
+    verify(path)
+    return json.loads(info.to_json())
 
 
 def _describe_model(path: PathLike, shapes: dict[str, tuple[int, ...]] | None) -> dict[str, Any]:

@@ -5,10 +5,12 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..runtime.checksum import BLANK_RECORD, seal
 from ..runtime.info import LibraryInfo
 from .memory import MemoryPlan
 from .program import Program
 from .source import (
+    CHECKSUM_FILE,
     INFO_FILE,
     PLAN_FILE,
     WEIGHTS_FILE,
@@ -50,6 +52,7 @@ def link_library(
             file.write(buffer.data.data if buffer.data is not None else b"")
         file.truncate(memory.constant_bytes)
     (folder / PLAN_FILE).write_bytes(zlib.compress(plan_json.encode()))
+    (folder / CHECKSUM_FILE).write_bytes(BLANK_RECORD)
     runtime = {n: runtime_file(n, info.prefix) for n in (*_RUNTIME, *engine.runtime_files)}
     sources = runtime | {"program.c": program_source(program, memory, info)}
     sources[INFO_FILE] = info.to_json()
@@ -66,6 +69,7 @@ def link_library(
     flags += ["-Wl,-T,layout.ld"]
     libraries = [f"-l{name}" for name in ("m", *engine.libraries)]
     zig_cc([*flags, *files, *libraries, "-o", "model.so"], folder)
+    seal(folder / "model.so")
     return folder / "model.so"
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from importlib import resources
 
-from ..runtime.elf import INFO_SECTION, PLAN_SECTION
+from ..runtime.elf import CHECKSUM_SECTION, INFO_SECTION, PLAN_SECTION
 from ..runtime.info import LibraryInfo, TensorInfo
 from ..runtime.tensors import DTYPE_CODES
 from ..support.errors import shape_text
@@ -12,6 +12,7 @@ from .memory import ALIGNMENT, MemoryPlan
 from .program import Buffer, Program
 
 WEIGHTS_FILE, INFO_FILE, PLAN_FILE = "weights.bin", "info.json", "plan.json.z"
+CHECKSUM_FILE = "checksum.bin"
 WEIGHTS_SECTION = ".weights"
 _PLAIN = set(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_ ./:-")
 
@@ -96,6 +97,7 @@ def program_source(program: Program, memory: MemoryPlan, info: LibraryInfo) -> s
             '#include "program.h"',
             embedded("rt_weights", WEIGHTS_FILE, WEIGHTS_SECTION),
             embedded("rt_info", INFO_FILE, INFO_SECTION),
+            embedded("rt_checksum", CHECKSUM_FILE, CHECKSUM_SECTION, "aR"),
             embedded("rt_plan", PLAN_FILE, PLAN_SECTION, ""),
             *(c_table(name, kind, rows) for name, (kind, rows) in tables.items()),
             f"const int rt_input_count = {len(info.inputs)};",
@@ -111,7 +113,7 @@ def c_string(text: str) -> str:
 
 
 def embedded(symbol: str, file: str, section: str, flags: str = "a") -> str:
-    """Without the flag "a", a section stays in the file and is never loaded."""
+    """Without the flag "a", a section is never loaded. "R" keeps one that nothing uses."""
     lines = [
         f'.pushsection {section}, "{flags}"',
         f".globl {symbol}",
