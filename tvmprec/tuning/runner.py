@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..runtime.dynamic import check_executable
 from ..support.errors import Error
 from .protocol import Failure, Request, Timings
 
@@ -78,6 +79,7 @@ class Runner:
         limit = math.ceil(RUN_LIMIT + request.seconds + slack)
         packed, reply_bytes = request.packed(limit), request.reply_bytes
         if self._farm is None:
+            check_executable(library)
             try:
                 self._open(library, None)
             except _Lost as lost:
