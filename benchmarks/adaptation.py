@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 import tvmprec
 from examples.demo.__main__ import WEIGHTS_REPOSITORY, download
 from examples.demo.resnet18 import INPUT, OUTPUT, resnet18
-from tvmprec.data.images import photos_in
+from tvmprec.data.folders import photos_in
 from tvmprec.data.samples import samples
 from tvmprec.runtime.info import TensorInfo
 

@@ -1,5 +1,6 @@
 """Every form that data comes in, and the preprocessing of photos."""
 
+import contextlib
 import tracemalloc
 
 import numpy as np
@@ -58,7 +59,9 @@ def test_folder_of_samples_is_read_in_the_order_of_its_numbers(tmp_path):
     np.savez(tmp_path / "s10.npz", x=BATCHES[1:], label=[1, 2])
     for stray in ("notes.txt", "._s9.npy"):
         (tmp_path / stray).write_text("stray")
-    assert np.array_equal(read(tmp_path, X), BATCHES)
+    (tmp_path / "more").mkdir()
+    with pytest.warns(UserWarning, match=r"Skipping 'more', 'notes\.txt' in"):
+        assert np.array_equal(read(tmp_path, X), BATCHES)
 
 
 def test_data_in_memory(tmp_path):
@@ -118,6 +121,26 @@ def test_a_truncated_file_is_refused(name, save, kept, tmp_path):
         read(path, X)
 
 
+@pytest.mark.parametrize(
+    ("sound", "damaged"),
+    [(b"}", b" "), (b"(6", b"(4"), (b"(6, ", b"(-6,"), (b"<f4", b"<f2"), (b"<f4", b",f4")],
+)
+def test_a_damaged_header_is_refused(sound, damaged, tmp_path):
+    np.save(path := tmp_path / "a.npy", ROWS)
+    path.write_bytes(path.read_bytes().replace(sound, damaged, 1))
+    with pytest.raises(Error, match=r"Cannot read.*a\.npy"):
+        read(path, X)
+
+
+def test_no_changed_byte_of_an_archive_goes_unnoticed(tmp_path):
+    np.savez_compressed(path := tmp_path / "a.npz", x=ROWS)
+    whole = path.read_bytes()
+    for at, byte in enumerate(whole):
+        path.write_bytes(whole[:at] + bytes([byte ^ 1]) + whole[at + 1 :])
+        with contextlib.suppress(Error):
+            assert np.array_equal(read(path, X), BATCHES)
+
+
 def test_absent_or_empty_data_is_refused(tmp_path):
     for data in ([], {"x": ROWS[:0]}, tmp_path):
         with pytest.raises(Error, match="no samples"):
@@ -161,9 +184,68 @@ def test_stray_files_are_passed_over_and_corrupt_ones_named(tmp_path):
         (tmp_path / name).write_text("stray")
     with pytest.warns(UserWarning) as caught:
         assert len(pixels_of(tmp_path)) == 2
-    cut, fake = (str(warning.message) for warning in caught)
-    assert "cut.png" in cut
-    assert "fake.jpg" in fake
+    others, corrupt = (str(warning.message) for warning in caught)
+    assert "'labels.txt' in" in others
+    assert all(name in corrupt for name in ("cut.png", "fake.jpg"))
+
+
+def test_linked_folders_are_read_once_and_loops_end(tmp_path):
+    names = ("set/a/0.png", "set/a/1.jfif", "store/b/0.tga", "store/b/1.pcx", "beside.png")
+    for at, name in enumerate(names):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (8, 6), 40 * at).save(tmp_path / name)
+    links = {"b": "../store/b", "0": "a", "a/loop": "..", "up": "..", "b/back": "../../set"}
+    for name, target in (links | {"gone.png": "absent", "self": "self"}).items():
+        (tmp_path / "set" / name).symlink_to(target)
+    with pytest.warns(UserWarning, match=r"Skipping 'gone\.png', 'self' in"):
+        assert pixels_of(tmp_path / "set")[:, 0, 0, 0].tolist() == [0, 40, 80, 120]
+
+
+def test_further_pages_are_not_dropped_in_silence(tmp_path):
+    page = Image.fromarray(PIXELS)
+    page.save(tmp_path / "a.tif", save_all=True, append_images=[page])
+    with pytest.warns(UserWarning, match=r"first page.*a\.tif"):
+        assert np.array_equal(pixels_of(tmp_path), [PIXELS])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "dtype", "white", "scale"),
+    [
+        ("a.tif", "int32", 255, 255),
+        ("a.tif", "int32", 100_000, 100_000),
+        ("a.tif", "float32", 255, 255),
+        ("a.tif", "float32", -1, -1),
+        ("a.tif", "float32", 1, 1),
+        ("a.tif", "uint16", 4095, 4095),
+        ("a.png", "uint16", 65535, 65535),
+        ("a.pgm", "int32", 65535, 255),
+    ],
+)
+def test_deep_pixels_keep_their_values(name, dtype, white, scale, tmp_path):
+    pixels = np.linspace(0, white, 48).reshape(6, 8).astype(dtype)
+    Image.fromarray(pixels).save(tmp_path / name)
+    assert np.allclose(read(Images(tmp_path, scale=scale), PHOTO), pixels / white)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "white", "scale"),
+    [("float32", 1, 255), ("uint16", 4095, 255), ("int32", 65535, 255), ("uint8", 255, 65535)],
+)
+def test_a_scale_that_does_not_suit_the_pixels_is_named(dtype, white, scale, tmp_path):
+    Image.fromarray(np.full((6, 8), white, dtype)).save(tmp_path / "a.tif")
+    with pytest.warns(UserWarning, match=r"a\.tif.*--scale"):
+        read(Images(tmp_path, scale=scale), PHOTO)
+
+
+def test_deep_pixels_for_an_integer_input(tmp_path):
+    Image.fromarray(np.full((6, 8), 1000, "uint16")).save(tmp_path / "a.tif")
+    assert (read(Images(tmp_path), TensorInfo("x", "uint16", (1, 6, 8))) == 1000).all()
+    assert (read(Images(tmp_path), TensorInfo("x", "uint8", (1, 6, 8))) == 3).all()
+    for value in (0.5, 1000):
+        Image.fromarray(np.full((6, 8), value, "float32")).save(tmp_path / "a.tif")
+        with pytest.raises(Error, match="uint8"):
+            read(Images(tmp_path), TensorInfo("x", "uint8", (1, 6, 8)))
 
 
 def test_a_bare_path_to_photos_warns_of_the_default_scale(tmp_path):
@@ -176,7 +258,8 @@ def test_a_bare_path_to_photos_warns_of_the_default_scale(tmp_path):
 def test_labels_beside_photos_do_not_hide_them(tmp_path):
     Image.fromarray(PIXELS).save(tmp_path / "a.png")
     np.save(tmp_path / "labels.npy", [3])
-    assert np.array_equal(pixels_of(tmp_path), [PIXELS])
+    with pytest.warns(UserWarning, match="labels"):
+        assert np.array_equal(pixels_of(tmp_path), [PIXELS])
 
 
 def test_mean_std_and_channel_order(tmp_path):

@@ -1,6 +1,5 @@
 """A folder of photos as samples."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -10,12 +9,12 @@ import numpy as np
 
 from ..runtime.info import TensorInfo
 from ..support.errors import Error, quoted, shape_text
-from ..support.files import PathLike, in_reading_order
+from ..support.files import PathLike
+from .folders import photos_and_others, warn_of_skipped
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 _ORDERS = ("rgb", "bgr")
 _LONGEST_SIDE = 1 << 14
 
@@ -71,20 +70,11 @@ class Images:
                 )
 
 
-def photos_in(folder: Path) -> list[Path]:
-    """In subfolders too, as with one for each class. Hidden and other files are passed over."""
-    if folder.is_file():
-        return [folder] if folder.suffix.lower() in SUFFIXES else []
-    files = in_reading_order(path for path in folder.rglob("*") if path.suffix.lower() in SUFFIXES)
-    return [
-        f
-        for f in files
-        if f.is_file() and not any(p.startswith(".") for p in f.relative_to(folder).parts)
-    ]
-
-
 def image_samples(images: Images, inputs: Sequence[TensorInfo]) -> Iterator[dict[str, np.ndarray]]:
-    photos = photos_in(Path(images.folder))
+    try:
+        photos, others = photos_and_others(Path(images.folder))
+    except OSError as error:
+        raise Error(f"Cannot read {error.filename!r}: {error.strerror}.") from None
     if not photos and not Path(images.folder).is_dir():
         raise Error(
             f"{str(images.folder)!r} is neither an image nor a folder of images. Check the path, "
@@ -106,11 +96,13 @@ def image_samples(images: Images, inputs: Sequence[TensorInfo]) -> Iterator[dict
             f"Input {tensor.name!r} is {tensor.dtype}, so it takes pixels as they are. "
             "Leave out `scale`, `mean` and `std`."
         )
+    from .photos import decoded  # It imports Pillow, which arrays do without.
+
+    warn_of_skipped(Path(images.folder), others, "image files")
     pending = []
-    for path in photos:
-        if (photo := _opened(path, channels)) is None:
-            continue
+    for photo in decoded(photos, channels, images.scale, tensor.dtype):
         pixels = _normalized(_fitted(photo, images, (size[0], size[1])), images, tensor.dtype)
+        pixels = np.broadcast_to(pixels, (*size, channels))
         pending.append(np.moveaxis(pixels, -1, 0) if channels_first else pixels)
         if len(pending) == batch:
             yield {tensor.name: np.reshape(pending, tensor.shape)}
@@ -128,24 +120,6 @@ def _image_input(inputs: Sequence[TensorInfo]) -> tuple[TensorInfo, bool]:
     raise Error(
         f"Images need one input with 1 or 3 channels, but the model has {listed}. Give arrays."
     )
-
-
-def _opened(path: Path, channels: int) -> "Image | None":
-    from PIL import Image, ImageOps
-
-    try:
-        with Image.open(path) as file:
-            photo = ImageOps.exif_transpose(file)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        warnings.warn(
-            f"Skipping {str(path)!r}, which is not a readable image: {error}", stacklevel=1
-        )
-        return None
-    if photo.mode.startswith("I"):  # Converting would clip 16-bit grey, not scale it.
-        photo = Image.fromarray((np.asarray(photo).clip(0, 65535) >> 8).astype("uint8"))
-    if photo.has_transparency_data:
-        photo = photo.convert("RGBA")  # Its alpha is then dropped, as training pipelines do.
-    return photo.convert("RGB" if channels == 3 else "L")
 
 
 def _pair(size: Size) -> tuple[int, int]:
@@ -175,7 +149,7 @@ def _normalized(photo: "Image", images: Images, dtype: str) -> np.ndarray:
         ..., :: -1 if images.channel_order.lower() == "bgr" else 1
     ]
     if np.dtype(dtype).kind != "f":  # Such a model normalizes for itself.
-        return pixels
+        return np.rint(pixels).astype("int64") if photo.mode == "F" else pixels
     return ((pixels / images.scale - np.asarray(images.mean)) / np.asarray(images.std)).astype(
         dtype
     )

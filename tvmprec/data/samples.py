@@ -18,14 +18,14 @@ from numpy.typing import ArrayLike
 from ..runtime.info import TensorInfo
 from ..runtime.tensors import as_input, check_names
 from ..support.errors import Error, quoted, shape_text
-from ..support.files import DAMAGED_FILE, in_reading_order
-from .images import Images, image_samples, photos_in
+from ..support.files import DAMAGED_FILE
+from .folders import array_files, entries, photos_in, warn_of_skipped
+from .images import Images, image_samples
 
 Sample = dict[str, np.ndarray]
 Data = str | os.PathLike[str] | Images | Mapping[str, ArrayLike] | Iterable[Mapping[str, ArrayLike]]
 
 LABEL = "label"
-_ARRAY_SUFFIXES = (".npy", ".npz")
 
 
 def samples(
@@ -50,11 +50,21 @@ def check_exists(data: Data) -> None:
         next(samples(data, []))  # It says what is wrong.
 
 
+def data_files(data: object) -> list[Path]:
+    """The files that `samples` would read. What is wrong with them is found when it does."""
+    with suppress(OSError):
+        if isinstance(data, Images):
+            return photos_in(Path(data.folder))
+        if isinstance(data, str | os.PathLike) and os.fspath(data):
+            return array_files(Path(data)) or photos_in(Path(data))
+    return []
+
+
 def array_shapes(data: Data, names: Sequence[str]) -> Iterator[dict[str, tuple[int, ...]]]:
     """Of each file or dictionary, without reading the files' contents. Images give nothing."""
     if isinstance(data, str | os.PathLike):
         try:
-            files = _array_files(Path(data)) if os.fspath(data) else []
+            files = array_files(Path(data)) if os.fspath(data) else []
         except OSError as error:
             raise _unreadable(repr(os.fspath(data)), error) from None
         for path in files:
@@ -78,7 +88,8 @@ def started(stream: Iterator[Sample]) -> Iterator[Sample]:
 class _ArrayStream:
     """An array in a file, read a few rows at a time."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], size: int | None) -> None:
+        """`size` is in bytes. That of a pipe is unknown."""
         major, _ = np.lib.format.read_magic(file)
         read_header = (
             np.lib.format.read_array_header_1_0
@@ -89,6 +100,15 @@ class _ArrayStream:
         self._file = file
         if self._dtype.hasobject:
             raise OSError(errno.EINVAL, "it holds Python objects, not numbers")
+        if min(self.shape, default=0) < 0:
+            raise ValueError
+        # An .npy has no checksum, so only this notices a changed shape or type.
+        if size is not None:
+            extra = size - file.tell() - math.prod(self.shape) * self._dtype.itemsize
+            if extra < 0:
+                raise EOFError
+            if extra > 0:
+                raise OSError(errno.EINVAL, f"it has {extra} bytes more than its header describes")
         self._whole = self._read(self.shape[::-1]).T if is_fortran or not self.shape else None
 
     def __getitem__(self, rows: slice) -> np.ndarray:
@@ -112,7 +132,7 @@ def _sources(data: Data, inputs: Sequence[TensorInfo]) -> Iterator[tuple[str, _A
         if not os.fspath(data):  # As from an unset shell variable. It would mean this folder.
             raise Error("The path of the data is empty. Name a file or a folder.")
         try:
-            files = _array_files(Path(data))
+            files = array_files(Path(data))
             are_photos = not files and photos_in(Path(data))
         except OSError as error:
             raise _unreadable(repr(os.fspath(data)), error) from None
@@ -123,6 +143,9 @@ def _sources(data: Data, inputs: Sequence[TensorInfo]) -> Iterator[tuple[str, _A
                 stacklevel=1,
             )
             yield from _sources(Images(data), inputs)
+        elif Path(data).is_dir():
+            others = set(entries(Path(data))) - set(files)
+            warn_of_skipped(Path(data), sorted(others), "its own .npy and .npz files")
         for path in files:
             with ExitStack() as stack:
                 yield repr(str(path)), _open_arrays(path, [x.name for x in inputs], stack)
@@ -155,13 +178,6 @@ def _typed(subject: str, value: ArrayLike, tensor: TensorInfo) -> np.ndarray:
         raise Error(f"{subject}: {error}") from None
 
 
-def _array_files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [] if photos_in(path) else [path]
-    files = [file for file in in_reading_order(path.iterdir()) if not file.name.startswith(".")]
-    return [file for file in files if file.suffix.lower() in _ARRAY_SUFFIXES]
-
-
 def _open_arrays(path: Path, names: list[str], stack: ExitStack) -> _Arrays:
     try:
         file = stack.enter_context(path.open("rb"))
@@ -173,10 +189,11 @@ def _open_arrays(path: Path, names: list[str], stack: ExitStack) -> _Arrays:
                 if n.removesuffix(".npy") != LABEL or LABEL in names
             }
             arrays = {
-                k: _ArrayStream(stack.enter_context(archive.open(n))) for k, n in files.items()
+                k: _ArrayStream(stack.enter_context(archive.open(n)), archive.getinfo(n).file_size)
+                for k, n in files.items()
             }
         else:
-            arrays = {"arr_0": _ArrayStream(file)}
+            arrays = {"arr_0": _ArrayStream(file, path.stat().st_size if path.is_file() else None)}
     except DAMAGED_FILE as error:
         raise _unreadable(repr(str(path)), error) from None
     if list(arrays) != ["arr_0"] or names == ["arr_0"]:  # What NumPy calls an unnamed array.
@@ -189,7 +206,7 @@ def _open_arrays(path: Path, names: list[str], stack: ExitStack) -> _Arrays:
 
 
 def _unreadable(subject: str, error: Exception) -> Error:
-    cause = getattr(error, "strerror", None) or "it is truncated, or does not hold NumPy arrays"
+    cause = getattr(error, "strerror", None) or "it is truncated or damaged, or holds no arrays"
     return Error(
         f"Cannot read {subject}: {cause}. Give a whole .npz or .npy file, or a folder of "
         "them or of images."

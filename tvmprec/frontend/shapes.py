@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ..data.images import Images, photos_in
+from ..data.folders import photos_in
+from ..data.images import Images
 from ..data.samples import Data, array_shapes
 from ..runtime.info import TensorInfo
 from ..support.errors import Error, shape_text

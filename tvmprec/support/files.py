@@ -3,6 +3,8 @@
 import os
 import re
 import secrets
+import struct
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -12,13 +14,18 @@ from pathlib import Path
 from .errors import Error
 
 PathLike = str | os.PathLike[str]
-# What reading a missing, cut or scrambled file raises: from zip, NumPy, JSON or a look-up in it.
+# What reading a missing, cut or scrambled file raises: from zip, NumPy, Pillow, JSON or a look-up.
 DAMAGED_FILE = (
     OSError,
     EOFError,
     LookupError,
+    OverflowError,
+    RuntimeError,  # A zip that claims a password or an unknown compression.
+    SyntaxError,  # NumPy parses a header as Python.
     TypeError,
     ValueError,
+    struct.error,
+    tokenize.TokenError,
     zipfile.BadZipFile,
     zlib.error,
 )
