@@ -1,5 +1,8 @@
 """`adapt` and calibration on real MPI ranks."""
 
+import contextlib
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -7,6 +10,7 @@ import pytest
 import tvmprec
 from tests.support.graphs import model, relative_error, weights
 from tests.support.training import arrays_of, forward, launch, shifted_samples, small_cnn, trained
+from tvmprec.support.ranks import together
 
 # One job does all the training, so that TVM is imported once.
 _JOB = """
@@ -171,6 +175,23 @@ def test_one_failed_worker_ends_the_job(folder):
     assert done.returncode != 0
     assert "tvmprec: Worker 2 of 3 failed. MemoryError" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("variables", "joins"),
+    [
+        ("PMIX_RANK=0 SLURM_STEP_NUM_TASKS=4 SLURM_NTASKS=4", True),
+        ("PMIX_RANK=0 SLURM_STEP_NUM_TASKS=1 SLURM_NTASKS=4", False),
+        ("PMIX_RANK=0 SLURM_STEP_NUM_TASKS=4 OMPI_COMM_WORLD_SIZE=1", False),
+        ("SLURM_STEP_NUM_TASKS=4 SLURM_NTASKS=4", False),
+    ],
+)
+def test_a_slurm_step_is_one_job_only_with_mpi(variables, joins, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    for variable in variables.split():
+        monkeypatch.setenv(*variable.split("="))
+    with pytest.raises(tvmprec.Error, match="need MPI") if joins else contextlib.nullcontext():
+        together(lambda: None)
 
 
 def test_a_single_process_needs_no_mpi_and_the_compiler_no_training(folder):

@@ -20,8 +20,10 @@ T = TypeVar("T")
 A = TypeVar("A")
 R = TypeVar("R")
 
-# Where MPICH, Intel MPI, Slurm and Open MPI say how many processes they started.
+# Where MPICH, Intel MPI, Slurm's PMI-2 and Open MPI say how many processes they started.
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
+# PMIx gives a process only its rank. Slurm sets these with or without MPI, so they count beside it.
+_PMIX_RANK, _SLURM_SIZE_VARIABLES = "PMIX_RANK", ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
 _SPIN_SECONDS, _LONGEST_NAP = 1e-3, 0.05
 _FLUSH_SECONDS = 0.2  # mpiexec drops the output that it has not yet passed on when a job aborts.
 
@@ -105,8 +107,7 @@ def together(work: Callable[[], T], command: object = None) -> T:
 
     Ranks that differ in `command` are refused, since only the first one's would be done.
     """
-    sizes = {os.environ.get(name, "1") for name in _SIZE_VARIABLES}
-    if team() is not _ALONE or sizes == {"1"}:
+    if team() is not _ALONE or not _has_peers():
         return work()
     joined = Team(_join())
     token = _team.set(joined)
@@ -116,18 +117,26 @@ def together(work: Callable[[], T], command: object = None) -> T:
         _team.reset(token)
 
 
+def _has_peers() -> bool:
+    """An mpiexec inside a Slurm step knows better than the step."""
+    sizes = [os.environ[name] for name in _SIZE_VARIABLES if name in os.environ]
+    if not sizes and _PMIX_RANK in os.environ:
+        sizes = [os.environ[name] for name in _SLURM_SIZE_VARIABLES if name in os.environ][:1]
+    return any(size != "1" for size in sizes)
+
+
 def _join() -> Any:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as cause:
         raise Error(
             f"Several workers need MPI ({error_text(cause)}). Install tvmprec[mpi], or "
-            "run without mpiexec."
+            "start one process."
         ) from None
     if MPI.COMM_WORLD.size == 1:
         raise Error(
             "The launcher started several workers, but MPI sees one. Use the mpiexec of the MPI "
-            "that mpi4py loads."
+            "that mpi4py loads, or the `srun --mpi=` that it was built for."
         )
     return MPI.COMM_WORLD.Dup()  # The caller may have messages of its own under way.
 
