@@ -112,6 +112,16 @@ def test_a_bad_record_is_skipped_with_a_warning(space, tmp_path, spoil, warning)
         assert lookup.Lookup(logs, host_target().name, this_machine())(space).origin == "cost rule"
 
 
+def test_many_bad_records_in_many_files_give_one_warning_for_each_cause(space, tmp_path):
+    for name in "abc":
+        write(tmp_path, b"?\n" * 9, record(space, template_version=0), name=f"{name}.jsonl")
+    with pytest.warns(UserWarning) as caught:
+        lookup.Lookup(tmp_path, host_target().name, this_machine())(space)
+    damaged, outdated = (str(warning.message) for warning in caught)
+    assert all(word in damaged for word in ("damaged", "a.jsonl", "c.jsonl"))
+    assert "outdated" in outdated
+
+
 def test_logs_survive_an_editor(space, tmp_path):
     lines = [record(space, time=at) for at in (1.5, 2.5)]
     text = "\r\n\r\n".join(json.dumps(json.loads(x.to_line()), sort_keys=True) for x in lines)

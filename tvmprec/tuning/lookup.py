@@ -8,7 +8,7 @@ from pathlib import Path
 from ..schedules.space import Choice, Pick, Space, by_rule
 from ..support.files import PathLike
 from .machine import Machine
-from .records import KEPT, SHIPPED, Record, log_files, read_records
+from .records import KEPT, SHIPPED, Record, log_files, read_logs
 
 
 def choice_of(record: Record, space: Space) -> Choice | None:
@@ -25,14 +25,15 @@ class Lookup:
         self._target, self._machine = target, machine
         self._kept: dict[str, list[tuple[Record, Path, bool]]] = defaultdict(list)
         self._picks: dict[str, tuple[Choice, str] | None] = {}
+        self._has_warned = False
         self.records: list[Record] = []  # all of the user's for this target
         self._read(log_files(logs) if logs is not None else [], lambda _: True, False)
         shipped = [path for path in log_files(SHIPPED) if path.stem == target]
         self._read(shipped, lambda record: record.machine == machine, True)
 
     def _read(self, paths: Iterable[Path], holds: Callable[[Record], bool], is_ours: bool) -> None:
-        for path in paths:
-            for record in filter(holds, read_records(path)):
+        for path, records in read_logs(paths).items():
+            for record in filter(holds, records):
                 if record.target != self._target:
                     continue
                 self.records += [] if is_ours else [record]
@@ -60,8 +61,11 @@ class Lookup:
             if (choice := choice_of(record, space)) is not None:
                 where = "shipped log" if is_ours else f"log {path.name}"
                 return choice, f"{where} ({record.machine})"
-            warnings.warn(
-                f"Skipping an outdated record in {str(path)!r}, for {space.workload}. Tune again.",
-                stacklevel=1,
-            )
+            if not self._has_warned:
+                self._has_warned = True
+                warnings.warn(
+                    f"Skipping outdated records, such as the one in {str(path)!r} for "
+                    f"{space.workload}. Tune again.",
+                    stacklevel=1,
+                )
         return None

@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..support.errors import Error
+from ..support.errors import Error, quoted
 from ..support.files import PathLike
 from .machine import Machine
 
@@ -108,24 +108,33 @@ def log_files(logs: PathLike) -> list[Path]:
 
 
 def read_records(path: Path) -> list[Record]:
-    records: list[Record] = []
-    skipped: dict[str, list[int]] = {}
-    try:
-        for number, line in enumerate(_lines(path), 1):
-            if line.strip():
-                parsed = _parse(line)
-                if isinstance(parsed, Record):
+    return read_logs([path])[path]
+
+
+def read_logs(paths: Iterable[Path]) -> dict[Path, list[Record]]:
+    """It warns once of each kind of fault, however many files have it."""
+    logs: dict[Path, list[Record]] = {path: [] for path in paths}
+    skipped: dict[str, dict[Path, list[int]]] = {}
+    for path, records in logs.items():
+        try:
+            for number, line in enumerate(_lines(path), 1):
+                if not line.strip():
+                    continue
+                if isinstance(parsed := _parse(line), Record):
                     records.append(parsed)
                 else:
-                    skipped.setdefault(parsed, []).append(number)
-    except OSError as error:
-        raise Error(f"Cannot read the tuning log {str(path)!r}: {error.strerror}.") from None
-    for fault, numbers in skipped.items():
+                    skipped.setdefault(parsed, {}).setdefault(path, []).append(number)
+        except OSError as error:
+            raise Error(f"Cannot read the tuning log {str(path)!r}: {error.strerror}.") from None
+    for fault, files in skipped.items():
+        (path, numbers), *rest = files.items()
         lines = ", ".join(map(str, numbers[:5])) + ", ..." * (len(numbers) > 5)
+        more = f", and likewise in {quoted((str(x) for x, _ in rest), 2)}" if rest else ""
         warnings.warn(
-            f"Skipping records in {str(path)!r} that are {fault} (line {lines}).", stacklevel=1
+            f"Skipping records in {str(path)!r} that are {fault} (line {lines}){more}.",
+            stacklevel=1,
         )
-    return records
+    return logs
 
 
 class Log:
