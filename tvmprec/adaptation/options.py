@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..data.images import Images
 from ..data.samples import Data, check_exists
 from ..frontend.source import ModelSource, Shapes, check_source
+from ..pipeline.inputs import check_output
 from ..precision.plan import check_overrides, check_precision
 from ..schedules.targets import find_target
 from ..support.errors import Error
-from ..support.files import PathLike, check_writable
+from ..support.files import PathLike
+from ..support.suffixes import check_suffix
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class AdaptOptions:
         self._check_destination("output", self.output)
         if self.checkpoint is not None:
             self._check_destination("checkpoint", self.checkpoint, self.output)
+        check_suffix(self.output, ".onnx")
         find_target(self.target)
         check_source(self.model)
         check_overrides(self.overrides)
@@ -58,8 +60,7 @@ class AdaptOptions:
     def _check_destination(self, subject: str, path: object, *others: PathLike) -> None:
         if not isinstance(path, str | os.PathLike):
             raise Error(f"The {subject} is {path!r}. Give the path of a file.")
-        data = self.data.folder if isinstance(self.data, Images) else self.data
-        check_writable(path, (self.model, data, *others))
+        check_output(path, self.model, self.data, *others)
         is_beside_samples = (
             isinstance(self.data, str | os.PathLike)
             and Path(self.data).resolve() == Path(path).parent.resolve()

@@ -5,10 +5,13 @@ import re
 import shutil
 from pathlib import Path
 
+from ..pipeline.inputs import check_output
 from ..precision.plan import Plan
-from ..reporting.paths import check_report_path
+from ..reporting.paths import check_report_name
 from ..support.errors import Error
-from ..support.files import PathLike, check_writable, replacing
+from ..support.files import PathLike, check_writable, replacing_all
+from ..support.suffixes import check_suffix
+from ..tuning.records import SHIPPED, log_files
 
 
 class Destinations:
@@ -21,35 +24,51 @@ class Destinations:
         plan: PathLike | None,
         dump_ir: PathLike | None,
         model: object,
-        inputs: tuple[object, ...],
+        inputs: tuple[object, object, PathLike | None],
     ) -> None:
-        if not isinstance(output, str | os.PathLike):
-            raise Error(f"The output is {output!r}. Give the path of a file, such as model.so.")
+        """`inputs` are the data, the plan and the logs."""
+        data, read_plan, logs = inputs
+        _check_path("The output", output, "model.so")
+        check_writable(output)
         self.library, self._report, self._plan = Path(output), report, plan
-        inputs = (model, *inputs)
-        check_writable(self.library, inputs)
-        if self.library.suffix in (".h", ".onnx"):
-            raise Error(f"The output {str(output)!r} is the library. Name it NAME.so.")
         self.header = self.library.with_suffix(".h")
-        check_writable(self.header, inputs)
+        self._paths: list[PathLike] = [output, self.header]
         if report is not None:
-            check_report_path(report, (*inputs, self.library))
+            _check_path("The report", report, "report.html")
+            check_report_name(report)
+            self._paths.append(report)
         if plan is not None:
-            check_writable(plan, (*inputs, self.library, self.header, report))
+            _check_path("`save_plan`", plan, "plan.json")
+            self._paths.append(plan)
+        check_suffix(output, ".so")
+        dumps = []
+        if isinstance(dump_ir, str | os.PathLike):  # Those of an earlier run are replaced.
+            dumps = list(Path(dump_ir).glob("[0-9][0-9][0-9]*-*.txt"))
+        read = [*log_files(SHIPPED), *(log_files(logs) if logs is not None else [])]
+        for at, path in enumerate([*self._paths, *dumps]):
+            others = [*self._paths[:at], *self._paths[at + 1 :], dump_ir]
+            # A plan may be brought up to date in place.
+            check_output(path, model, data, None if path is plan else read_plan, *read, *others)
+        if plan is not None:
+            check_suffix(plan, ".json")
 
     def report_in(self, scratch: PathLike) -> Path:
         """Where the report waits until the library is written."""
         return Path(scratch, f"report{Path(self._report or '').suffix}")
 
     def write(self, built: Path, header: str, plan: Plan, scratch: PathLike) -> None:
-        with replacing(self.library) as library_draft, replacing(self.header) as header_draft:
-            shutil.copy(built, library_draft)
-            header_draft.write_text(header)
-        if self._report is not None:
-            with replacing(self._report) as draft:
-                shutil.copyfile(self.report_in(scratch), draft)
-        if self._plan is not None:
-            plan.save(self._plan)
+        with replacing_all(self._paths) as drafts:
+            shutil.copy(built, drafts[0])
+            drafts[1].write_text(header)
+            if self._report is not None:
+                shutil.copyfile(self.report_in(scratch), drafts[2])
+            if self._plan is not None:
+                drafts[-1].write_text(plan.to_json(), "utf-8")
+
+
+def _check_path(subject: str, path: object, example: str) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"{subject} is {path!r}. Give the path of a file, such as {example}.")
 
 
 def check_prefix(prefix: str) -> None:
@@ -57,6 +76,9 @@ def check_prefix(prefix: str) -> None:
         raise Error(f"The prefix {prefix!r} is not a C name. Use letters, digits and underscores.")
 
 
-def check_report(report: PathLike | None, model: object, inputs: tuple[object, ...]) -> None:
+def check_report(report: PathLike | None, model: object, inputs: tuple[object, object]) -> None:
+    """`inputs` are the library and the data."""
     if report is not None:
-        check_report_path(report, (model, *inputs))
+        _check_path("The report", report, "report.html")
+        check_report_name(report)
+        check_output(report, model, inputs[1], inputs[0])

@@ -6,9 +6,11 @@ from collections import defaultdict
 import numpy as np
 
 from ..data.samples import Data, samples
+from ..pipeline.inputs import check_output
 from ..runtime.loader import load
-from ..support.files import PathLike, check_writable, replacing
+from ..support.files import PathLike, replacing
 from ..support.progress import show_progress
+from ..support.suffixes import check_suffix
 
 
 def run_to_file(
@@ -19,7 +21,8 @@ def run_to_file(
     The results of several samples are joined along axis 0 if that is the inputs' batch axis, and
     are stacked on a new one if not. Results whose shapes allow neither are saved as NAME/0 and on.
     """
-    check_writable(output, (library, inputs))
+    check_output(output, None, inputs, library)
+    check_suffix(output, ".npz")
     results = defaultdict(list)
     is_batched: dict[str, bool] = {}
     with load(library, threads) as model, show_progress() as progress:

@@ -12,10 +12,11 @@ import tvmprec
 from ..api.run import run_to_file
 from ..data.images import Images
 from ..data.samples import Data
+from ..pipeline.inputs import check_output
 from ..precision.options import Quantization
 from ..precision.statistics import Statistics, holds_statistics
 from ..support.errors import Error
-from ..support.files import check_writable
+from ..support.suffixes import check_suffix
 from . import tables
 
 
@@ -100,8 +101,11 @@ def calibrate_command(arguments: Namespace) -> None:
             cache=arguments.cache,
         )
 
-    data = [path for path in arguments.calibration if not holds_statistics(path)]
-    check_writable(arguments.output, (arguments.model, *data))
+    check_output(arguments.output, arguments.model)
+    for path in arguments.calibration:
+        if not holds_statistics(path):  # Those may be merged in place.
+            check_output(arguments.output, None, data_of(arguments, path))
+    check_suffix(arguments.output, ".npz")
     merged = functools.reduce(Statistics.merge, map(statistics, arguments.calibration))
     merged.save(arguments.output)
     print(f"Wrote {arguments.output}: {len(merged.tensors)} tensors over {merged.samples} samples")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 from onnx.external_data_helper import uses_external_data
 
@@ -42,6 +43,16 @@ def locate_external_data(model: onnx.ModelProto, path: Path) -> None:
             tensor.raw_data = bytes(stored_bytes(tensor))
             tensor.data_location = onnx.TensorProto.DEFAULT
             del tensor.external_data[:]
+
+
+def external_files(path: Path) -> set[Path]:
+    """Where the model in this file says that its weights are."""
+    try:
+        tensors = [tensor for tensor, _ in _tensors(onnx.load_model_from_string(path.read_bytes()))]
+    except DecodeError:
+        return set()
+    locations = {_entries(x).get("location") for x in tensors if uses_external_data(x)}
+    return {path.parent / name for name in locations if isinstance(name, str)}
 
 
 def check_located(model: onnx.ModelProto) -> None:

@@ -7,11 +7,12 @@ import struct
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from .errors import Error
+from .interrupts import holding_interrupts
 
 PathLike = str | os.PathLike[str]
 # What reading a missing, cut or scrambled file raises: from zip, NumPy, Pillow, JSON or a look-up.
@@ -43,35 +44,79 @@ def in_reading_order(paths: Iterable[Path]) -> list[Path]:
 
 def check_writable(path: PathLike, inputs: tuple[object, ...] = ()) -> None:
     """Refuse before the work is done, rather than after."""
-    path = Path(path)
+    name = os.fspath(path)
     try:
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
-        if path.exists() and not path.is_file():
-            raise Error(f"The output {str(path)!r} is a folder or a device. Name a file.")
-    except (OSError, StopIteration) as error:
-        raise Error(f"Cannot write {str(path)!r}: {error}. Choose another path.") from None
+        final = Path(path).resolve()
+        folder = next(parent for parent in final.parents if parent.exists())
+        if name.endswith("/") or (Path(path).exists() and not final.is_file()):
+            raise Error(f"The output {name!r} is a folder or a device. Name a file.")
+    except (OSError, RuntimeError, StopIteration, ValueError) as error:
+        raise Error(f"Cannot write {name!r}: {error}. Choose another path.") from None
     if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise Error(f"Cannot write {str(path)!r}: {str(folder)!r} is not a writable folder.")
+        raise Error(f"Cannot write {name!r}: {str(folder)!r} is not a writable folder.")
     for source in inputs:
-        if isinstance(source, str | os.PathLike) and Path(source).resolve() == path.resolve():
+        if isinstance(source, str | os.PathLike) and _collide(final, Path(source)):
             raise Error(
-                f"The output {str(path)!r} is also an input or another output. Choose another path."
+                f"The output {name!r} is also an input or another output "
+                f"({os.fspath(source)!r}). Choose another path."
             )
+
+
+def _collide(final: Path, other: Path) -> bool:
+    with suppress(OSError, ValueError):
+        return final.samefile(other)  # Through links, mounts and names in another case.
+    with suppress(OSError, RuntimeError, ValueError):
+        return other.resolve().is_relative_to(final)  # As one name, or as a file and a folder.
+    return False
 
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Gives a draft to write. A process that has the old file open or mapped keeps it."""
-    final = Path(path).resolve()
-    draft = final.with_name(f".tvmprec-{secrets.token_hex(6)}")
-    try:
-        final.parent.mkdir(parents=True, exist_ok=True)
+    with replacing_all([path]) as (draft,):
         yield draft
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-        draft.replace(final)
+
+
+@contextmanager
+def replacing_all(paths: Sequence[PathLike]) -> Iterator[list[Path]]:
+    """Gives a draft for each. After a failure or an interrupt, all are old or all are new."""
+    finals = [Path(path).resolve() for path in paths]
+    drafts = [final.with_name(f".tvmprec-{secrets.token_hex(6)}") for final in finals]
+    try:
+        for final in finals:
+            final.parent.mkdir(parents=True, exist_ok=True)
+        yield drafts
+        for draft in drafts:
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+        with holding_interrupts():
+            _rename(drafts, finals)
     except OSError as error:
-        raise Error(f"Cannot write {os.fspath(path)!r}: {error.strerror}.") from None
+        named = [x for x, at in zip(paths, drafts, strict=True) if str(at) == str(error.filename)]
+        name = os.fspath((named or paths)[0])
+        raise Error(f"Cannot write {name!r}: {error.strerror}.") from None
     finally:
-        with suppress(OSError):
-            draft.unlink()
+        for draft in drafts:
+            with suppress(OSError):
+                draft.unlink()
+
+
+def _rename(drafts: Sequence[Path], finals: Sequence[Path]) -> None:
+    """If one rename fails, those before it are undone."""
+    if not drafts:
+        return
+    draft, final = drafts[0], finals[0]
+    old, existed = draft.with_name(f"{draft.name}-old"), final.exists()
+    with suppress(OSError):  # Without hard links there is no way back.
+        if len(drafts) > 1:
+            old.hardlink_to(final)
+    try:
+        draft.replace(final)
+        try:
+            _rename(drafts[1:], finals[1:])
+        except BaseException:
+            with suppress(OSError):
+                old.replace(final) if existed else final.unlink()
+            raise
+    finally:
+        old.unlink(missing_ok=True)

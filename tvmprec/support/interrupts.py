@@ -1,15 +1,19 @@
-"""TVM turns a Ctrl-C that lands in one of its callbacks into an empty RuntimeError."""
+"""Ctrl-C and its kin: neither lost in other libraries, nor let into a step that must finish."""
 
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 
 @contextmanager
 def keeping_interrupts() -> Iterator[None]:
-    """A failure that follows a signal's exception is reported as that exception."""
+    """A failure that follows a signal's exception is reported as that exception.
+
+    TVM turns one that lands in a callback into an empty RuntimeError, and NumPy one that lands in
+    its import into an ImportError.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -35,3 +39,24 @@ def keeping_interrupts() -> Iterator[None]:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def holding_interrupts() -> Iterator[None]:
+    """A signal takes effect afterwards. Masking would not do, since any thread may receive it."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held: list[int] = []
+
+    def deliver() -> None:
+        if held:
+            signal.raise_signal(held[0])
+
+    with ExitStack() as stack:
+        stack.callback(deliver)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if (handler := signal.getsignal(number)) not in (None, signal.SIG_IGN):
+                stack.callback(signal.signal, number, handler)
+                signal.signal(number, lambda number, _: held.append(number))
+        yield

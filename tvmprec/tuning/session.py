@@ -13,6 +13,7 @@ import numpy as np
 from ..calibration.options import Metric, checked_options
 from ..data.samples import Data
 from ..frontend.source import ModelSource, Shapes
+from ..pipeline.inputs import check_output
 from ..precision.options import Quantization
 from ..precision.plan import Plan
 from ..precision.statistics import Statistics
@@ -85,6 +86,8 @@ def tune(
     )  # fmt: skip
     chosen, farm = find_target(target), Farm.parse(tracker, key)
     log = Log(logs, chosen.name)
+    if log.path.is_file():
+        check_output(log.path, model, calibration, plan)
     # These import TVM, which takes seconds, so a mistake in the arguments is refused first.
     from ..calibration.planning import settle
     from .confirmation import ratio
