@@ -31,7 +31,9 @@ int main(int count, char **words) {
   rt_pool *pool = rt_pool_start(2, (char *)memory, sizeof *memory);
   for (int mode = 0; mode <= 4; mode++) {
     set_mode(mode & 1, mode >> 1 & 1);
+    rt_pool_set_busy(pool, 1);
     rt_pool_execute(pool, kernel, NULL, NULL, 2);
+    rt_pool_set_busy(pool, 0);
     for (int task = 0; task < 2; task++) printf("%d", (results[task][0] > 1) + 2 * !results[task][1]);
   }
   rt_pool_stop(pool);

@@ -85,7 +85,7 @@ static int faults(const rt_pool *pool, int32_t *memory, int64_t begin, int64_t e
 }
 
 /* Claims shrink as a share empties, so that the threads finish together. */
-static uint32_t drain(rt_pool *pool, share *from, int32_t *memory, int is_owner) {
+static uint32_t drain(rt_pool *pool, share *from, int32_t *memory, int is_owner, int is_worker) {
   uint32_t finished = 0;
   for (uint64_t seen = from->unclaimed;;) {
     uint64_t begin = seen >> 32, end = (uint32_t)seen;
@@ -93,7 +93,8 @@ static uint32_t drain(rt_pool *pool, share *from, int32_t *memory, int is_owner)
     uint64_t count = (end - begin + CLAIMED_FRACTION - 1) / CLAIMED_FRACTION;
     uint64_t left = is_owner ? seen + (count << 32) : seen - count;
     if (!atomic_compare_exchange_weak(&from->unclaimed, &seen, left)) continue;
-    if (!finished && float_mode() != pool->float_mode) set_float_mode(pool->float_mode);
+    if (is_worker && !finished && float_mode() != pool->float_mode)
+      set_float_mode(pool->float_mode);
     uint64_t first = is_owner ? begin : end - count;
     if (faults(pool, memory, first, first + count)) pool->faulted = 1;
     finished += count;
@@ -107,7 +108,7 @@ static void work(rt_pool *pool, int self) {
   /* No later execution can begin while this thread has finished tasks that it has not counted. */
   memory[CARRIED] = 0;
   for (int i = 0; i < pool->threads; i++)
-    finished += drain(pool, &pool->shares[(self + i) % pool->threads], memory, i == 0);
+    finished += drain(pool, &pool->shares[(self + i) % pool->threads], memory, i == 0, self > 0);
   if (finished) pool->unfinished -= finished;
 }
 
@@ -148,6 +149,7 @@ rt_pool *rt_pool_start(int threads, char *memory, size_t own_bytes) {
   memset(pool, 0, bytes);
   pool->threads = threads;
   pool->process = getpid();
+  pool->float_mode = float_mode();
   for (int i = 0; i < threads; i++) pool->shares[i].memory = (int32_t *)(memory + i * own_bytes);
 
   sigset_t all, before; /* The program's signals are not for our threads. */
@@ -174,7 +176,6 @@ int rt_pool_execute(rt_pool *pool, rt_kernel *kernel, void *const *arguments,
     pool->shares[0].memory[CARRIED] = 0;
     return faults(pool, pool->shares[0].memory, 0, tasks);
   }
-  pool->float_mode = float_mode();
   pool->unfinished = tasks;
   for (uint64_t i = 0, n = pool->threads; i < n; i++)
     pool->shares[i].unclaimed = (tasks * i / n) << 32 | tasks * (i + 1) / n;
@@ -185,6 +186,7 @@ int rt_pool_execute(rt_pool *pool, rt_kernel *kernel, void *const *arguments,
 }
 
 void rt_pool_set_busy(rt_pool *pool, int busy) {
+  if (busy) pool->float_mode = float_mode();
   pool->busy = busy;
   if (busy) announce(pool);
 }

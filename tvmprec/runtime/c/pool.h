@@ -15,11 +15,11 @@ typedef struct rt_pool rt_pool;
 /* `threads` counts the caller. Each gets `own_bytes` of `memory`. NULL on failure. */
 rt_pool *rt_pool_start(int threads, char *memory, size_t own_bytes);
 
-/* Runs every task in the caller's floating-point mode. Returns non-zero if one faulted. */
+/* Runs every task, and returns non-zero if one of them faulted. */
 int rt_pool_execute(rt_pool *pool, rt_kernel *kernel, void *const *arguments,
                     const void *parameters, uint32_t tasks);
 
-/* While the pool is busy its workers stay awake. */
+/* While the pool is busy its workers stay awake, in the floating-point mode of this caller. */
 void rt_pool_set_busy(rt_pool *pool, int busy);
 
 void rt_pool_stop(rt_pool *pool);
