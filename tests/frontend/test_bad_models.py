@@ -171,3 +171,71 @@ def test_functions_that_expand_without_end(refuses, depth, body, message):
     for n in range(depth):
         text += f'<domain: "my", {opsets}> F{n}(x) => (y) {{ {body.format(n + 1)} }}'
     refuses(message, parser.parse_model(text))
+
+
+@pytest.mark.parametrize("shared", [("net.onnx", "w.data"), ("net.onnx",), ("w.data",)])
+def test_a_hub_cache_whose_repositories_share_blobs(refuses, shared, tmp_path):
+    store, own = tmp_path / "blobs", tmp_path / "models--a--b" / "blobs"
+    snapshot = own.parent / "snapshots" / "main" / "onnx"
+    for folder in (store / "ff", own, snapshot):
+        folder.mkdir(parents=True)
+    (marker := store / ".huggingface-shared-blobs").touch()
+    (snapshot / "w.data").write_bytes(values := weights(8, 4).astype("float32").tobytes())
+    path = external(snapshot)
+    for name, blob in (("net.onnx", "0a"), ("w.data", "1b")):
+        (snapshot / name).rename(own / blob)
+        (snapshot / name).symlink_to(f"../../../blobs/{blob}")
+        if name in shared:
+            (store / blob).mkdir()
+            (own / blob).rename(store / blob / blob)
+            (own / blob).symlink_to(f"../../blobs/{blob}/{blob}")
+    assert digest_of(read_model(path)) == digest_of(model(DENSE, w=weights(8, 4)))
+
+    for stranger in (store / "ff" / "ff", tmp_path / "private"):
+        stranger.write_bytes(values)
+    (snapshot / "direct").symlink_to(store / "ff" / "ff")
+    (own / "2c").symlink_to(tmp_path / "private")
+    (snapshot / "through").symlink_to(own / "2c")
+    for location in ("../../../../blobs/ff/ff", "direct", "through"):
+        refuses("outside the model's folder", external(snapshot, location))
+    if "w.data" in shared:
+        marker.unlink()
+        refuses("outside the model's folder", external(snapshot))
+
+
+def test_a_git_lfs_pointer_is_named(refuses, tmp_path):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 123456\n"
+    (tmp_path / "w.data").write_text(pointer)  # It has the 128 bytes that the weights need.
+    refuses(r"'w\.data' is a Git LFS pointer.*git lfs pull", path := external(tmp_path))
+    path.write_text(pointer)
+    refuses(r"net\.onnx.*Git LFS pointer.*git lfs pull", path)
+    path.write_bytes(bytes(range(256)))
+    refuses("^(?!.*nested).*not an ONNX model", path)
+
+
+@pytest.mark.parametrize("body", ["y = Range(one, n, one)", "y = ConstantOfShape(sizes)"])
+def test_a_length_found_at_run_time_is_no_unsupported_operator(refuses, body):
+    source = model(f"g (int64 n, int64[1] sizes) => (y) {{ {body} }}", one=1)
+    refuses("^Node 'y'.*length that depends on '(n|sizes)'.*run time.*fixed length", source)
+
+
+def test_refusals_are_a_few_lines(refuses):
+    def with_inputs(axis):
+        listed = "".join(f", float[N,{axis.format(n)}] past{n}" for n in range(99))
+        return model(f"g (float[N] x{listed}) => (y) {{ y = Relu(x) }}")
+
+    def with_body(body):
+        return model(f"g (float[1,1,2] x) => (y) {{ {body} }}", w=weights(1, 1, 1))
+
+    chain = " ".join(f"x{n + 1} = my.Op{n}(x{n})" for n in range(99))
+    long, numbers = "n" * 5000, ",".join(["-1"] * 2000)
+    for source, message in [
+        (with_inputs("T"), "'x'.*'past0'.*other inputs follow"),
+        (with_inputs("T{}"), "97 more inputs"),
+        (with_body(f"x0 = Relu(x) {chain} y = Relu(x99)"), "94 more.*Export"),
+        (with_body(f"{long} = Flatten<axis=7>(x) y = Relu({long})"), "Flatten.*Check the input"),
+        (with_body(f"y = Relu({long})"), "nothing defines"),
+        (with_body(f'y = Conv<auto_pad="{"a b " * 999}">(x, w)'), "auto_pad.*Export"),
+        (with_body(f"y = Conv<pads=[{numbers}]>(x, w)"), "Conv"),
+    ]:
+        refuses(f"^(?=.{{0,700}}$).*{message}", source)

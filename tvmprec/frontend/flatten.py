@@ -7,8 +7,9 @@ import onnx
 import onnx.inliner
 from google.protobuf.message import EncodeError
 
-from ..support.errors import Error
+from ..support.errors import Error, error_text
 from ..support.names import claim_name
+from .brevity import refusing_briefly
 from .nesting import subgraphs_of
 from .node import name_of, operator_of
 
@@ -56,13 +57,15 @@ def _inlined(model: onnx.ModelProto) -> onnx.GraphProto:
         return onnx.inliner.inline_local_functions(model, convert_version=True).graph
     except (RuntimeError, ValueError, EncodeError, onnx.checker.ValidationError) as cause:
         raise Error(
-            f"Cannot inline the model's functions: {cause}. Export it without them."
+            f"Cannot inline the model's functions: {error_text(cause).rstrip('.')}. "
+            "Export it without them."
         ) from None
 
 
 class FlatGraph:
     """The bodies of loops stay as they are. `outer` names what such a body captures."""
 
+    @refusing_briefly()
     def __init__(
         self, source: onnx.ModelProto | onnx.GraphProto, outer: Iterable[str] = ()
     ) -> None:
@@ -78,6 +81,7 @@ class FlatGraph:
             self.names.update(node.output)
         self._add(graph.node, {}, ())
 
+    @refusing_briefly()
     def needed(self, outputs: Sequence[str]) -> list[FlatNode]:
         """The nodes that the outputs depend on, each after its producers."""
         nodes, reads = [node.proto for node in self.nodes], [node.reads for node in self.nodes]

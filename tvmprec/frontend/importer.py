@@ -19,13 +19,14 @@ from ..runtime.info import TensorInfo
 from ..runtime.tensors import DTYPE_CODES
 from ..support.errors import Error, nearest, quoted
 from . import bounded, loops, ops, sequences  # noqa: F401 - `ops` registers the converters.
+from .brevity import refusing_briefly
 from .expansion import can_expand
 from .flatten import FlatGraph, FlatNode
 from .folding import can_fold
 from .model import declared_inputs, opset_of
 from .node import CONVERTERS, Converter, name_of, operator_of
 from .optimized import is_for_one_machine, plain_operators
-from .scope import READ_ONLY_SHAPES, Conversion, Scope
+from .scope import READ_ONLY_SHAPES, SIZED_BY_INPUTS, Conversion, Scope
 from .values import HALVES, ImportedTensor, widened
 
 _MOST_LISTED = 5
@@ -68,7 +69,7 @@ def unsupported_operators(
             can_fold(node) and (op_type in READ_ONLY_SHAPES or known >= set(flat.reads))
         ):
             known.update(node.output)
-        elif not (op_type in converters or can_expand(op_type)):
+        elif not (op_type in converters or op_type in SIZED_BY_INPUTS or can_expand(op_type)):
             found[op_type].append(name_of(node))
     return dict(found)
 
@@ -111,6 +112,7 @@ class _Importer:
         self.casts = [Origin(x.name, "Cast", (x.name,)) for x in inputs if x.dtype == "float16"]
         self.scope = Scope(self.conversion, self.graph, opset_of(model), values)
 
+    @refusing_briefly()
     def function(self) -> relax.Function:
         nodes = self.graph.needed(self.outputs)
         if unsupported := unsupported_operators(

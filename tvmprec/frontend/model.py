@@ -14,6 +14,8 @@ from google.protobuf.message import DecodeError
 from ..runtime.info import TensorInfo
 from ..runtime.tensors import DTYPES
 from ..support.errors import Error, quoted, shape_text
+from .brevity import refusing_briefly
+from .downloads import what_else
 from .nesting import MOST_NESTING, check_nesting, graphs_in
 from .node import ONNX_DOMAINS
 from .source import ModelSource, Shapes, check_source, unreadable_model
@@ -21,6 +23,7 @@ from .values import MOST_ELEMENTS
 from .weights import check_located, locate_external_data
 
 OLDEST_OPSET = 7
+_MOST_DESCRIBED = 3
 _TYPE_NAMES = {code: name.lower() for name, code in onnx.TensorProto.DataType.items()}
 
 
@@ -33,6 +36,7 @@ class Declared:
     shape: tuple[int | str, ...] | None
 
 
+@refusing_briefly()
 def read_model(source: ModelSource) -> onnx.ModelProto:
     """A ModelProto is returned as it is, so nothing may modify the result."""
     check_source(source)
@@ -59,18 +63,26 @@ def read_model(source: ModelSource) -> onnx.ModelProto:
 
 def _read_file(path: Path) -> onnx.ModelProto:
     try:
-        model = onnx.load_model_from_string(path.read_bytes())
+        model = _parsed(path.read_bytes(), path)
     except OSError as error:
         raise unreadable_model(path, error) from None
-    except DecodeError:
-        raise Error(
-            f"{str(path)!r} is not an ONNX model, is truncated, or has far over {MOST_NESTING} "
-            "nested subgraphs. Copy or export it again."
-        ) from None
     _check_names(model)
     check_nesting(model)
     locate_external_data(model, path)
     return model
+
+
+def _parsed(data: bytes, path: Path) -> onnx.ModelProto:
+    if kind := what_else(data):
+        raise Error(f"{str(path)!r} is not an ONNX model. It is {kind}")
+    try:
+        return onnx.load_model_from_string(data)
+    except DecodeError as cause:
+        if "depth" in str(cause).lower():
+            problem = f"has over {MOST_NESTING} nested subgraphs. Flatten them."
+        else:
+            problem = "is not an ONNX model, or is truncated. Copy or export it again."
+        raise Error(f"{str(path)!r} {problem}") from None
 
 
 def _check_names(model: onnx.ModelProto) -> None:
@@ -113,6 +125,7 @@ def declared_inputs(model: onnx.ModelProto) -> list[Declared]:
     return [declared(value) for value in model.graph.input if value.name not in weights]
 
 
+@refusing_briefly()
 def resolve_inputs(model: onnx.ModelProto, shapes: Shapes | None) -> list[TensorInfo]:
     # NumPy has no bfloat16, so such inputs and outputs are passed as float32.
     inputs = [
@@ -143,7 +156,7 @@ def resolve_inputs(model: onnx.ModelProto, shapes: Shapes | None) -> list[Tensor
     }
     resolved = {v.name: given[v.name] if v.name in given else _filled(v, symbols) for v in inputs}
     if dynamic := [value for value in inputs if resolved[value.name] is None]:
-        raise Error(" ".join(map(_dynamic_axis_message, dynamic)))
+        raise _dynamic_axes(dynamic, {*symbols})
     return [TensorInfo(value.name, value.dtype, resolved[value.name] or ()) for value in inputs]
 
 
@@ -172,6 +185,21 @@ def _checked(value: Declared, given: Sequence[int]) -> tuple[int, ...]:
             f"{shape_text(shape)} does not fit. Change only its dynamic axes, or export it again."
         )
     return shape
+
+
+def _dynamic_axes(inputs: list[Declared], settled: set[str]) -> Error:
+    if len(inputs) <= _MOST_DESCRIBED:
+        return Error(" ".join(map(_dynamic_axis_message, inputs)))
+    # A decoder has dozens, whose axes share a few names.
+    needed = []
+    for value in inputs:
+        axes = {"?"} if value.shape is None else {n for n in value.shape if isinstance(n, str)}
+        needed += [value] if axes - settled else []
+        settled |= axes - {"?"}
+    listed = " ".join(map(_dynamic_axis_message, needed[:_MOST_DESCRIBED]))
+    if more := len(needed[_MOST_DESCRIBED:]):
+        return Error(f"{listed} {more} more inputs need a shape too, and `inspect` lists them.")
+    return Error(listed if needed == inputs else f"{listed} The other inputs follow from these.")
 
 
 def _dynamic_axis_message(value: Declared) -> str:

@@ -27,6 +27,14 @@ CONVERTERS: dict[str, Converter] = {}
 class Unsupported(Error):
     """A form of an operator that has no correct converter. The importer names the node."""
 
+    way_out = "Export the model without that"
+
+
+class RunTimeLength(Unsupported):
+    """A size that no shape settles."""
+
+    way_out = "Export the model with a fixed length, or cut it before that node with --tensor"
+
 
 class Invalid(Error):
     """A node that ONNX does not allow, or whose inputs do not fit it. The importer names it."""

@@ -11,18 +11,23 @@ from onnx import helper
 
 from ..ir.rewriting import Emitter
 from ..runtime.tensors import DTYPE_CODES
-from ..support.errors import Error, as_internal_error, shape_text
+from ..support.errors import Error, as_internal_error, quoted, shape_text
 from . import bounded, loops, sequences
 from .expansion import can_expand, definition
 from .flatten import FlatGraph, FlatNode, is_branch
 from .folding import MOST_COMPUTED, FoldingBudget, can_fold, fold
 from .inference import Expected, infer
-from .node import Converter, Invalid, Node, Unsupported, name_of, operator_of
+from .node import Converter, Invalid, Node, RunTimeLength, Unsupported, name_of, operator_of
 from .values import HALVES, MOST_ELEMENTS, Entry, ImportedTensor, type_of
 from .weights import read_weight
 
 MOST_UNROLLED_NODES = 20_000
 READ_ONLY_SHAPES = ("EyeLike", "Shape", "Size")
+# They have no kernel, since their inputs set their result's size.
+SIZED_BY_INPUTS = (
+    *("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow", "MelWeightMatrix"),
+    "Range",
+)
 # For these ONNX's shape inference rounds differently from its specification, in some opsets.
 _INFERRED_LOOSELY = ("AveragePool", "LpPool", "MaxPool", "Resize", "STFT", "Upsample")
 
@@ -53,7 +58,7 @@ def _naming(node: onnx.NodeProto, is_inner: bool) -> Iterator[None]:
         if isinstance(cause, Invalid):
             problem = f"is not valid: {cause}. Check the input shapes and the export"
         else:
-            problem = f"is not supported: {cause}. Export the model without that"
+            problem = f"is not supported: {cause}. {cause.way_out}"
         raise Error(f"Node {label} {problem}.") from None
 
 
@@ -160,7 +165,7 @@ class Scope:
     ) -> Mapping[str, Entry]:
         if operator_of(node) in READ_ONLY_SHAPES and operands and (first := operands[0]):
             if first.length:
-                raise Unsupported("reading a length that is known only at run time")
+                raise RunTimeLength("reading a length that is known only at run time")
             blank = np.zeros((), first.declared.dtype)
             operands = [ImportedTensor(np.broadcast_to(blank, first.declared.shape))]
         expected = infer(node, self.opset, operands)
@@ -221,6 +226,12 @@ class Scope:
         expected: dict[str, Expected],
     ) -> dict[str, ImportedTensor]:
         emitter, converters = self.conversion.emitter, self.conversion.converters
+        if operator_of(proto) in SIZED_BY_INPUTS:
+            pairs = zip(proto.input, operands, strict=True)
+            sizes = quoted(name for name, x in pairs if x and not x.is_known)
+            raise RunTimeLength(
+                f"a length that depends on {sizes}, and so is known only at run time"
+            )
         if operator_of(proto) not in converters:
             raise Unsupported("the operator, on inputs that are known only at run time")
         node = Node(proto, self.opset, operands, emitter, self.serves, converters)

@@ -15,6 +15,7 @@ from ..data.images import Images
 from ..data.samples import Data, array_shapes
 from ..runtime.info import TensorInfo
 from ..support.errors import Error, shape_text
+from .brevity import refusing_briefly
 from .model import Declared, Shapes, declared_inputs, resolve_inputs
 
 MOST_VARIANTS = 32
@@ -120,6 +121,7 @@ def _image_shapes(images: Images, inputs: Sequence[Declared]) -> Shapes:
     return {inputs[0].name: (batch if isinstance(batch, int) else 1, *shape)} if all(shape) else {}
 
 
+@refusing_briefly()
 def resolve_variants(
     model: onnx.ModelProto, shapes: Shapes | Sequence[Shapes] | None, examples: Examples | None
 ) -> list[list[TensorInfo]]:

@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 from onnx.external_data_helper import uses_external_data
 
 from ..support.errors import Error, shape_text
+from .downloads import FETCH_FROM_LFS, belongs_to, is_lfs_pointer
 from .nesting import graphs_in
 
 # How many elements share a byte, by the start of the type's name.
@@ -19,8 +20,6 @@ _PACKED = {"INT4": 2, "UINT4": 2, "FLOAT4": 2, "INT2": 4, "UINT2": 4}
 
 def locate_external_data(model: onnx.ModelProto, path: Path) -> None:
     """Checks each external tensor of a model that was read from `path`, and notes where it is."""
-    # A download cache links the model and its weights into one other folder.
-    folders = {path.parent.resolve(), path.resolve().parent}
     for tensor, is_attribute in _tensors(model):
         if not uses_external_data(tensor):
             continue
@@ -28,8 +27,13 @@ def locate_external_data(model: onnx.ModelProto, path: Path) -> None:
         location = entries.get("location", "")
         try:
             file = (path.parent / location).resolve()
-            if Path(location).is_absolute() or not any(map(file.is_relative_to, folders)):
+            if Path(location).is_absolute() or not belongs_to(path, path.parent / location):
                 raise ValueError("it is outside the model's folder")
+            if is_lfs_pointer(file):  # It is long enough to pass for a small tensor.
+                raise Error(
+                    f"The external weights of {str(path)!r} are missing: {location!r} is a Git LFS "
+                    f"pointer. {FETCH_FROM_LFS}"
+                )
             _span(tensor, file)
         except (OSError, ValueError, KeyError, RuntimeError) as cause:
             raise Error(
