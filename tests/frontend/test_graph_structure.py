@@ -1,6 +1,7 @@
 """Branches, loops, functions, sequences and odd outputs."""
 
 import itertools
+import re
 
 import numpy as np
 import onnx
@@ -167,3 +168,58 @@ def _without_node_names(onnx_model):
     for node in copy.graph.node:
         node.name = ""
     return copy
+
+
+def choice(flag, first, second, result="y"):
+    """Each body writes its result as `$`."""
+    sides = (
+        f"{side}_branch = g () => (float[1,4] {result}r) {{ {body.replace('$', result + 'r')} }}"
+        for side, body in (("then", first), ("else", second))
+    )
+    return f"{result} = If({flag}) <{', '.join(sides)}>"
+
+
+FITS = "$ = MatMul(x, w)"
+
+
+def branching(body):
+    text = f"g (float[1,N] x, bool p, bool q) => (y) {{ {body} }}"
+    constants = {"w": weights(8, 4), "v": weights(6, 4), "k": weights(1, 1, 9), "first": [0]}
+    return model(text, **constants, ninth=[8], two=2, yes=True)
+
+
+def test_a_branch_for_other_shapes_fails_only_the_runs_that_take_it(tmp_path):
+    nested = choice(
+        "p", choice("q", "h = MatMul(x, v) $ = Relu(h)", FITS, "z") + " $ = Neg(z)", FITS
+    )
+    source, x = branching(nested), normal(1, 8)
+    samples = [{"x": x, "p": np.array(p), "q": np.array(not p)} for p in (True, False)]
+    with pytest.warns(UserWarning, match=r"then branch of node 'z'.*fails.*'h' \(MatMul\)"):
+        # Calibration computes `z` in every run, whatever `p` is.
+        report = check(source, tmp_path, "int8", samples, shapes={"x": (1, 8)})
+    assert "int8" in {layer.precision for layer in report.layers}
+    with tvmprec.load(report.library) as loaded:
+        before = loaded.run(samples[0])["y"]
+        with pytest.raises(tvmprec.Error, match=r"'z'.*branch"):
+            loaded.run({"x": x, "p": True, "q": True})
+        assert np.array_equal(loaded.run(samples[0])["y"], before)
+
+
+@pytest.mark.parametrize(
+    ("body", "refusal"),
+    [
+        (choice("p", FITS, "u = Unsqueeze(x, first) c = Conv(u, k) $ = Flatten(c)"), None),
+        (choice("p", FITS, "$ = Gather<axis=1>(x, ninth)"), None),
+        (choice("p", FITS, "$ = Relu(x)"), None),
+        (choice("p", FITS, choice("q", *["$ = MatMul(x, v)"] * 2, "z") + " $ = Neg(z)"), None),
+        (choice("p", *["$ = MatMul(x, v)"] * 2), "'y'.*not valid.*MatMul"),
+        (choice("yes", "$ = MatMul(x, v)", FITS), "MatMul.*not valid"),
+        (choice("p", FITS, "$ = Dropout(x, , yes)"), "training mode"),
+    ],
+    ids=["window", "index", "result", "nested", "both", "always taken", "unsupported"],
+)
+def test_which_branches_count_as_not_fitting(body, refusal, tmp_path, recwarn):
+    onnx.save(branching(body), tmp_path / "net.onnx")
+    found = tvmprec.inspect(tmp_path / "net.onnx", shapes={"x": (1, 8)})["refusal"]
+    assert re.search(refusal, found) if refusal else found is None
+    assert any("else branch of node 'y'" in str(x.message) for x in recwarn) == (not refusal)

@@ -1,5 +1,6 @@
 """One ordered list of nodes, from a graph with local functions and branches."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -23,6 +24,7 @@ class FlatNode:
     conditions: tuple[tuple[str, bool], ...] = ()
     # What a loop's body reads from outside: the name in there, and the name here.
     captures: dict[str, str] = field(default_factory=dict)
+    declared: tuple[onnx.ValueInfoProto, ...] = ()  # what an If's branches say of their results
 
     @property
     def reads(self) -> list[str]:
@@ -119,15 +121,15 @@ class FlatGraph:
                 node.CopyFrom(original)
                 node.input[:] = [renamed.get(name, name) for name in original.input]
                 node.output[:] = [renamed.get(name, name) for name in original.output]
-            if is_branch(node):
-                self._open(node, renamed, conditions)
+            declared = self._open(node, renamed, conditions) if is_branch(node) else ()
             captures = {name: renamed.get(name, name) for name in sorted(_captured(node))}
-            self.nodes.append(FlatNode(node, conditions, captures))
+            self.nodes.append(FlatNode(node, conditions, captures, declared))
 
     def _open(
         self, node: onnx.NodeProto, outer: dict[str, str], conditions: tuple[tuple[str, bool], ...]
-    ) -> None:
+    ) -> tuple[onnx.ValueInfoProto, ...]:
         branches = {attribute.name: attribute.g for attribute in node.attribute}
+        declared: list[onnx.ValueInfoProto] = []
         for name, taken in (("then_branch", True), ("else_branch", False)):
             branch = branches.get(name)
             if branch is None or len(branch.output) != len(node.output) or not node.input:
@@ -141,4 +143,6 @@ class FlatGraph:
             self.weights.update((renamed[name], tensor) for name, tensor in weights.items())
             self._add(branch.node, renamed, (*conditions, (node.input[0], taken)))
             node.input.extend(renamed.get(value.name, value.name) for value in branch.output)
+            declared += map(copy.copy, branch.output)
         del node.attribute[:]
+        return tuple(declared)

@@ -1,6 +1,7 @@
 """Converts an ONNX model to Relax."""
 
 import json
+import warnings
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -19,7 +20,8 @@ from ..runtime.info import TensorInfo
 from ..runtime.tensors import DTYPE_CODES
 from ..support.errors import Error, nearest, quoted
 from . import bounded, loops, ops, sequences  # noqa: F401 - `ops` registers the converters.
-from .brevity import refusing_briefly
+from .branches import Unfit
+from .brevity import brief, refusing_briefly
 from .expansion import can_expand
 from .flatten import FlatGraph, FlatNode
 from .folding import can_fold
@@ -120,6 +122,8 @@ class _Importer:
         ):
             raise _refusal(unsupported)
         self.scope.run(nodes, self.outputs)
+        for notice in self.conversion.notices.values():
+            warnings.warn(brief(notice), stacklevel=1)
         imported = list(map(self._imported, self.outputs))
         results = list(map(self._output, self.outputs, imported))
         shapes = {
@@ -159,6 +163,8 @@ class _Importer:
             )
         if (imported := self.scope.value(name, "The model's output")) is None:
             raise Error(f"The tensor {name!r} is in a branch that never runs. Choose another.")
+        if isinstance(imported, Unfit):
+            raise Error(f"The tensor {name!r} is in a branch that cannot run: {imported.cause}.")
         if not isinstance(imported, ImportedTensor):
             raise Error(f"Output {name!r} is a sequence. Export its tensors one by one.")
         dtype, code = imported.declared.dtype, self.output_types.get(name, 0)

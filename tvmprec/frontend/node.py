@@ -30,6 +30,10 @@ class Unsupported(Error):
     way_out = "Export the model without that"
 
 
+class Misfit(Unsupported):
+    """One that no engine could run on inputs of these shapes."""
+
+
 class RunTimeLength(Unsupported):
     """A size that no shape settles."""
 
@@ -208,7 +212,7 @@ class Node:
     def axis(self, axis: int, rank: int | None = None) -> int:
         rank = len(self.shape()) if rank is None else rank
         if not -rank <= axis < rank:
-            raise Unsupported(f"axis {axis} of a tensor with {rank} axes")
+            raise Misfit(f"axis {axis} of a tensor with {rank} axes")
         return axis % rank
 
     def broadcast(self, position: int, shape: Sequence[int]) -> Expr:

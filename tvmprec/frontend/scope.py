@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 import numpy as np
 import onnx
@@ -12,12 +13,13 @@ from onnx import helper
 from ..ir.rewriting import Emitter
 from ..runtime.tensors import DTYPE_CODES
 from ..support.errors import Error, as_internal_error, quoted, shape_text
-from . import bounded, loops, sequences
+from . import bounded, branches, loops, sequences
+from .branches import Choice, Found, Unfit
 from .expansion import can_expand, definition
 from .flatten import FlatGraph, FlatNode, is_branch
 from .folding import MOST_COMPUTED, FoldingBudget, can_fold, fold
 from .inference import Expected, infer
-from .node import Converter, Invalid, Node, RunTimeLength, Unsupported, name_of, operator_of
+from .node import Converter, Invalid, Misfit, Node, RunTimeLength, Unsupported, name_of, operator_of
 from .values import HALVES, MOST_ELEMENTS, Entry, ImportedTensor, type_of
 from .weights import read_weight
 
@@ -43,6 +45,8 @@ class Conversion:
     # By the first output of a node: the names of its parts, and the precision of its weights.
     parts: dict[str, dict[str, str]] = field(default_factory=dict)
     stored: dict[str, str] = field(default_factory=dict)
+    choices: list[Choice] = field(default_factory=list)  # that lead to the node at hand
+    notices: dict[str, str] = field(default_factory=dict)  # of branches that do not fit
 
 
 @contextlib.contextmanager
@@ -70,7 +74,7 @@ class Scope:
         conversion: Conversion,
         graph: FlatGraph,
         opset: int,
-        values: Mapping[str, Entry | None],
+        values: Mapping[str, Found],
         serves: str | None = None,
     ) -> None:
         self.conversion, self.graph, self.opset, self.serves = conversion, graph, opset, serves
@@ -93,7 +97,7 @@ class Scope:
             operands = [self.value(name, reader) if name else None for name in node.input]
             captured = {inner: self.value(name, reader) for inner, name in flat.captures.items()}
             with _naming(node, self.serves is not None):
-                results = self._results(node, operands, captured)
+                results = self._attempt(flat, operands, captured)
                 for name in filter(None, node.output):
                     if name in self.readers and name not in results:
                         raise Unsupported(f"its output {name!r}")
@@ -106,7 +110,7 @@ class Scope:
                         sequences.tensor(self.values.pop(name)).declared.size
                     )
 
-    def value(self, name: str, reader: str) -> Entry | None:
+    def value(self, name: str, reader: str) -> Found:
         if name in self.values:
             return self.values[name]
         if name not in self.graph.weights:
@@ -129,15 +133,42 @@ class Scope:
             and bool(imported.value.all()) != taken
         )
 
+    def _choices(self, flat: FlatNode) -> list[Choice]:
+        flags = ((self.value(name, "An If"), taken) for name, taken in flat.conditions)
+        return [
+            (x, taken) for x, taken in flags if isinstance(x, ImportedTensor) and not x.is_known
+        ]
+
+    def _attempt(
+        self, flat: FlatNode, operands: list[Found], captured: dict[str, Found]
+    ) -> Mapping[str, Entry | Unfit]:
+        """A node that only some runs reach may turn out not to fit."""
+        node, own, outer = flat.proto, self._choices(flat), self.conversion.choices
+        needed = operands[:1] if is_branch(node) else [*operands, *captured.values()]
+        unfit = next((x for x in needed if isinstance(x, Unfit)), None)
+        self.conversion.choices = [*outer, *own]
+        try:
+            if unfit is None:
+                return self._results(flat, operands, captured)
+        except (Invalid, Misfit) as cause:
+            if not own:
+                raise
+            unfit = Unfit(f"in its node {name_of(node)!r} ({node.op_type}), {cause}")
+        finally:
+            self.conversion.choices = outer
+        return dict.fromkeys(filter(None, node.output), unfit)
+
     def _results(
-        self, node: onnx.NodeProto, operands: list[Entry | None], captured: dict[str, Entry | None]
-    ) -> Mapping[str, Entry]:
+        self, flat: FlatNode, found: list[Found], captured: dict[str, Found]
+    ) -> Mapping[str, Entry | Unfit]:
+        node, operands = flat.proto, [None if isinstance(x, Unfit) else x for x in found]
         serves = self.serves or next(filter(None, node.output))
         inner = _Inner(self.conversion, self.opset, captured, serves)
+        listed: Sequence[Entry | Unfit]
         if operator_of(node) in loops.UNROLLED:
             listed = loops.unroll(node, self.opset, operands, inner)
         elif is_branch(node):
-            listed = self._branch(node, operands)
+            listed = self._branch(flat, found, inner)
         elif sequences.handles(node, operands):
             listed = [sequences.convert(node, operands, inner)]
         else:
@@ -146,14 +177,25 @@ class Scope:
             )
         return {name: x for name, x in zip(node.output, listed, strict=False) if name}
 
-    def _branch(self, node: onnx.NodeProto, operands: list[Entry | None]) -> Sequence[Entry]:
-        count, flag = len(node.output), sequences.tensor(operands[0])
+    def _branch(
+        self, flat: FlatNode, operands: list[Found], inner: "_Inner"
+    ) -> Sequence[Entry | Unfit]:
+        node, count = flat.proto, len(flat.proto.output)
+        flag = sequences.tensor(operands[0])
         if flag.declared.size != 1 or flag.declared.dtype != "bool":
             raise Invalid(f"its condition is {flag.declared}, not one bool")
+        sides = {True: operands[1 : 1 + count], False: operands[1 + count :]}
         if flag.is_known:
-            side = operands[1 : 1 + count] if flag.value.all() else operands[1 + count :]
-            return [[] if x is None else x for x in side]
-        tensors = list(map(sequences.tensor, operands))
+            return [[] if x is None else x for x in sides[bool(flag.value.all())]]
+        if failure := branches.unfit_side(sides, flat.declared):
+            taken, cause = failure
+            sides[taken] = sides[not taken]
+            flag = branches.failing_on(inner, [*self.conversion.choices, (flag, taken)])
+            self.conversion.notices[inner.serves] = (
+                f"The {'then' if taken else 'else'} branch of node {name_of(node)!r} does not fit "
+                f"these input shapes, so a run that takes it fails: {cause}."
+            )
+        tensors = [flag, *map(sequences.tensor, [*sides[True], *sides[False]])]
         if [x.declared for x in tensors[1 : 1 + count]] != [x.declared for x in tensors[-count:]]:
             raise Unsupported("branches whose results differ in shape or type")
         types = [Expected(x.declared.dtype) for x in tensors[-count:]]
@@ -258,7 +300,7 @@ def _check(node: onnx.NodeProto, imported: ImportedTensor, expected: Expected) -
         if type_of(imported.value).dtype not in DTYPE_CODES:
             raise Unsupported(f"the type {got.dtype}")
         if got.size > MOST_ELEMENTS or min(got.shape, default=1) < 1:
-            raise Unsupported(f"a result of the shape {shape_text(got.shape)}")
+            raise Misfit(f"a result of the shape {shape_text(got.shape)}")
     shape = None if node.op_type in _INFERRED_LOOSELY else expected.shape
     if shape not in (None, got.shape) or expected.dtype not in (None, got.dtype):
         raise Unsupported(f"ONNX expects {expected}, but the conversion gives {got}")
@@ -270,7 +312,7 @@ class _Inner:
 
     conversion: Conversion
     opset: int
-    captured: dict[str, Entry | None]
+    captured: dict[str, Found]
     serves: str
 
     def body(self, proto: onnx.GraphProto, repeats: int) -> loops.Body:
@@ -291,7 +333,8 @@ class _Inner:
             scope = Scope(self.conversion, graph, self.opset, values, self.serves)
             scope.run(nodes, outputs)
             self._check_room(repeats * (self.conversion.unrolled_nodes - start))
-            return [scope.value(name, "A subgraph's output") or [] for name in outputs]
+            found = (scope.value(name, "A subgraph's output") or [] for name in outputs)
+            return cast("list[Entry]", list(found))  # Only a branch's own values can be unfit.
 
         return run
 

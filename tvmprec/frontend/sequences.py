@@ -27,7 +27,7 @@ class Applier(Protocol):
     ) -> list[ImportedTensor]: ...
 
 
-def tensor(entry: Entry | None) -> ImportedTensor:
+def tensor(entry: object) -> ImportedTensor:
     if not isinstance(entry, ImportedTensor):
         raise Invalid("a tensor is missing, or is a sequence")
     return entry

@@ -9,7 +9,7 @@ from tvm.relax import op
 
 from ..ir.graph import Expr, array_of, constant, dtype_of, is_constant, shape_of
 from ..support.errors import shape_text
-from .node import Invalid, Node, Unsupported, take
+from .node import Invalid, Misfit, Node, Unsupported, take
 
 # A kernel has an argument for each part, and all of them must be held until it runs.
 _MOST_PARTS = 32
@@ -98,7 +98,7 @@ def replaced(at: Sequence[Expr], axis: int, index: Expr) -> list[Expr]:
 
 def in_range(indices: np.ndarray, extent: int | np.ndarray) -> np.ndarray:
     if ((indices < -extent) | (indices >= extent)).any():
-        raise Unsupported("a constant index that is out of range")
+        raise Misfit("a constant index that is out of range")
     return (indices % extent).astype("int64")
 
 

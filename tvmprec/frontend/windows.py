@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tvm.relax import op
 
 from ..ir.graph import Expr
-from .node import Invalid, Node, Unsupported
+from .node import Invalid, Misfit, Node, Unsupported
 
 
 @dataclass(frozen=True)
@@ -67,5 +67,5 @@ def sliding(node: Node, size: list[int]) -> Geometry:
         if extent + window.before[axis] + window.after[axis] < span and not node.attribute(
             "ceil_mode"
         ):
-            raise Unsupported("a window that is larger than its padded input")
+            raise Misfit("a window that is larger than its padded input")
     return window

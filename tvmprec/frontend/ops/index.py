@@ -10,7 +10,7 @@ from tvm.relax import op
 from ...ir.graph import Expr, constant, shape_of, tensor_of
 from ...ir.operators import sequential
 from ...schedules.builder import index, ravel
-from ..node import Invalid, Node, Unsupported, Value, converts, take
+from ..node import Invalid, Misfit, Node, Unsupported, Value, converts, take
 from ..tensors import check_table, in_range, replaced, reshape, transpose, unless
 from ..windows import geometry
 
@@ -151,7 +151,7 @@ def lengths_within(node: Node, position: int, most: int) -> Expr:
     """An input of counts from 0 to `most`, as int64."""
     if node.is_known(position):
         if node.array(position).min() < 0 or node.array(position).max() > most:
-            raise Unsupported(f"a constant length or position outside 0 to {most}")
+            raise Misfit(f"a constant length or position outside 0 to {most}")
         return constant(node.array(position), "int64")
     wide = node.emit(op.astype(node.tensor(position), "int64"))
     return unless(node, lambda n: tirx.Or(n < 0, n > most), wide)

@@ -9,7 +9,7 @@ from tvm.relax import op
 
 from ...ir.graph import Expr, shape_of
 from ...schedules.builder import index, ravel
-from ..node import Invalid, Node, Unsupported, converts
+from ..node import Invalid, Misfit, Node, Unsupported, converts
 from ..tensors import check_table, unravel
 from ..windows import Geometry, sliding
 
@@ -35,7 +35,7 @@ def _pool(node: Node) -> Expr | list[Expr]:
         low, high = (-before, extent + after) if counts_padding else (0, extent)
         counts.append(((low <= taps) & (taps < high)).sum(1))
     if not all(count.size and count.all() for count in counts):
-        raise Unsupported("a window that lies wholly in the padding")
+        raise Misfit("a window that lies wholly in the padding")
     taps_count = math.prod(window.size)
     if node.op == "MaxPool":
         node.ignore("storage_order")

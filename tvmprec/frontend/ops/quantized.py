@@ -14,7 +14,7 @@ from tvm.relax import op
 from ...ir.graph import Expr, constant, dtype_of, shape_of
 from ...ir.weights import QuantizedWeight
 from ...runtime.tensors import DTYPES
-from ..node import CONVERTERS, Node, Unsupported, Value, broadcast_shape, converts, take
+from ..node import CONVERTERS, Misfit, Node, Unsupported, Value, broadcast_shape, converts, take
 from ..values import Dequantized
 
 _BYTES = ("int8", "uint8")
@@ -78,7 +78,7 @@ def _spread(node: Node, value: Value, shape: tuple[int, ...], axis: int, block: 
     else:
         wanted = (*own, *[1] * (len(shape) - 1 - node.axis(axis, len(shape))))
     if broadcast_shape(wanted, shape) != shape:
-        raise Unsupported("scales or zero points that do not fit their tensor")
+        raise Misfit("scales or zero points that do not fit their tensor")
     if is_known:
         return value.reshape(wanted)
     return value if own == wanted else node.emit(op.reshape(value, wanted))

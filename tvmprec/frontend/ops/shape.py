@@ -8,7 +8,7 @@ from tvm import tirx
 from tvm.relax import op
 
 from ...ir.graph import Expr, constant, shape_of
-from ..node import Invalid, Node, Unsupported, Value, broadcast_shape, converts, take
+from ..node import Invalid, Misfit, Node, Value, broadcast_shape, converts, take
 from ..tensors import check_table, concat, load, reshape, reshaped
 
 
@@ -132,7 +132,7 @@ def _pad(node: Node) -> Expr:
     x, widths = node.tensor(), [0] * 2 * rank
     for axis, (before, after) in sides.items():
         if not kept[axis]:
-            raise Unsupported("cropping a whole axis away")
+            raise Misfit("cropping a whole axis away")
         added = (max(0, before), max(0, after))
         if mode == "constant" or not any(added):
             x, widths[2 * axis : 2 * axis + 2] = _picked(node, x, axis, kept[axis]), added
