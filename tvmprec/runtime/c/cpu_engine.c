@@ -98,7 +98,8 @@ static int run_calls(rt_engine *engine, const rt_routine *routine, double *layer
     void *const *arguments = engine->arguments + call->first_argument;
     const rt_parameter *parameters = rt_parameters + call->first_parameter;
     if (rt_pool_execute(engine->pool, stage->kernel, arguments, parameters, stage->tasks))
-      return rt_fail("Node '%.400s' met an index that is out of range, or an integer divisor of 0. "
+      return rt_fail("Node '%.400s' met an index that is out of range, an integer divisor of 0, "
+                     "or a branch that does not fit these shapes. "
                      "Check the inputs.",
                      call->layer < 0 ? "" : rt_layers[call->layer]);
     double after = rt_seconds();

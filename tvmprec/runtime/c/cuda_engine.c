@@ -228,7 +228,8 @@ int rt_engine_run(rt_engine *engine, const rt_routine *routine, const tvmprec_te
   if (failed) return 1;
   if (*engine->failure) {
     int layer = rt_calls[*engine->failure - 1].layer;
-    return rt_fail("Node '%.400s' met an index that is out of range, or an integer divisor of 0. "
+    return rt_fail("Node '%.400s' met an index that is out of range, an integer divisor of 0, "
+                   "or a branch that does not fit these shapes. "
                    "Check the inputs.",
                    layer < 0 ? "" : rt_layers[layer]);
   }
