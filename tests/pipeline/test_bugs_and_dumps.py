@@ -5,7 +5,7 @@ import pytest
 import tvmprec
 from tests.support import graphs
 from tvmprec.cli import main
-from tvmprec.pipeline.phases import PASSES, Settings
+from tvmprec.pipeline.phases import PASSES, Phase, Settings
 
 MODEL = graphs.model(
     "g (float[1,4,6,6] x) => (float[] y) { c = Conv(x, w) y = Relu(c) }",
@@ -40,7 +40,7 @@ def test_the_dump_has_each_pass_of_the_library_once(tmp_path):
     """Calibration runs passes too, on a library that is thrown away."""
     graphs.check(MODEL, tmp_path, "int8", dump_ir=tmp_path / "new" / "ir")
     files = sorted((tmp_path / "new" / "ir").iterdir())
-    names = ["Import", *(make(Settings()).name for _, make in PASSES)]
+    names = ["Import", *(make(Settings()).name for at, make in PASSES if at is not Phase.OBSERVE)]
     assert [path.stem.partition("-")[2] for path in files] == names
     texts = dict(zip(names, (path.read_text() for path in files), strict=True))
     assert "quantize" not in texts["Import"] and "quantized_weight" in texts["LowerPrecision"]

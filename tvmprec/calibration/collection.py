@@ -9,14 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from ..data.samples import Sample, shapes_text
-from ..pipeline.building import build_library
+from ..pipeline.building import build_probe
 from ..pipeline.model import LayeredModel
-from ..precision.plan import Plan
 from ..precision.statistics import Statistics, TensorStatistics
-from ..schedules.targets import host_target
 from ..support.errors import Error
 from ..support.ranks import Workers
-from .observers import Observer, Probe, observations
+from .host import EXACT
+from .observers import Axes, Observer, SentProbe, observations
+from .probe import InputShapes
+from .references import References
 
 
 def check_needs_no_data(precisions: Container[str]) -> None:
@@ -36,9 +37,14 @@ def without_nan(samples: Iterable[Sample]) -> Iterator[Sample]:
         yield sample
 
 
-def collect_statistics(model: LayeredModel, samples: Iterable[Sample]) -> Statistics:
-    """Samples of all shapes add to the same statistics. Under mpiexec the ranks share them out."""
-    variants = {tuple(x.shape for x in each.inputs): each for each in model.variants}
+def collect_statistics(
+    model: LayeredModel, samples: Iterable[Sample], references: References | None = None
+) -> Statistics:
+    """Samples of all shapes add to the same statistics. Under mpiexec the ranks share them out.
+
+    `references` is offered each sample with its outputs.
+    """
+    variants = {each.input_shapes: each for each in model.variants}
     axes = {
         shapes: {x.name: each.layers.channel_axis(x) for x in each.layers.observed()}
         for shapes, each in variants.items()
@@ -47,22 +53,23 @@ def collect_statistics(model: LayeredModel, samples: Iterable[Sample]) -> Statis
     names, count = [x.name for x in model.inputs], 0
     met: set[Hashable] = set()  # Shapes without their batch, which changes no range.
 
-    def tasks(workers: Workers[Observer]) -> Iterator[tuple[Hashable, Sample]]:
+    def tasks(workers: Workers[Observer]) -> Iterator[tuple[InputShapes, Sample]]:
         nonlocal count
         built = set()
         for sample in model.progress.track(samples, "Running samples"):
             count, shapes = count + 1, tuple(sample[name].shape for name in names)
             met.add(tuple(shape[1:] for shape in shapes))
-            if not axes[shapes]:
+            if not axes[shapes] and references is None:
                 continue
             if shapes not in built:
                 built.add(shapes)
-                probe = Probe(shapes, _probe_library(variants[shapes], axes[shapes]), axes[shapes])
+                probe = _probe(variants[shapes], axes[shapes])
                 workers.each(Observer.learn, [probe] * workers.size)
+                del probe  # It holds a copy of the weights.
             yield shapes, sample
 
     with model.progress.step("Calibrating"), Workers(Observer, None) as workers:
-        for observed in observations(workers, tasks(workers)):
+        for observed in observations(workers, tasks(workers), references):
             for name, seen in observed.items():
                 tensors[name].absorb(seen)
     for shapes, variant in variants.items():
@@ -75,13 +82,7 @@ def collect_statistics(model: LayeredModel, samples: Iterable[Sample]) -> Statis
     return Statistics(model.digest, count, tensors)
 
 
-def _probe_library(model: LayeredModel, exposed: Iterable[str]) -> bytes:
+def _probe(model: LayeredModel, axes: Axes) -> SentProbe:
     with tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch:
-        path, _ = build_library(
-            replace(model, others=[]),
-            Plan("fp32", {}),
-            host_target(),
-            Path(scratch),
-            exposed=list(exposed),
-        )
-        return path.read_bytes()
+        path, (shown,) = build_probe(replace(model, others=[]), EXACT, list(axes), Path(scratch))
+        return SentProbe(model.input_shapes, path.read_bytes(), shown, axes)

@@ -13,7 +13,8 @@ from ..runtime.info import LibraryInfo
 from ..runtime.loader import load
 from ..schedules.targets import find_target, runs_on_host
 from ..support.files import PathLike
-from .host import on_host
+from .host import on_host, probing
+from .probe import in_memory_order, side_by_side
 from .switchboard import switchboard
 
 _MOST_FOR_RANKING = 8
@@ -53,15 +54,16 @@ def measure(
     outputs, tensors, kept, count = PooledError(), PooledError(), [], 0
     with (
         load(library) if runs_on_host(target) else on_host(model, plan, rounded_for=target) as real,
-        on_host(model) as exact,
-        on_host(model, exposed=inner) as exact_probe,
-        on_host(model, plan, exposed=inner, rounded_for=target) as probe,
+        probing(model, inner) as exact,
+        probing(model, inner, plan, target) as lowered,
     ):
         for count, sample in enumerate(model.progress.track(stream, "Comparing samples"), 1):
-            outputs.add(real.run(sample), exact.run(sample))
-            tensors.add(probe.run(sample), reference := exact_probe.run(sample))
-            for name, seen in observed.items():
-                seen.add(reference[name])
+            with lowered.running(sample) as first, exact.running(sample) as second:
+                for name, got, want in side_by_side(first, second):
+                    tensors.add({name: got}, {name: want})
+                    if name in observed:
+                        observed[name].add(*in_memory_order(want, None))
+                outputs.add(real.run(sample), second.outputs())
             if count <= _MOST_FOR_RANKING:
                 kept.append({name: array.copy() for name, array in sample.items()})
 

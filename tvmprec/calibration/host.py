@@ -5,30 +5,37 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..pipeline.building import build_library
+from ..pipeline.building import build_library, build_probe
 from ..pipeline.model import LayeredModel
 from ..precision.plan import Plan
 from ..runtime.loader import Model, load
 from ..schedules.targets import Target, host_target
+from .probe import Probe
+
+EXACT = Plan("fp32", {})
 
 
 @contextmanager
 def on_host(
-    model: LayeredModel,
-    plan: Plan | None = None,
-    *,
-    exposed: Sequence[str] = (),
-    rounded_for: Target | None = None,
+    model: LayeredModel, plan: Plan = EXACT, *, rounded_for: Target | None = None
 ) -> Iterator[Model]:
-    """The model, built for this CPU and loaded. Without a plan it is in float32."""
+    """The model, built for this CPU and loaded."""
     with tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch:
-        path, _ = build_library(
-            model,
-            plan or Plan("fp32", {}),
-            host_target(),
-            Path(scratch),
-            exposed=exposed,
-            rounded_for=rounded_for,
-        )
+        path, _ = build_library(model, plan, host_target(), Path(scratch), rounded_for=rounded_for)
         with load(path) as loaded:
             yield loaded
+
+
+@contextmanager
+def probing(
+    model: LayeredModel,
+    observed: Sequence[str],
+    plan: Plan = EXACT,
+    rounded_for: Target | None = None,
+) -> Iterator[Probe]:
+    """Every shape of the model must have the `observed` tensors."""
+    with tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch:
+        path, observations = build_probe(model, plan, observed, Path(scratch), rounded_for)
+        shapes = (variant.input_shapes for variant in model.variants)
+        with load(path) as loaded:
+            yield Probe(loaded, dict(zip(shapes, observations, strict=True)))

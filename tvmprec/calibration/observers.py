@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -10,19 +10,24 @@ from pathlib import Path
 import numpy as np
 
 from ..data.samples import Sample
+from ..ir.observation import Observation
 from ..precision.statistics import TensorStatistics
 from ..runtime.loader import Model, load
 from ..support.ranks import Workers, team
+from .probe import InputShapes, Probe, in_memory_order
+from .references import References
 
 Axes = Mapping[str, int | None]  # each observed tensor's channel axis
+Seen = dict[str, TensorStatistics]
 
 
 @dataclass(frozen=True)
-class Probe:
-    """A library whose outputs are the observed tensors."""
+class SentProbe:
+    """A probe for one set of shapes, in a form that can go to another rank."""
 
-    key: Hashable
+    shapes: InputShapes
     library: bytes
+    observations: Sequence[Observation]
     axes: Axes
 
 
@@ -30,33 +35,44 @@ class Observer:
     """It keeps the histograms, which add up exactly in any order, and gives the rest back."""
 
     def __init__(self, _: None) -> None:
-        self._probes: dict[Hashable, tuple[Model, Axes]] = {}
-        self._totals: dict[str, TensorStatistics] = defaultdict(TensorStatistics)
+        self._probes: dict[InputShapes, tuple[Probe, Axes]] = {}
+        self._totals: Seen = defaultdict(TensorStatistics)
 
-    def learn(self, probe: Probe) -> None:
-        self._probes[probe.key] = load_sent(probe.library), probe.axes
+    def learn(self, sent: SentProbe) -> None:
+        probe = Probe(load_sent(sent.library), {sent.shapes: sent.observations})
+        self._probes[sent.shapes] = probe, sent.axes
 
-    def observe(self, task: tuple[Hashable, Sample]) -> dict[str, TensorStatistics]:
-        (model, axes), summaries = self._probes[task[0]], {}
-        for name, values in model.run(task[1]).items():
-            seen = TensorStatistics()
-            seen.add(values, axes[name])
-            self._totals[name].counts += seen.counts
-            summaries[name] = replace(seen, counts=np.zeros((), "int64"))
-        return summaries
+    def observe(self, task: tuple[InputShapes, Sample]) -> tuple[Seen, Sample]:
+        """Also gives the model's outputs."""
+        (probe, axes), summaries = self._probes[task[0]], {}
+        with probe.running(task[1]) as run:
+            for name, values in run:
+                seen = TensorStatistics()
+                seen.add(*in_memory_order(values, axes[name]))
+                self._totals[name].counts += seen.counts
+                summaries[name] = replace(seen, counts=np.zeros((), "int64"))
+            return summaries, run.outputs()
 
-    def histograms(self, _: None) -> dict[str, TensorStatistics]:
+    def histograms(self, _: None) -> Seen:
         return dict(self._totals)
 
 
 def observations(
-    workers: Workers[Observer], tasks: Iterable[tuple[Hashable, Sample]]
-) -> Iterator[dict[str, TensorStatistics]]:
+    workers: Workers[Observer],
+    tasks: Iterable[tuple[InputShapes, Sample]],
+    references: References | None = None,
+) -> Iterator[Seen]:
     """Absorbed in this order, they give the same float sums on any number of ranks."""
     # The caller may fill the same arrays again for its next sample.
     copies = ((key, {name: x.copy() for name, x in sample.items()}) for key, sample in tasks)
     while dealt := list(islice(copies, workers.size)):
-        yield from workers.each(Observer.observe, dealt)
+        results = workers.each(Observer.observe, dealt)
+        for _, sample in dealt:
+            seen, outputs = results.pop(0)
+            if references is not None:
+                references.offer(sample, outputs)
+            del outputs  # It may be large.
+            yield seen
     yield from workers.each(Observer.histograms, [None] * workers.size)
 
 

@@ -13,8 +13,13 @@ from .templates import copy_of
 
 
 def add_routine(
-    assembler: Assembler, graph: Graph, sites: Mapping[Var, Site], progress: Progress
-) -> Routine:
+    assembler: Assembler,
+    graph: Graph,
+    sites: Mapping[Var, Site],
+    progress: Progress,
+    observed: int = 0,
+) -> tuple[Routine, list[Buffer]]:
+    """The last `observed` results are no outputs. Their buffers are given with the routine."""
     buffers: dict[Expr, Buffer] = {x: Buffer(tensor_of(x).nbytes) for x in graph.params}
     results: dict[Expr, list[Buffer]] = {}
     routine = assembler.start_routine(list(buffers.values()))
@@ -40,11 +45,12 @@ def add_routine(
             with naming_node(site.layer):
                 assembler.add(site.launch, bound, site.layer, guards, results_of(var))
             buffers[var] = results[var][0]
-    for output in graph.outputs:
+    count = len(graph.outputs) - observed
+    for output in graph.outputs[:count]:
         buffer = buffer_of(output)
         if not buffer.nbytes:
             buffer = Buffer(0)
         elif buffer in routine.inputs or buffer.data is not None:  # Outputs own their memory.
             (buffer,) = assembler.add(copy_of(output, assembler.backend), {output: buffer})
         routine.outputs.append(buffer)
-    return routine
+    return routine, list(map(buffer_of, graph.outputs[count:]))

@@ -39,14 +39,16 @@ def LowerPrecision(
     avoid_saturation: bool = False,
     cast_weights: bool = False,
     outputs: Sequence[str] = (),
+    keep_outputs: bool = False,
 ) -> Pass:
-    """`tvmprec.transform.LowerPrecision` describes the options."""
+    """`tvmprec.transform.LowerPrecision` describes the options. `keep_outputs` appends instead."""
 
     def lower(graph: Graph) -> relax.Function:
         by_name = graph.by_name()
         if unknown := [name for name in outputs if name not in by_name]:
             raise Error(f"No tensor is {unknown[0]!r}. Try {nearest(unknown[0], by_name)}.")
-        result = ir.Tuple([by_name[name] for name in outputs]) if outputs else None
+        kept = graph.outputs if keep_outputs else []
+        result = ir.Tuple([*kept, *(by_name[name] for name in outputs)]) if outputs else None
         return _Lowerer(graph, plan, avoid_saturation, cast_weights).run(result)
 
     return function_pass("LowerPrecision", lower)

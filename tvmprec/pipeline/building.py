@@ -9,12 +9,15 @@ import tvm
 
 from ..export.program import Routine
 from ..ir.graph import Graph
+from ..ir.observation import ADDRESS, OBSERVER, Observation
+from ..lowering.observing import call_host
 from ..lowering.sequence import add_routine
 from ..lowering.sites import lower_sites
+from ..passes.observe_tensors import observations_of
 from ..precision.plan import Plan
-from ..runtime.info import Layer, LibraryInfo, Variant
+from ..runtime.info import Layer, LibraryInfo, TensorInfo, Variant
 from ..schedules.space import Chooser, by_rule
-from ..schedules.targets import Target
+from ..schedules.targets import Target, host_target
 from ..support.progress import Progress
 from .library import Library
 from .model import LayeredModel, port_of
@@ -29,24 +32,27 @@ class Fused:
     model: LayeredModel
     plan: Plan
     module: tvm.IRModule
-    exposed: Sequence[str]
 
-    def add_to(self, library: Library) -> None:
-        model, outputs = self.model, self.exposed or self.model.outputs
+    def add_to(self, library: Library) -> list[Observation]:
+        """Gives what it will show to the host, in order."""
+        model, observations = self.model, observations_of(self.module)
         describe = partial(describe_layers, model.layers, self.plan)
-        routine = _add_variant(library, self.module, outputs, model.progress, describe)
-        routine.bounded = [] if self.exposed else Graph(self.module["main"]).bounded
+        order = _add_variant(
+            library, self.module, model.outputs, model.progress, describe, len(observations)
+        )
+        return [observations[at] for at in order]
 
 
 def fuse(
-    model: LayeredModel, plan: Plan, target: Target, exposed: Sequence[str] = ()
+    model: LayeredModel, plan: Plan, target: Target, observed: Sequence[str] = ()
 ) -> Iterator[Fused]:
     """One shape at a time, since each may hold its own copy of the weights."""
+    phases = [Phase.APPLY, Phase.LAYOUT, *[Phase.OBSERVE] * bool(observed), Phase.FUSE]
     for variant, own in model.planned(plan):
-        settings = Settings(plan=own, avoid_saturation=target.limits_pairs, exposed=exposed)
+        settings = Settings(plan=own, avoid_saturation=target.limits_pairs, observed=observed)
         with model.progress.step("Rewriting the graph"):
-            module = run_phases(variant.module, settings, Phase.APPLY, Phase.LAYOUT, Phase.FUSE)
-        yield Fused(variant, own, module, exposed)
+            module = run_phases(variant.module, settings, *phases)
+        yield Fused(variant, own, module)
 
 
 def build_library(
@@ -56,15 +62,30 @@ def build_library(
     folder: Path,
     *,
     prefix: str = "tvmprec",
-    exposed: Sequence[str] = (),
     rounded_for: Target | None = None,
     choose: Chooser = by_rule,
 ) -> tuple[Path, LibraryInfo]:
-    """`exposed` tensors replace the outputs. Weights are rounded as for `rounded_for`."""
+    """Weights are rounded as for `rounded_for`."""
     library = Library(target, choose, folder)
-    for fused in fuse(model, plan, rounded_for or target, exposed):
+    for fused in fuse(model, plan, rounded_for or target):
         fused.add_to(library)
+        del fused  # Its weights are packed now, and linking needs the memory.
     return _link(library, plan, model.progress, prefix)
+
+
+def build_probe(
+    model: LayeredModel,
+    plan: Plan,
+    observed: Sequence[str],
+    folder: Path,
+    rounded_for: Target | None = None,
+) -> tuple[Path, list[list[Observation]]]:
+    """For the host. Also gives what each shape will show, in order."""
+    library = Library(host_target(), by_rule, folder)
+    observations = [
+        x.add_to(library) for x in fuse(model, plan, rounded_for or host_target(), observed)
+    ]
+    return _link(library, plan, model.progress)[0], observations
 
 
 def build_module(
@@ -82,13 +103,18 @@ def _add_variant(
     outputs: Sequence[str],
     progress: Progress,
     describe: Callable[[Routine], list[Layer]],
-) -> Routine:
+    observed: int = 0,
+) -> list[int]:
+    """Gives the order in which the last `observed` results are shown to the host."""
     graph, sites = Graph(module["main"]), lower_sites(module, library.backend, progress)
-    routine = add_routine(library.assembler, graph, sites, progress)
+    routine, shown = add_routine(library.assembler, graph, sites, progress, observed)
+    routine.bounded = graph.bounded
     inputs = [port_of(param.name, param) for param in graph.params]
+    order = call_host(library.assembler, routine, shown) if shown else []
+    inputs += [TensorInfo(OBSERVER, ADDRESS.dtype, ADDRESS.shape)] if shown else []
     results = list(map(port_of, outputs, graph.outputs))
     library.variants.append(Variant(inputs, results, describe(routine)))
-    return routine
+    return order
 
 
 def _link(

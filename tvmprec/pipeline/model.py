@@ -31,6 +31,10 @@ class LayeredModel:
         return [port_of(param.name, param) for param in self.layers.graph.params]
 
     @property
+    def input_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(map(shape_of, self.layers.graph.params))
+
+    @property
     def variants(self) -> list["LayeredModel"]:
         return [self, *self.others]
 

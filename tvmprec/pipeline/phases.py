@@ -15,6 +15,7 @@ from ..passes.fold_transposes import FoldTransposes
 from ..passes.fuse_layers import FuseLayers
 from ..passes.lower_precision import LowerPrecision
 from ..passes.merge_projections import MergeProjections
+from ..passes.observe_tensors import ObserveTensors
 from ..passes.pad_thin_inputs import PadThinInputs
 from ..passes.recognize_attention import RecognizeAttention
 from ..passes.recognize_gelu import RecognizeGelu
@@ -29,6 +30,7 @@ class Phase(Enum):
     MERGE = auto()  # Joins the layers that every shape can join. Then the plan is made.
     APPLY = auto()  # Applies the plan. `adapt` has passes of its own up to here.
     LAYOUT = auto()  # Moves channels last. Then `adapt` adds the backward pass.
+    OBSERVE = auto()  # Only for a probe, which shows its inner tensors to the host.
     FUSE = auto()  # Gives each kernel a function. Then they are scheduled.
 
 
@@ -41,7 +43,7 @@ class Settings:
     plan: Plan | None = None  # Before APPLY, only one that was saved.
     mergeable: Container[tuple[str, ...]] | None = None  # if there are several shapes
     avoid_saturation: bool = False  # The target adds int8 products in int16.
-    exposed: Sequence[str] = ()  # inner tensors that replace the outputs
+    observed: Sequence[str] = ()  # inner tensors that a probe shows to the host
     packs_at_run_time: bool = False  # Convolutions with run-time weights will get a template too.
 
 
@@ -57,6 +59,7 @@ PASSES: list[tuple[Phase, Callable[[Settings], Pass]]] = [
     (Phase.LAYOUT, lambda s: ChannelsLast(any_weights=s.packs_at_run_time)),
     (Phase.LAYOUT, lambda s: FoldTransposes(int8_weights=not s.avoid_saturation)),
     (Phase.LAYOUT, lambda s: PadThinInputs()),
+    (Phase.OBSERVE, lambda s: ObserveTensors(s.observed)),
     (Phase.FUSE, lambda s: FuseLayers()),
 ]
 
@@ -71,5 +74,5 @@ def run_phases(module: tvm.IRModule, settings: Settings, *phases: Phase) -> tvm.
 def _lower_precision(settings: Settings) -> Pass:
     plan = settings.plan or Plan("fp32", {})
     return LowerPrecision(
-        plan, avoid_saturation=settings.avoid_saturation, outputs=settings.exposed
+        plan, settings.avoid_saturation, outputs=settings.observed, keep_outputs=True
     )

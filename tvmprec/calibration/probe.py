@@ -1,0 +1,112 @@
+"""Reads a probe's inner tensors while it runs. It imports no TVM."""
+
+import ctypes
+import math
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from queue import SimpleQueue
+
+import numpy as np
+
+from ..data.samples import Sample
+from ..ir.observation import ADDRESS, OBSERVER, Observation
+from ..runtime.loader import Model
+
+InputShapes = tuple[tuple[int, ...], ...]
+Observations = Mapping[InputShapes, Sequence[Observation]]
+
+_Hook = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+
+
+class Probe:
+    def __init__(self, model: Model, observations: Observations) -> None:
+        self._model, self._observations = model, observations
+        self._names = [x.name for x in model.inputs if x.name != OBSERVER]
+
+    @contextmanager
+    def running(self, sample: Sample) -> Iterator["ProbeRun"]:
+        shapes = tuple(sample[name].shape for name in self._names)
+        run = ProbeRun(self._model, self._observations[shapes], sample)
+        try:
+            yield run
+        finally:
+            run.stop()
+
+
+class ProbeRun:
+    """The library runs on a thread of its own, and waits at each tensor until the next is wanted.
+
+    So two probes can advance side by side, and no signal lands in a callback, which would lose it.
+    """
+
+    def __init__(self, model: Model, observations: Sequence[Observation], sample: Sample) -> None:
+        self._observations, self._hook = iter(observations), _Hook(self._pause)
+        address = ctypes.c_void_p.from_buffer(self._hook).value
+        self._events: SimpleQueue[int | Sample | BaseException] = SimpleQueue()
+        self._goes_on: SimpleQueue[bool] = SimpleQueue()
+        self._outputs: Sample | None = None
+        self._is_paused = False
+        inputs = sample | ({OBSERVER: np.array([address], ADDRESS.dtype)} if observations else {})
+        self._thread = threading.Thread(target=self._run, args=(model, inputs), daemon=True)
+        self._thread.start()
+
+    def __iter__(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Each array lies in the library's memory, and is valid until the next is asked for."""
+        while self._outputs is None:
+            if self._is_paused:
+                self._goes_on.put(True)
+            event = self._events.get()
+            self._is_paused = isinstance(event, int)
+            if isinstance(event, BaseException):
+                raise event
+            if isinstance(event, int):
+                seen = next(self._observations)
+                yield seen.name, seen.restored(_array_at(event, seen.shape, seen.dtype))
+            else:
+                self._outputs = event
+
+    def outputs(self) -> Sample:
+        """The model's own. Tensors that were not read yet are skipped."""
+        for _ in self:
+            pass
+        assert self._outputs is not None
+        return self._outputs
+
+    def stop(self) -> None:
+        self._goes_on.put(False)
+        self._thread.join()
+        del self._hook  # It refers back to this object, and so would keep the outputs alive.
+
+    def _run(self, model: Model, inputs: Sample) -> None:
+        try:
+            self._events.put(model.run(inputs))
+        except BaseException as error:
+            self._events.put(error)
+
+    def _pause(self, source: int, *_: int) -> int:
+        self._events.put(source)
+        return int(self._goes_on.get())
+
+
+def side_by_side(first: ProbeRun, second: ProbeRun) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Each tensor as both show it. One that the second shows earlier is copied."""
+    others, early = iter(second), {}
+    for name, values in first:
+        while name not in early:
+            other, reference = next(others)
+            early[other] = reference if other == name else reference.copy("K")
+        yield name, values, early.pop(name)
+
+
+def _array_at(address: int, shape: Sequence[int], dtype: str) -> np.ndarray:
+    memory = ctypes.c_char * (math.prod(shape) * np.dtype(dtype).itemsize)
+    return np.frombuffer(memoryview(memory.from_address(address)).toreadonly(), dtype).reshape(
+        shape
+    )
+
+
+def in_memory_order(values: np.ndarray, axis: int | None) -> tuple[np.ndarray, int | None]:
+    """Undoes a transposition, for work that cares about only one axis. Gives where that is now."""
+    order = sorted(range(values.ndim), key=lambda at: -values.strides[at])
+    return values.transpose(order), None if axis is None else order.index(axis)

@@ -1,0 +1,34 @@
+"""Makes a routine call the host with some of its buffers, before their memory is used again."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..export.program import Buffer, Routine
+from ..ir.algorithm import Algorithm
+from ..ir.observation import ADDRESS
+from .assembler import Assembler
+from .launch import launch
+
+
+def call_host(assembler: Assembler, routine: Routine, buffers: Sequence[Buffer]) -> list[int]:
+    """The routine, which must be the latest, gains the address of the host's function as an input.
+
+    Each call follows the buffer's last use. Gives the buffers' positions in the order of the calls.
+    """
+    last_use = {x: at for at, call in enumerate(routine.calls) for x in call.arguments}
+    due = defaultdict(list)
+    for position, buffer in enumerate(buffers):
+        due[last_use.get(buffer, -1)].append(position)
+    # The kernel passes on only its source's address, so one serves all tensors.
+    spec = Algorithm("call_back", (ADDRESS, ADDRESS), ADDRESS, ())
+    (unread,) = assembler.add(launch(assembler.backend.sequential, (spec,), [], ADDRESS), {})
+    *working, pattern = routine.calls
+    routine.inputs.append(address := Buffer(ADDRESS.nbytes))
+    routine.calls = []
+    for at in range(-1, len(working)):
+        routine.calls += working[at : at + 1] if at >= 0 else []
+        routine.calls += [
+            replace(pattern, arguments=(buffers[x], address, unread)) for x in due[at]
+        ]
+    return [position for at in sorted(due) for position in due[at]]
