@@ -6,7 +6,7 @@ import pytest
 import tvmprec
 from tests.support.calls import INPUTS as COMMON
 from tests.support.calls import assert_family, build, normal, op
-from tests.support.graphs import model, weights
+from tests.support.graphs import model, results, weights
 
 INPUTS = COMMON | {
     "picks": np.array([[0, -1], [2, 2], [4, -5]]),
@@ -74,6 +74,7 @@ FAMILIES = {
     "products": (20, [
         *(op("Einsum", *operands, equation=equation) for equation, *operands in EINSUMS),
         op("DFT", "grid", 4, 1, inverse=1),
+        *(op("DFT", "grid", points, 2, inverse=1, onesided=1) for points in (None, 9)),
         op("STFT", op("Unsqueeze", "wide", [2]), 50, np.hanning(16)),
     ]),
 }
@@ -125,6 +126,30 @@ def test_sampling_far_outside_or_at_nan_reads_nothing(tmp_path):
     with tvmprec.load(tvmprec.compile(model(text, 20), tmp_path / "model.so").library) as loaded:
         got = loaded.run({"x": np.ones((1, 1, 2, 2)), "at": places})["y"]
     assert np.array_equal(got.ravel(), [0, 0, np.nan, 1], equal_nan=True)
+
+
+def test_an_inverse_real_transform_crops_or_pads_its_bins(tmp_path):
+    x, lengths = normal(2, 5, 2), (3, 4, 14)
+    source = build([op("DFT", "x", n, 1, inverse=1, onesided=1) for n in lengths], 20, {"x": x})
+    got = results(tvmprec.compile(source, tmp_path / "model.so").library, [{"x": x}])
+    for signal, n in zip(got, lengths, strict=True):
+        assert np.allclose(signal[0, ..., 0], np.fft.irfft(x @ [1, 1j], n), atol=1e-6)
+
+
+def test_roi_align_adapts_its_samples_to_each_region(tmp_path):
+    whole_bins, empty, backwards = [0, 0, 21, 21], [3, 3, 3, 3], [9, 2, 8.5, 8]
+    outside = [[-300.3, -90, 200, 411], [15.1, -7, 90, 6], [40, 40, 50, 50]]
+    boxes = np.array([whole_bins, empty, backwards, [1.3, 2.2, 2.5, 19], *outside], "float32")
+    inputs = {"x": normal(2, 8, 23, 22) - 2, "boxes": boxes, "images": np.arange(7) % 2}
+    cases = [
+        op("RoiAlign", *inputs, output_height=7, output_width=2),
+        op("RoiAlign", *inputs, mode="max", spatial_scale=0.5, output_width=3,
+           coordinate_transformation_mode="output_half_pixel"),
+    ]  # fmt: skip
+    assert_family(cases, 16, tmp_path, inputs)
+    with tvmprec.load(tmp_path / "model.so") as loaded:  # These must neither hang nor read wildly.
+        for value in (1e30, np.inf, np.nan):
+            loaded.run(inputs | {"boxes": np.tile([-value, -value, value, value], (7, 1))})
 
 
 def test_operators_that_onnx_defines_as_graphs(tmp_path):

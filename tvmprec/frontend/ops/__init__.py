@@ -14,6 +14,7 @@ from . import (  # noqa: F401
     qlinear,
     recurrent,
     reduce,
+    regions,
     resize,
     sample,
     select,

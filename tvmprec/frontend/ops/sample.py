@@ -10,28 +10,26 @@ import math
 import operator
 from collections.abc import Sequence
 
-from tvm import te, tirx
+from tvm import tirx
 from tvm.relax import op
 
 from ...ir.graph import Expr, shape_of
-from ...schedules.builder import index
 from ..node import Invalid, Node, Unsupported, converts
 from ..tensors import number, reshape, unravel
 from ..windows import sliding
-from .index import lengths_within
 from .linear import check_channels, with_bias
 
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
 _FARTHEST = 2.0**30
 
 
-def _bounded(x: Expr, low: float, high: float) -> Expr:
+def bounded(x: Expr, low: float, high: float) -> Expr:
     """NaN becomes `low`, so that the result is safe to make an index of."""
     inside = tirx.min(tirx.max(x, number(x, low)), number(x, high))
     return tirx.Select(tirx.isnan(x), number(x, low), inside)
 
 
-def _weighted(value: Expr, weight: Expr) -> Expr:
+def weighted(value: Expr, weight: Expr) -> Expr:
     zero = number(value, 0)
     return tirx.Select(tirx.EQ(weight, zero), zero, value * weight)
 
@@ -48,7 +46,7 @@ def _taps(
     """From [batch, place] in pixels, the taps and their weights as [batch, tap, place]."""
 
     def unbounded(source: Expr, batch: Expr, tap: Expr, at: Expr) -> tuple[Expr, Expr]:
-        x = _bounded(source(batch, at), -_FARTHEST, _FARTHEST)
+        x = bounded(source(batch, at), -_FARTHEST, _FARTHEST)
         whole = tirx.nearbyint(x) if count == 1 else tirx.floor(x)
         offset = tap - (count - 1) // 2
         distance = tirx.abs(x - whole - offset.astype(str(x.ty.dtype)))
@@ -90,7 +88,7 @@ def _sampled(
                 for kind in (0, 1)
             )
             value = source(batch, channel, *(p.astype("int64") for p in positions))
-            terms.append(_weighted(value, functools.reduce(operator.mul, weights)))
+            terms.append(weighted(value, functools.reduce(operator.mul, weights)))
         return functools.reduce(operator.add, terms)
 
     return node.compute((batches, channels, shape_of(places[0])[1]), element, x, *tables)
@@ -170,49 +168,3 @@ def _deformed_conv(node: Node) -> Expr:
     columns = reshape(node, columns, [batches, channels * taps, pixels])
     result = op.nn.conv1d(columns, weights, groups=node.attribute("group", 1))
     return with_bias(node, reshape(node, result, [batches, -1, *size]), 3)
-
-
-@converts("RoiAlign")
-def _roi_align(node: Node) -> Expr:
-    node.require("mode", "avg", "max")
-    modes = ("half_pixel", "output_half_pixel")[:: 1 if node.opset >= 16 else -1]
-    node.require("coordinate_transformation_mode", *modes)
-    shift = 0.5 * (node.attribute("coordinate_transformation_mode", modes[0]) == "half_pixel")
-    ratio, scale = node.attribute("sampling_ratio", 0), node.attribute("spatial_scale", 1.0)
-    if not 1 <= ratio <= 64:
-        raise Unsupported(f"sampling_ratio={ratio}, which must be from 1 to 64")
-    (images, channels, *extents), regions = node.shape(), node.shape(1)[0]
-    size = [node.attribute(f"output_{name}", 1) for name in ("height", "width")]
-    if (node.shape(1), node.shape(2)) != ((regions, 4), (regions,)):
-        raise Invalid("it needs four numbers and an image for each region")
-
-    def tables(axis: int) -> list[Expr]:
-        extent = extents[axis]
-
-        def tap(boxes: Expr, region: Expr, at: Expr, n: Expr) -> tuple[Expr, Expr]:
-            start, end = (boxes(region, side - axis) * scale - shift for side in (1, 3))
-            step = (end - start if shift else tirx.max(end - start, number(end, 1))) / size[axis]
-            sample = (n // 2).astype(node.dtype()) + 0.5
-            x = start + at.astype(node.dtype()) * step + sample * step / ratio
-            inside = _bounded(x, 0, extent - 1)
-            low = tirx.floor(inside)
-            share = tirx.Select(n % 2 > 0, inside - low, 1 - (inside - low))
-            share = tirx.Select(tirx.Or(x < -1, x > extent), number(x, 0), share)
-            return tirx.min(low.astype("int64") + n % 2, extent - 1), share
-
-        shape = (regions, size[axis], 2 * ratio)
-        return [
-            node.compute(shape, lambda *a, k=kind: tap(*a)[k], node.tensor(1)) for kind in (0, 1)
-        ]
-
-    is_max = node.attribute("mode") == "max"
-
-    def element(x: Expr, image: Expr, *rest: Expr) -> Expr:
-        rows, row_shares, columns, column_shares, region, channel, down, across = rest
-        i, j = (te.reduce_axis((index(0), index(2 * ratio))) for _ in range(2))
-        value = x(image(region), channel, rows(region, down, i), columns(region, across, j))
-        term = _weighted(value, row_shares(region, down, i) * column_shares(region, across, j))
-        return te.max(term, [i, j]) if is_max else te.sum(term / ratio**2, [i, j])
-
-    operands = [node.tensor(), lengths_within(node, 2, images - 1), *tables(0), *tables(1)]
-    return node.compute((regions, channels, *size), element, *operands)

@@ -11,16 +11,21 @@ MOST_POINTS = 4096
 
 
 def _basis(node: Node, points: int, inverse: bool, one_sided: bool) -> np.ndarray:
-    """As [time, real or imaginary input, frequency, real or imaginary output]."""
+    """As [input's position, its real or imaginary part, output's position, its part]."""
     if not 1 <= points <= MOST_POINTS:
         raise Unsupported(f"a transform of {points} points, not 1 to {MOST_POINTS}")
     parts = node.shape()[-1]
-    if parts not in (1, 2) or (one_sided and (inverse or parts == 2)):
-        raise Unsupported("a one-sided transform of complex numbers")
+    if parts not in ((2 if inverse else 1,) if one_sided else (1, 2)):
+        raise Unsupported("a one-sided transform of complex numbers, or its inverse of real ones")
     turns = np.outer(np.arange(points), np.arange(points // 2 + 1 if one_sided else points))
     circle = np.exp((1 if inverse else -1) * 2j * np.pi * np.arange(points) / points)
     circle /= points if inverse else 1
     pairs = [np.stack([z.real, z.imag], -1).astype(node.dtype()) for z in (circle, 1j * circle)]
+    if one_sided and inverse:
+        # Most bins also stand for their mirror images, which cancel the imaginary part.
+        counts = np.where(2 * np.arange(turns.shape[1]) % points, 2, 1).astype(node.dtype())
+        real = np.stack([pair[turns.T % points, :1] for pair in pairs], 1)
+        return real * counts.reshape(-1, 1, 1, 1)
     return np.stack([pair[turns % points] for pair in pairs[:parts]], 1)
 
 
@@ -28,15 +33,16 @@ def _basis(node: Node, points: int, inverse: bool, one_sided: bool) -> np.ndarra
 def _dft(node: Node) -> Expr:
     shape = node.shape()
     axis = node.axis(node.setting("axis", 2, 1 if node.opset < 20 else -2))
-    points = node.array(1).item() if node.has(1) else shape[axis]
-    basis = _basis(node, points, node.attribute("inverse", 0), node.attribute("onesided", 0))
-    x, used = node.tensor(), min(points, shape[axis])
+    inverse, one_sided = node.attribute("inverse", 0), node.attribute("onesided", 0)
+    usual = 2 * shape[axis] - 2 if inverse and one_sided else shape[axis]
+    basis = _basis(node, node.array(1).item() if node.has(1) else usual, inverse, one_sided)
+    x, used = node.tensor(), min(len(basis), shape[axis])
     if used < shape[axis]:
         x = op.strided_slice(x, [axis], [0], [used], [1])
     order = [*range(axis), *range(axis + 1, len(shape) - 1), axis, len(shape) - 1]
     rows = reshape(node, transpose(node, x, order), [-1, used * shape[-1]])
     spectrum = matmul(rows, node.number(basis[:used].reshape(used * shape[-1], -1)))
-    spectrum = reshape(node, spectrum, [*(shape[at] for at in order[:-2]), -1, 2])
+    spectrum = reshape(node, spectrum, [*(shape[at] for at in order[:-2]), *basis.shape[2:]])
     return transpose(node, spectrum, np.argsort(order).tolist())
 
 
