@@ -22,6 +22,7 @@ from .packed import lower_packed
 from .planes import lower_planes
 from .rows import lower_attention, lower_rows
 from .steps import NARROWINGS, operation_of, step_of
+from .subnormals import flushed, flushed_if_constant
 
 
 def lower(func: relax.Function, backend: Backend) -> Launch:
@@ -81,7 +82,8 @@ def _window(call: ir.Call, size: tuple[int, ...]) -> Window:
 
 def _weighted(graph: Graph, anchor: Var, backend: Backend) -> Launch:
     call, (value, wide_weights) = graph.values[anchor], graph.operands(anchor)
-    source, weights = kinds.stored(graph, value), array_of(kinds.stored(graph, wide_weights))
+    source = kinds.stored(graph, value)
+    weights = flushed(array_of(kinds.stored(graph, wide_weights)))
     if graph.op(anchor) == "matmul":
         weights, window, groups = weights.T, Window(), 1
     else:
@@ -139,7 +141,8 @@ def _pool(graph: Graph, anchor: Var, backend: Backend) -> Launch:
 def _batched_matmul(graph: Graph, anchor: Var, backend: Backend) -> Launch:
     sides, reader = graph.operands(anchor), EpilogueReader(graph)
     spec = BatchedMatmul(tensor_of(sides[0]), tensor_of(sides[1]), reader.read(anchor))
-    operands = [*(_in_float32(graph, side, backend) for side in sides), *reader.operands]
+    operands = [flushed_if_constant(_in_float32(graph, side, backend)) for side in sides]
+    operands += reader.operands
     operations = 2 * spec.epilogue.output.size * spec.left.shape[-1]
     return launch(
         backend.batched_matmul, (spec,), operands, spec.epilogue.output, operations=operations
