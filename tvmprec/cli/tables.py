@@ -1,8 +1,9 @@
 """Plain-text tables."""
 
+import math
 import re
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from ..tuning.session import Tuning
 
 _MOST_KINDS = 12
+# Kernels that also prepare or finish another's work, from the most work to the least.
+_HELPERS = ("rows", "gather", "concat", "interleave", "widen", "generic")
 _NUMBER = re.compile(r"[-+]?([\d.,]+(e[-+]\d+)?|inf)%?|")
 
 
@@ -45,15 +48,16 @@ def _operators(op: str, fused: Sequence[str], most: int = 4) -> str:
     return "+".join([op, *fused][:most]) + ("+..." if len(fused) >= most else "")
 
 
+def _kind(layer: Layer) -> tuple[str, str, str]:
+    """The kernel is the one that does the work, without its tile or those that only serve it."""
+    parts = [re.sub(r" \d+x\d+| split \d+", "", part) for part in layer.kernel.split(" + ")]
+    working = [part for part in dict.fromkeys(parts) if part not in _HELPERS]
+    return layer.op, layer.precision, " + ".join(working) or min(parts, key=_HELPERS.index)
+
+
 def print_summary(layers: Sequence[Layer]) -> None:
     """Layers of one kind share a row."""
-
-    def kind(layer: Layer) -> tuple[str, str, str, str]:
-        templates = [re.sub(r" \d+x\d+", "", part) for part in layer.kernel.split(" + ")]
-        main = next((part for part in reversed(templates) if part != "generic"), "generic")
-        return layer.op, layer.precision, main, layer.reason or ""
-
-    kinds = Counter(map(kind, layers)).most_common()
+    kinds = Counter((*_kind(layer), layer.reason or "") for layer in layers).most_common()
     print_table(
         ["Layers", "Operator", "Precision", "Kernel", "Why"],
         [[n, *k] for k, n in kinds[:_MOST_KINDS]],
@@ -81,23 +85,35 @@ def print_tuning(tuning: "Tuning") -> None:
 
 
 def print_profile(timing: "Timing") -> None:
+    """By kind with the slowest first, and then each layer in the order that they run."""
     total = sum(seconds for _, seconds in timing.layers) or 1
 
-    def row(layer: Layer, seconds: float) -> list[str]:
-        rate, peak = layer.operations / seconds if seconds else 0, timing.peaks.get(layer.name)
-        speed = [f"{rate / 1e9:.0f}", f"{rate / peak:.0%}"] if rate and peak else ["", ""]
-        time = [f"{seconds * 1e3:.3f}", f"{seconds / total:.1%}"]
-        return [
-            layer.name,
-            _operators(layer.op, layer.fused),
-            layer.precision,
-            *time,
-            *speed,
-            layer.kernel,
-        ]
+    def figures(timed: Sequence[tuple[Layer, float]]) -> list[str]:
+        seconds = sum(taken for _, taken in timed)
+        operations = sum(layer.operations for layer, _ in timed)
+        at_peak = sum(x.operations / (timing.peaks.get(x.name) or math.inf) for x, _ in timed)
+        speed = ["", ""]
+        if seconds and at_peak:
+            speed = [f"{operations / seconds / 1e9:.0f}", f"{at_peak / seconds:.0%}"]
+        return [f"{seconds * 1e3:.3f}", f"{seconds / total:.1%}", *speed]
 
-    heads = ["Layer", "Operators", "Precision", "ms", "Time", "GOP/s", "Of peak", "Kernel"]
-    print_table(heads, [row(layer, seconds) for layer, seconds in timing.layers])
+    kinds = defaultdict(list)
+    for layer, seconds in timing.layers:
+        kinds[_kind(layer)].append((layer, seconds))
+    ranked = sorted(kinds.items(), key=lambda item: -sum(taken for _, taken in item[1]))
+    heads = ["Precision", "ms", "Time", "GOP/s", "Of peak", "Kernel"]
+    print_table(
+        ["Layers", "Operator", *heads],
+        [[len(x), op, precision, *figures(x), kernel] for (op, precision, kernel), x in ranked],
+    )
+    print()
+    print_table(
+        ["Layer", "Operators", *heads],
+        [
+            [x.name, _operators(x.op, x.fused), x.precision, *figures([(x, seconds)]), x.kernel]
+            for x, seconds in timing.layers
+        ],
+    )
 
 
 def _print_tensors(described: dict[str, Any], sides: Sequence[str]) -> None:
