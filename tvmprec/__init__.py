@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .runtime.loader import load
 from .support.errors import Error
 
 if TYPE_CHECKING:
@@ -17,6 +16,7 @@ if TYPE_CHECKING:
     from .precision.options import Quantization
     from .precision.plan import Plan
     from .precision.statistics import Statistics
+    from .runtime.loader import load
     from .tuning.session import tune
 
 __all__ = [
@@ -35,7 +35,8 @@ __all__ = [
     "tune",
 ]
 
-# Imported on first use, so that a device with only NumPy can load a library.
+# Imported on first use, so that a device with only NumPy can load a library, and so that the
+# command line is ready for Ctrl-C before anything slow is imported.
 _MODULES = {
     "Images": ".data.images",
     "Plan": ".precision.plan",
@@ -47,6 +48,7 @@ _MODULES = {
     "compare": ".api.compare",
     "compile": ".api.compile",
     "inspect": ".api.inspect",
+    "load": ".runtime.loader",
     "tune": ".tuning.session",
 }
 

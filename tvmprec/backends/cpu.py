@@ -31,6 +31,7 @@ from ..schedules.parameters import Scalar
 from ..schedules.space import Chooser
 from ..schedules.specs import Attention, BatchedMatmul, Channelwise, Planes, RowProgram
 from ..schedules.targets import Target
+from ..support.limits import check_room
 from .cpu_products import launch_packed, launch_product, packed_convolution
 from .cpu_windows import launch_window
 from .kernel_cache import KernelCache
@@ -108,6 +109,7 @@ class CpuBackend:
 
     def _object_file(self, symbol: str, stage: Stage) -> bytes:
         with tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch:
+            check_room(scratch)
             path = Path(scratch, "stage.o")
             write_object({symbol: stage}, self._unit, self._target.llvm, path)
             return path.read_bytes()

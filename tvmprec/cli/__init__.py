@@ -1,14 +1,14 @@
 """The command line. It parses and prints; the work is done by the public functions."""
 
+import functools
 import os
 import signal
 import sys
 import warnings
 from collections.abc import Sequence
 
-from ..support.errors import Error
-from ..support.ranks import ReportedByFirstRank, together
-from .arguments import parser
+from ..support.interrupts import keeping_interrupts
+from .failures import explain
 
 
 def _terminate(number: int, _: object) -> None:
@@ -17,38 +17,48 @@ def _terminate(number: int, _: object) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = parser().parse_args(argv)
     handler = signal.signal(signal.SIGTERM, _terminate)
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(
-                f"tvmprec: {message}", file=sys.stderr
-            )
-            if arguments.shares_work:
-                together(lambda: arguments.command(arguments), argv or sys.argv[1:])
-            else:
-                arguments.command(arguments)
-            sys.stdout.flush()
-    except ReportedByFirstRank:
-        return 1
-    except Error as error:
-        print(f"tvmprec: {error}", file=sys.stderr)
-        return 1
-    except ModuleNotFoundError as error:
-        print(
-            f"tvmprec: This needs the module {error.name!r}, which is not installed. "
-            "Install tvmprec with its dependencies, or do this on a machine that has them.",
-            file=sys.stderr,
-        )
-        return 1
+        with keeping_interrupts(), warnings.catch_warnings():
+            _show_warnings_once()
+            return _run(argv)
     except KeyboardInterrupt:
-        print("tvmprec: interrupted", file=sys.stderr)
+        _say("interrupted")
         return 128 + signal.SIGINT
     except BrokenPipeError:  # As with `| head`. Python would otherwise complain as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (OSError, MemoryError) as error:  # Such as a full disk.
-        print(f"tvmprec: {str(error) or 'Out of memory.'}", file=sys.stderr)
+        return 0
+    except Exception as error:
+        if (text := explain(error)) is None:
+            raise
+        _say(text)
         return 1
     finally:
         signal.signal(signal.SIGTERM, handler)
+
+
+def _run(argv: Sequence[str] | None) -> int:
+    # These import NumPy, which is slow enough to be interrupted and large enough to fail.
+    from ..support.ranks import ReportedByFirstRank, together
+    from .arguments import parser
+
+    arguments = parser().parse_args(argv)
+    try:
+        if arguments.shares_work:
+            together(lambda: arguments.command(arguments), argv or sys.argv[1:])
+        else:
+            arguments.command(arguments)
+    except ReportedByFirstRank:
+        return 1
+    sys.stdout.flush()
     return 0
+
+
+def _show_warnings_once() -> None:
+    """Python forgets what it has shown whenever a library touches the filters."""
+    say_once = functools.cache(_say)
+    warnings.showwarning = lambda message, *_, **__: say_once(str(message))
+
+
+def _say(text: str) -> None:
+    print(f"tvmprec: {text}", file=sys.stderr)

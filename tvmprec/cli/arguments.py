@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from ..precision.options import CHOICES
+from ..support.errors import brief
 from . import adapting, commands
 
 _DATA = "an .npz or .npy file, a folder of them, or a folder of images"
@@ -13,7 +14,7 @@ _DATA = "an .npz or .npy file, a folder of them, or a folder of images"
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
+        self.exit(2, f"{self.prog}: {brief(message)}. See `{self.prog} --help`.\n")
 
 
 class _Version(argparse.Action):

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +12,7 @@ from pathlib import Path
 
 import ziglang
 
+from ..support import limits
 from ..support.cache import cache_folder, open_store
 from ..support.errors import Error
 
@@ -63,9 +66,22 @@ def _zig(arguments: Sequence[str], folder: Path) -> None:
             text=True,
             errors="replace",
         )
-        if result.returncode <= 0:  # Below 0, a signal such as Ctrl-C ended it.
+        if result.returncode in (0, -signal.SIGINT, -signal.SIGTERM):
             break
     if result.returncode:
-        raise Error(
-            f"Linking failed. Check that {str(folder.parent)!r} has room.\n{result.stderr[-1500:]}"
-        )
+        raise Error(_failure(result))
+
+
+def _failure(result: subprocess.CompletedProcess[str]) -> str:
+    # A mapped file that cannot grow gives SIGBUS.
+    if result.returncode == -signal.SIGBUS or re.search("NoSpaceLeft|No space left", result.stderr):
+        return limits.full_temporary_folder()
+    lines = result.stderr.splitlines()
+    said = next((line for line in lines if "error" in line.lower()), lines[-1] if lines else "")
+    if not said:
+        status = result.returncode
+        said = signal.strsignal(-status) or "" if status < 0 else f"exit status {status}"
+    advice = limits.address_space_advice()
+    if not advice and limits.is_short_of_room():
+        advice = limits.full_temporary_folder()
+    return f"Linking failed ({said[:300]}). {advice}".strip()

@@ -1,15 +1,20 @@
 """Refusals, and help with wording them."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 _LONGEST_TEXT = 300
+_LONGEST_WORD, _LONGEST_MESSAGE, _MOST_LINES = 240, 1000, 4
 
 
 class Error(Exception):
     """A refusal. Its message names the node, input or file and says what to do."""
 
     __module__ = "tvmprec"
+
+    def __str__(self) -> str:
+        return brief(super().__str__())
 
 
 class InternalError(Error):
@@ -30,13 +35,27 @@ def as_internal_error(doing: str) -> Iterator[None]:
         ) from cause
 
 
+def brief(message: str) -> str:
+    """A few printable lines, whatever was quoted. The ends hold the cause and the advice."""
+    if message.count("\n") >= _MOST_LINES:
+        message = " ".join(message.split())
+    message = re.sub(r"\S+", lambda word: _cut(word[0], _LONGEST_WORD), message)
+    printable = (c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in message)
+    return _cut("".join(printable), _LONGEST_MESSAGE)
+
+
+def _cut(text: str, most: int) -> str:
+    kept = most - len("...")
+    return text if len(text) <= most else f"{text[: kept - most // 3]}...{text[-(most // 3) :]}"
+
+
 def error_text(cause: BaseException) -> str:
     """What another library said, on one short line."""
     return " ".join(str(cause).split())[:_LONGEST_TEXT] or type(cause).__name__
 
 
 def quoted(names: Iterable[object], most: int = 8) -> str:
-    texts = [repr(name) for name in names]
+    texts = [_cut(repr(name), _LONGEST_WORD) for name in names]
     more = f" and {len(texts) - most} more" if len(texts) > most else ""
     return (", ".join(texts[:most]) or "nothing") + more
 
