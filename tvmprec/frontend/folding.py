@@ -13,7 +13,7 @@ from ..ir.graph import Expr
 from ..ir.rewriting import Emitter
 from .flatten import is_branch
 from .node import CONVERTERS, ONNX_DOMAINS, Node, Unsupported, judged_by_onnx
-from .optimized import defining_opset
+from .optimized import defining_opset, is_fused
 from .values import MOST_ELEMENTS, Dequantized, ImportedTensor, integers_of
 from .weights import read_weight
 
@@ -56,6 +56,8 @@ class FoldingBudget:
 
 
 def can_fold(node: onnx.NodeProto) -> bool:
+    if is_fused(node):
+        return True
     has_subgraph = is_branch(node) or any(attribute.HasField("g") for attribute in node.attribute)
     is_standard = node.domain in ONNX_DOMAINS and onnx.defs.has(node.op_type)
     is_trusted = node.op_type not in _MISEVALUATED or node.op_type in CONVERTERS
@@ -68,7 +70,7 @@ def fold(
     if node.op_type == "Constant" and node.attribute[0].name in ("value", "sparse_value"):
         tensor = helper.get_attribute_value(node.attribute[0])
         return {node.output[0]: read_weight(tensor, MOST_ELEMENTS)}
-    if node.op_type in _MISEVALUATED:
+    if node.op_type in _MISEVALUATED or is_fused(node):
         return _by_converter(node, opset, operands)
     if node.op_type == "Unsqueeze" and opset < 13 and (data := operands[0]):
         # The evaluator inserts the axes one by one, which is right only if they ascend from 0.
