@@ -58,6 +58,7 @@ FAMILIES = {
         fused("FusedMatMul", "x", weights(4, 8), transB=1, alpha=0.25),
         fused("FusedMatMul", "x", "other", transA=1),
         fused("FusedMatMul", "x", "other", transBatchA=1, transBatchB=1, transB=1),
+        fused("FusedMatMul", normal(2, 3), normal(4, 3), transB=1),
         fused("Gelu", "a"),
         fused("BiasGelu", "a", BIAS),
         fused("FastGelu", "a", BIAS),
@@ -163,3 +164,9 @@ def test_a_file_that_the_optimizer_wrote(tmp_path):
     overrides = {"op:Conv": "bf16", "op:FusedGemm": "bf16"}
     report = check(onnx.load(path), tmp_path, tolerance=0.01, overrides=overrides)
     assert [layer.precision for layer in report.layers].count("bf16") == 2
+
+
+def test_adapting_asks_for_the_original(tmp_path):
+    source, samples = encoder()
+    with pytest.raises(tvmprec.Error, match=r"optimizer wrote.*made from"):
+        tvmprec.adapt(source, tmp_path / "adapted.onnx", data=samples, steps=1)

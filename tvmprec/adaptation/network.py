@@ -17,6 +17,7 @@ from ..frontend.importer import import_model
 from ..frontend.model import Shapes, declared_inputs, opset_of, resolve_inputs
 from ..frontend.nesting import graphs_in
 from ..frontend.node import name_of
+from ..frontend.optimized import is_fused
 from ..frontend.weights import stored_bytes, stored_size
 from ..ir.graph import Graph, Var, dtype_of, shape_of
 from ..runtime.info import TensorInfo
@@ -225,6 +226,11 @@ def _plain_copy(source: onnx.ModelProto, quantizes: bool) -> tuple[onnx.ModelPro
             raise Error(
                 f"The model is quantized already (node {name_of(node)!r}). Adapt the float32 model "
                 "that it was made from."
+            )
+        if is_fused(node):
+            raise Error(
+                f"ONNX Runtime's optimizer wrote this model (node {name_of(node)!r}). Adapt the "
+                "model that it was made from."
             )
     model = onnx.ModelProto()
     model.CopyFrom(source)
