@@ -74,6 +74,12 @@ def test_a_full_temporary_folder_is_named(told, monkeypatch, tmp_path):
         tvmprec.compile(relu, tmp_path / "m.so", cache=False)
 
 
+def test_having_no_temporary_folder_is_named(told, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    monkeypatch.setattr(tempfile, "_candidate_tempdir_list", list)
+    assert "TMPDIR" in told(tempfile.mkdtemp)
+
+
 @pytest.mark.parametrize(
     ("status", "said", "cause"),
     [

@@ -18,6 +18,8 @@ def explain(error: Exception) -> str | None:
     if number in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
         # An output's own failure is a refusal already, which leaves this or standard output.
         return limits.full_temporary_folder() if limits.is_short_of_room() else error_text(error)
+    if "No usable temporary directory" in str(error):
+        return "Every temporary folder is full or read-only. Make room, or set TMPDIR to another."
     if isinstance(error, MemoryError) or number == errno.ENOMEM:
         detail = f" ({error_text(error)})" if str(error) else ""
         return f"Out of memory{detail}. {limits.address_space_advice(True)}".strip()
