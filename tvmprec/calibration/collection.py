@@ -72,13 +72,15 @@ def collect_statistics(
         for observed in observations(workers, tasks(workers), references):
             for name, seen in observed.items():
                 tensors[name].absorb(seen)
-    for shapes, variant in variants.items():
-        if tuple(shape[1:] for shape in shapes) not in met:
-            warnings.warn(
-                f"No calibration sample is like {shapes_text(variant.inputs)}, so that shape gets "
-                "the others' ranges, and its error is unknown. Add samples of it.",
-                stacklevel=1,
-            )
+    unmet = [x for shapes, x in variants.items() if tuple(s[1:] for s in shapes) not in met]
+    if unmet:
+        listed = " or ".join(shapes_text(variant.inputs) for variant in unmet[:3])
+        more = f" or {len(unmet) - 3} more" if len(unmet) > 3 else ""
+        warnings.warn(
+            f"No calibration sample is like {listed}{more}. Such a shape gets the others' ranges, "
+            "and its error is unknown. Add samples of it.",
+            stacklevel=1,
+        )
     return Statistics(model.digest, count, tensors)
 
 
