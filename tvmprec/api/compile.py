@@ -22,6 +22,8 @@ from ..tuning.lookup import Lookup
 from ..tuning.machine import this_machine
 from .destinations import Destinations, check_prefix
 
+_SAMPLES_FOR_REPORT = 16
+
 
 @dataclass(frozen=True)
 class Report:
@@ -33,6 +35,8 @@ class Report:
     plan: Plan = field(repr=False)
     summary: str | None = None  # what `auto` found
     shapes: Sequence[Shapes] = ()  # each set that the library takes
+    # Each output's relative L2 error against fp32. Empty if there were no samples.
+    errors: dict[str, float] = field(default_factory=dict)
 
 
 def compile(
@@ -70,6 +74,7 @@ def compile(
     # Asking for a GPU's name starts its driver, so that is done only where a log may need it.
     lookup = Lookup(logs, machine.name, this_machine(threads, bool(machine.gpu and logs)))
     # These import TVM, which takes seconds, so a mistake in the arguments is refused first.
+    from ..calibration.check import check_result
     from ..calibration.comparison import measure
     from ..calibration.planning import settle
     from ..export.source import header
@@ -84,7 +89,7 @@ def compile(
         show_progress() as progress,
         tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch,
     ):
-        settled = settle(options, machine, progress, Path(scratch), report is not None, dump)
+        settled = settle(options, machine, progress, Path(scratch), watcher=dump)
         layered, chosen, evidence = settled.model, settled.plan, settled.evidence
         with watching(dump):
             built, info = build_library(
@@ -96,12 +101,10 @@ def compile(
                 "Tune it with the same options.",
                 stacklevel=2,
             )
+        errors = check_result(settled, options, built, info)
         if report is not None:
-            measured = (
-                measure(layered, chosen, info, built, evidence.first)
-                if evidence.first
-                else (None, {})
-            )
+            kept = [x.sample for x in evidence.references(_SAMPLES_FOR_REPORT)]
+            measured = measure(layered, chosen, info, built, kept) if kept else (None, {})
             statistics = evidence.statistics.tensors if evidence.statistics else measured[1]
             draft, name = files.report_in(scratch), files.library.name
             write_report(draft, built, chosen, layered.layers, measured[0], statistics, name)
@@ -117,4 +120,5 @@ def compile(
         chosen,
         settled.summary,
         shapes,
+        errors,
     )

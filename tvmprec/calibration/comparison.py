@@ -1,7 +1,7 @@
 """Where a library's error comes from."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..data.samples import Sample
@@ -13,12 +13,12 @@ from ..runtime.info import LibraryInfo
 from ..runtime.loader import load
 from ..schedules.targets import find_target, runs_on_host
 from ..support.files import PathLike
+from .blame import WorstSamples, culprits, suspects
 from .host import on_host, probing
+from .output_errors import OutputErrors
 from .probe import in_memory_order, side_by_side
-from .switchboard import switchboard
 
 _MOST_FOR_RANKING = 8
-_MOST_OF_IT = 0.5
 
 
 @dataclass(frozen=True)
@@ -51,23 +51,22 @@ def measure(
     }
     observed = {x.name: TensorStatistics() for x in layers.observed() if x.name in shared}
     inner = list(dict.fromkeys([*itertools.chain(*results.values()), *observed]))
-    outputs, tensors, kept, count = PooledError(), PooledError(), [], 0
+    outputs, tensors, worst = OutputErrors(), PooledError(), WorstSamples(_MOST_FOR_RANKING)
     with (
         load(library) if runs_on_host(target) else on_host(model, plan, rounded_for=target) as real,
         probing(model, inner) as exact,
         probing(model, inner, plan, target) as lowered,
     ):
-        for count, sample in enumerate(model.progress.track(stream, "Comparing samples"), 1):
+        for sample in model.progress.track(stream, "Comparing samples"):
             with lowered.running(sample) as first, exact.running(sample) as second:
                 for name, got, want in side_by_side(first, second):
                     tensors.add({name: got}, {name: want})
                     if name in observed:
                         observed[name].add(*in_memory_order(want, None))
-                outputs.add(real.run(sample), second.outputs())
-            if count <= _MOST_FOR_RANKING:
-                kept.append({name: array.copy() for name, array in sample.items()})
+                worst.offer(sample, outputs.add(real.run(sample), second.outputs()))
 
-    shares, errors = _shares(model, plan, info, kept), tensors.relative()
+    with suspects(model, plan, info, worst.samples) as found:
+        shares, errors = found.shares() if found else {}, tensors.relative()
     rows = [
         LayerError(
             x.name,
@@ -76,30 +75,10 @@ def measure(
                 (errors[n] for node in {x.name, *x.nodes} for n in results.get(node, ())),
                 default=0.0,
             ),
-            sum(shares.get(node, 0.0) for node in {x.name, *x.nodes}),
+            sum(shares[node].part for node in {x.name, *x.nodes} if node in shares),
         )
         for x in info.layers
     ]
     return Comparison(
-        count, outputs.relative(), rows, _culprits(shares), not runs_on_host(target)
+        outputs.samples, outputs.relative(), rows, culprits(shares), not runs_on_host(target)
     ), observed
-
-
-def _shares(
-    model: LayeredModel, plan: Plan, info: LibraryInfo, kept: list[Sample]
-) -> dict[str, float]:
-    lowered = {(name, e.precision): e for name, e in plan.layers.items() if e.precision != "fp32"}
-    if not lowered:
-        return {}
-    with switchboard(model, plan, lowered, find_target(info.target)) as board:
-        alone = board.sensitivities(kept)
-    squares = {
-        name: sum(min(e, 1e6) ** 2 for e in errors.values()) for (name, _), errors in alone.items()
-    }
-    return {name: square / sum(squares.values()) for name, square in squares.items() if square}
-
-
-def _culprits(shares: Mapping[str, float]) -> list[str]:
-    worst = sorted(shares, key=lambda name: -shares[name])
-    before = itertools.accumulate((shares[name] for name in worst), initial=0.0)
-    return [name for name, total in zip(worst, before, strict=False) if total <= _MOST_OF_IT]

@@ -23,9 +23,12 @@ from ..support.errors import Error
 from ..support.progress import Progress
 from .collection import check_needs_no_data, collect_statistics, without_nan
 from .options import Bound, ModelOptions
+from .references import Reference, References
 from .search import search
 
-_SAMPLES_FOR_REPORT = 16
+_SAMPLES_FOR_TUNING = 16
+# To measure the result. Where calibration has not run them in fp32, fewer do, from near the start.
+_MOST_REFERENCES, _MOST_TO_RUN, _MOST_TO_READ = 64, 16, 256
 
 
 def settle(
@@ -47,7 +50,7 @@ def settle(
             outputs=options.outputs, precision=options.precision,
             overrides=options.overrides, plan=options.plan,
         )  # fmt: skip
-    kept = _SAMPLES_FOR_REPORT if keep_samples else 0
+    kept = _SAMPLES_FOR_TUNING if keep_samples else 0
     evidence = Evidence(model, examples.data if examples else source, kept)
     if options.plan is not None:
         plan, summary = replay(model.layers, options.plan, model.pinned), None
@@ -77,6 +80,7 @@ class Evidence:
         self.statistics: Statistics | None = None
         self.stream: Iterator[Sample] | None = None
         self.first: list[Sample] = []
+        self.kept = References(_MOST_REFERENCES)
         if isinstance(source, Statistics):
             if not same_model(source.model, model.digest):
                 raise Error("The calibration statistics are of another model. Calibrate this one.")
@@ -87,6 +91,14 @@ class Evidence:
                 {k: v.copy() for k, v in x.items()} for x in itertools.islice(stream, keep)
             ]
             self.stream = itertools.chain(self.first, stream)
+
+    def references(self, most: int | None = None) -> list[Reference]:
+        """Samples to measure the result on."""
+        if self.stream is not None and not self.kept.spread():
+            self.kept = References(_MOST_TO_RUN)
+            for sample in itertools.islice(self.stream, _MOST_TO_READ):
+                self.kept.offer(sample)
+        return self.kept.spread(most)
 
 
 def _decide(
@@ -102,12 +114,12 @@ def _decide(
             raise Error(
                 "precision='auto' needs samples to try. Pass calibration=... or --calibration DATA."
             )
-        outcome = search(model, evidence.stream, bound, options, target)
+        outcome = search(model, evidence.stream, bound, options, target, evidence.kept)
         evidence.statistics = outcome.statistics
         return outcome.plan, outcome.summary
     wanted = {precision, *model.pinned.values()}
     if evidence.stream is not None and wanted & {"int8", "fp16"}:
-        evidence.statistics = collect_statistics(model, evidence.stream)
+        evidence.statistics = collect_statistics(model, evidence.stream, evidence.kept)
     if evidence.statistics is None and not is_quantized(model.layers):
         check_needs_no_data(wanted)
     tensors = evidence.statistics.tensors if evidence.statistics else {}

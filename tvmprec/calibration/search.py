@@ -20,6 +20,7 @@ from ..support.errors import Error
 from .collection import collect_statistics
 from .host import on_host
 from .options import Bound
+from .references import References
 from .switchboard import Switchboard, switchboard
 
 _LOWERED = ("int8", "bf16")
@@ -38,7 +39,7 @@ class SearchResult:
 class _Judge:
     def __init__(self, bound: Bound, exact: Any, held_out: Sequence[Sample]) -> None:
         self._bound, self._samples = bound, held_out
-        self._references = [] if bound.metric else [exact.run(sample) for sample in held_out]
+        self.references = [] if bound.metric else [exact.run(sample) for sample in held_out]
         self._score = self._scored(exact) if bound.metric else 0.0
         if not math.isfinite(self._score):
             raise Error(f"The metric is {self._score} in fp32. It must return a finite number.")
@@ -50,7 +51,7 @@ class _Judge:
             measured = f"the metric is {score:.4g}, against {self._score:.4g} in fp32"
             return self._score - score <= self._bound.max_drop, measured
         error = PooledError()
-        for sample, reference in zip(self._samples, self._references, strict=True):
+        for sample, reference in zip(self._samples, self.references, strict=True):
             error.add(model.run(sample), reference)
         worst = max(error.relative().values())
         measured = f"the error is {worst:.3g} on {len(self._samples)} held-out samples"
@@ -74,11 +75,15 @@ def search(
     bound: Bound,
     options: Quantization | None,
     target: Target,
+    references: References,
 ) -> SearchResult:
+    """`references` is offered the samples that are held out, or all if none are."""
     ranking: list[Sample] = []
     held_out: list[Sample] = []
     statistics = collect_statistics(
-        model, _holding_out(samples, ranking, None if bound.metric else held_out)
+        model,
+        _holding_out(samples, ranking, None if bound.metric else held_out),
+        references if bound.metric else None,
     )
     if not held_out and not bound.metric:
         raise Error(
@@ -100,6 +105,8 @@ def search(
 
     with switchboard(model, planner.plan("fp32"), variants, target) as board:
         judge = _Judge(bound, board.mix(), held_out)
+        for sample, outputs in zip(held_out, judge.references, strict=True):
+            references.offer(sample, outputs)
         ladder = _ladder(_costs(board, ranking, variants, target), free)
         with model.progress.step("Searching"):
             rung = bisect.bisect_left(

@@ -40,7 +40,7 @@ class Mix:
 
 class Switchboard:
     def __init__(self, model: Model, variants: Sequence[LayerChoice], progress: Progress) -> None:
-        self._model, self._variants, self._progress = model, variants, progress
+        self._model, self._variants, self.progress = model, variants, progress
 
     def mix(self, lowered: Collection[LayerChoice] = ()) -> Mix:
         return Mix(self._model, self._variants, lowered)
@@ -52,7 +52,7 @@ class Switchboard:
         each = (time.perf_counter() - start) / len(samples) * len(self._variants)
         affordable = max(_FEWEST_SAMPLES, int(_RANKING_SECONDS / max(each, 1e-9)))
         pairs, errors = list(zip(samples, references, strict=True))[:affordable], {}
-        for variant in self._progress.track(self._variants, "Measuring each layer"):
+        for variant in self.progress.track(self._variants, "Measuring each layer"):
             mix, error = self.mix([variant]), PooledError()
             for sample, reference in pairs:
                 error.add(mix.run(sample), reference)

@@ -75,6 +75,8 @@ def compile_command(arguments: Namespace) -> None:
             print("Takes", ", ".join(f"{k!r} {tables.shape_text(v)}" for k, v in shapes.items()))
     if report.summary:
         print(report.summary)
+    if report.errors:
+        tables.print_errors(report.errors)
     print(
         f"Wrote {report.library} "
         f"({tables.size_text(report.size)}, {report.target}) and {report.header}"

@@ -4,7 +4,7 @@ import math
 import re
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..precision.error import decibels
@@ -168,16 +168,21 @@ def print_model(model: dict[str, Any], with_tensors: bool) -> None:
         print(f"\nTo compile it: {model['refusal']}")
 
 
-def print_comparison(comparison: "Comparison") -> None:
-    def error(value: float) -> list[str]:
-        return [f"{value:.3g}", f"{decibels(value):.1f}"]
+def _error(value: float) -> list[str]:
+    return [f"{value:.3g}", f"{decibels(value):.1f}"]
 
-    rows = [[x.name, x.precision, *error(x.error), f"{x.share:.1%}"] for x in comparison.layers]
+
+def print_errors(errors: Mapping[str, float]) -> None:
+    print_table(
+        ["Output", "Error against fp32", "dB"], [[k, *_error(e)] for k, e in errors.items()]
+    )
+
+
+def print_comparison(comparison: "Comparison") -> None:
+    rows = [[x.name, x.precision, *_error(x.error), f"{x.share:.1%}"] for x in comparison.layers]
     print_table(["Layer", "Precision", "Error", "dB", "Share"], rows)
     print()
-    print_table(
-        ["Output", "Error", "dB"], [[name, *error(e)] for name, e in comparison.outputs.items()]
-    )
+    print_errors(comparison.outputs)
     print(f"\nRelative L2 errors against fp32, over {comparison.samples} samples.")
     if comparison.simulated:
         print("This CPU cannot run the library, so its plan was measured on a build for this CPU.")

@@ -37,6 +37,11 @@ class _Switcher(Rewriter):
         for layer, precision in variants:
             self._precisions.setdefault(layer, []).append(precision)
         self._copies: dict[tuple[Expr, str], Expr] = {}
+        self._leaving = set(graph.returned)  # read outside their layers, perhaps through a view
+        for var in reversed(graph.values):
+            is_view = graph.op(var) == "reshape" and var in self._leaving
+            inner = (x for x in graph.operands(var) if x in graph.values)
+            self._leaving.update(x for x in inner if is_view or graph.layer(x) != graph.layer(var))
 
     def switched(self) -> relax.Function:
         func = self.run()
@@ -49,10 +54,13 @@ class _Switcher(Rewriter):
             return super().rewrite(var)
         copies = [self._copy(var, layer, p) for p in ("fp32", *self._precisions[layer])]
         result = copies[0]
-        if var in graph.outputs or any(graph.layer(user) != layer for user in graph.users[var]):
-            self._place(var.name, var, variant_name(layer, "switch"))
-            for precision, copy in zip(self._precisions[layer], copies[1:], strict=True):
-                result = relax.op.where(self._switches[layer, precision], copy, result)
+        if var not in self._leaving:
+            return result
+        self._place(var.name, var, variant_name(layer, "switch"))
+        if graph.op(var) == "reshape":  # It stays a view, since only what it views has a range.
+            return super().rewrite(var)
+        for precision, copy in zip(self._precisions[layer], copies[1:], strict=True):
+            result = relax.op.where(self._switches[layer, precision], copy, result)
         return result
 
     def _copy(self, var: Var, layer: str, precision: str) -> Expr:

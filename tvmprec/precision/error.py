@@ -6,6 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+_PIECE = 1 << 14
+
 
 class PooledError:
     def __init__(self) -> None:
@@ -14,22 +16,12 @@ class PooledError:
 
     def add(self, got: Mapping[str, np.ndarray], want: Mapping[str, np.ndarray]) -> None:
         for name, reference in want.items():
-            a, b = got[name].astype("float64").ravel(), reference.astype("float64").ravel()
-            if got[name].shape != reference.shape:  # A run-time length differs.
-                a, b = np.full(1, np.inf), np.zeros(1)
-            if not (finite := np.isfinite(b)).all():  # A mask is right if it is the same.
-                same = np.array_equal(a[~finite], b[~finite], equal_nan=True)
-                a, b = a[finite] if same else np.full(1, np.inf), b[finite] if same else np.zeros(1)
-            with np.errstate(invalid="ignore", over="ignore"):
-                noise, signal = np.square(a - b).sum(), np.square(b).sum()
-                self._sums[name] += (
-                    1,
-                    noise,
-                    signal,
-                    noise * noise,
-                    noise * signal,
-                    signal * signal,
-                )
+            noise, signal = _squares(got[name], reference)
+            self._sums[name] += (1, noise, signal, noise * noise, noise * signal, signal * signal)
+
+    def absorb(self, other: "PooledError") -> None:
+        for name, sums in other._sums.items():
+            self._sums[name] += sums
 
     def relative(self, standard_errors: float = 0) -> dict[str, float]:
         """With `standard_errors`, a bound that allows for the luck of the samples."""
@@ -42,6 +34,26 @@ class PooledError:
             spread = max(nn - 2 * ratio * ns + ratio * ratio * ss, 0) * count / max(count - 1, 1)
             errors[name] = math.sqrt(ratio + standard_errors * math.sqrt(spread) / signal)
         return errors
+
+
+def _squares(got: np.ndarray, want: np.ndarray) -> tuple[float, float]:
+    """The sums of the squared differences and of the squared references. It copies neither."""
+    if got.shape != want.shape:  # A run-time length differs.
+        return math.inf, 0.0
+    noise, signal = 0.0, 0.0
+    pieces = np.nditer(
+        [got, want], ["external_loop", "buffered", "zerosize_ok"], op_dtypes=["float64"] * 2,
+        casting="unsafe", buffersize=_PIECE,
+    )  # fmt: skip
+    with np.errstate(invalid="ignore", over="ignore"):
+        for a, b in pieces:
+            if not (finite := np.isfinite(b)).all():  # A mask is right if it is the same.
+                if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
+                    return math.inf, 0.0
+                a, b = a[finite], b[finite]
+            noise += float(np.square(a - b).sum())
+            signal += float(np.square(b).sum())
+    return noise, signal
 
 
 def decibels(relative_error: float) -> float:

@@ -1,0 +1,133 @@
+"""Which layers the outputs' error comes from."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from ..data.samples import Sample
+from ..ir.graph import tensor_of
+from ..pipeline.model import LayeredModel
+from ..precision.error import PooledError
+from ..precision.plan import Plan
+from ..runtime.info import LibraryInfo
+from ..schedules.targets import find_target
+from ..support.errors import Error
+from .switchboard import Mix, Switchboard, switchboard
+
+_MOST_OF_IT = 0.5
+# Work is counted in operations, not timed, so that a busy machine gives the same answer.
+_MOST_WORK, _WORK_TO_STORE_A_VALUE = 1e12, 100
+_FEWEST_RUNS = 20
+_FIRST_GROUPS = 4
+_NEGLIGIBLE = 0.02  # A group with less of the error is not looked into.
+_LARGEST_ERROR = 1e6  # An infinite one counts as this.
+
+
+@dataclass(frozen=True)
+class Share:
+    """Of the outputs' squared error."""
+
+    part: float
+    group: int  # how many layers were measured as one, and got equal parts
+
+
+class Suspects:
+    """A plan's lowered layers, of which any may run lowered while the rest run in fp32."""
+
+    def __init__(
+        self, board: Switchboard, lowered: Mapping[str, str], samples: Sequence[Sample], runs: int
+    ) -> None:
+        """The first of the `samples` are used, as many as `runs` allows."""
+        self._board, self._lowered, self._runs = board, lowered, runs
+        self.names = list(lowered)
+        used = samples[: max(1, runs // len(lowered))]
+        self._pairs = [(sample, self._mix([]).run(sample)) for sample in used]
+
+    def results(self, lowered: Collection[str]) -> Iterator[tuple[Sample, Sample]]:
+        """For each sample, the outputs with these layers lowered, and with none."""
+        mix = self._mix(lowered)
+        return ((mix.run(sample), exact) for sample, exact in self._pairs)
+
+    def shares(self) -> dict[str, Share]:
+        """With too few runs for each layer alone, the worst group of neighbours is halved."""
+        count = len(self.names)
+        first = count if count <= self._runs else _FIRST_GROUPS
+        ends = [count * at // first for at in range(first + 1)]
+        groups = [range(*pair) for pair in itertools.pairwise(ends)]
+        tracked = self._board.progress.track(groups, "Measuring each layer")
+        squares = {group: self._square(group) for group in tracked}
+        for _ in self._board.progress.track(range((self._runs - first) // 2), "Narrowing it down"):
+            worst = max((x for x in squares if len(x) > 1), key=squares.__getitem__, default=None)
+            if worst is None or squares[worst] <= _NEGLIGIBLE * sum(squares.values()):
+                break
+            del squares[worst]
+            halves = worst[: len(worst) // 2], worst[len(worst) // 2 :]
+            squares |= {half: self._square(half) for half in halves}
+        total = sum(squares.values()) or 1
+        return {
+            self.names[at]: Share(square / total / len(group), len(group))
+            for group, square in squares.items()
+            for at in group
+        }
+
+    def _square(self, group: range) -> float:
+        error = PooledError()
+        try:
+            for got, want in self.results([self.names[at] for at in group]):
+                error.add(got, want)
+        except Error:  # Rounding has put an index out of range.
+            return _LARGEST_ERROR**2
+        return sum(min(e, _LARGEST_ERROR) ** 2 for e in error.relative().values())
+
+    def _mix(self, lowered: Collection[str]) -> Mix:
+        return self._board.mix({(name, self._lowered[name]) for name in lowered})
+
+
+@contextmanager
+def suspects(
+    model: LayeredModel, plan: Plan, info: LibraryInfo, samples: Sequence[Sample]
+) -> Iterator[Suspects | None]:
+    """None if no layer is lowered."""
+    entries = {name: plan.layers[name] for name in model.layers if name in plan.layers}
+    lowered = {(name, x.precision): x for name, x in entries.items() if x.precision != "fp32"}
+    if not lowered:
+        yield None
+        return
+    stored = sum(tensor_of(x).size for layer in model.layers.values() for x in layer.results)
+    work = sum(layer.operations for layer in info.layers) + _WORK_TO_STORE_A_VALUE * stored
+    runs = max(_FEWEST_RUNS, math.floor(_MOST_WORK / max(work, 1)))
+    with switchboard(model, plan, lowered, find_target(info.target)) as board:
+        yield Suspects(board, dict(lowered.keys()), samples, runs)
+
+
+def worst_first(shares: Mapping[str, Share]) -> list[str]:
+    return sorted((x for x in shares if shares[x].part), key=lambda name: -shares[name].part)
+
+
+def culprits(shares: Mapping[str, Share]) -> list[str]:
+    """The fewest layers that cause most of the error."""
+    worst = worst_first(shares)
+    totals = list(itertools.accumulate(shares[name].part for name in worst))
+    return worst[: bisect.bisect_right(totals, _MOST_OF_IT) + 1]
+
+
+class WorstSamples:
+    """Keeps the samples on which the outputs are furthest from fp32's."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._kept: list[tuple[float, Sample]] = []
+
+    def offer(self, sample: Sample, error: float) -> None:
+        at = bisect.bisect_right(self._kept, -error, key=lambda kept: kept[0])
+        if at < self._most:  # A loader may fill the same arrays again.
+            self._kept.insert(at, (-error, {name: x.copy() for name, x in sample.items()}))
+            del self._kept[self._most :]
+
+    @property
+    def samples(self) -> list[Sample]:
+        """The worst comes first."""
+        return [sample for _, sample in self._kept]

@@ -1,0 +1,139 @@
+"""The measurement that ends every compile that has samples, and the warning if it is bad."""
+
+import bisect
+import math
+import shlex
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from ..data.samples import Sample
+from ..pipeline.model import LayeredModel
+from ..precision.layers import Role
+from ..precision.plan import Plan
+from ..runtime.info import LibraryInfo
+from ..runtime.loader import load
+from ..schedules.targets import find_target, runs_on_host
+from ..support.errors import Error, quoted
+from .blame import Suspects, WorstSamples, culprits, suspects, worst_first
+from .host import on_host
+from .options import ModelOptions
+from .output_errors import OutputErrors
+from .planning import Settled
+from .references import Reference
+
+_LIMIT = 0.1
+_MARGIN = 0.8  # Overrides are tried on a library that rounds a little differently.
+_MOST_OUTPUTS, _MOST_OVERRIDES, _MOST_FOR_RANKING = 3, 8, 4
+
+
+def check_result(
+    settled: Settled, options: ModelOptions, library: Path, info: LibraryInfo
+) -> dict[str, float]:
+    """Each output's relative L2 error against fp32. Empty if there are no samples."""
+    model, plan = settled.model, settled.plan
+    if settled.evidence.stream is None:
+        return {}
+    if all(entry.precision == "fp32" for entry in plan.layers.values()):
+        return dict.fromkeys(model.outputs, 0.0)
+    errors, worst, failure = OutputErrors(), WorstSamples(_MOST_FOR_RANKING), None
+    references = settled.evidence.references()
+    for sample, got, want in _runs(model, plan, library, info, references):
+        failure = got if isinstance(got, Error) else failure
+        worst.offer(sample, math.inf if isinstance(got, Error) else errors.add(got, want))
+    # `auto` was told how much error will do.
+    limit = max(_LIMIT, (options.bound and options.bound.max_error) or 0)
+    if failure is not None:
+        finding = f"The library fails on a sample that runs in fp32. {failure}"
+    elif faults := errors.faults(limit):
+        more = f"; and {len(faults) - _MOST_OUTPUTS} more" if faults[_MOST_OUTPUTS:] else ""
+        finding = (
+            f"The library is far from fp32 on {errors.samples} sample{'s' * (errors.samples > 1)}: "
+            f"{'; '.join(faults[:_MOST_OUTPUTS])}{more}."
+        )
+    else:
+        return errors.relative()
+    advice = _advice(model, plan, info, worst.samples, limit, options)
+    warnings.warn(f"{finding} {advice}", stacklevel=3)
+    return dict.fromkeys(model.outputs, math.inf) if failure else errors.relative()
+
+
+def _runs(
+    model: LayeredModel,
+    plan: Plan,
+    library: Path,
+    info: LibraryInfo,
+    references: Sequence[Reference],
+) -> Iterator[tuple[Sample, Sample | Error, Sample]]:
+    """Each sample with the library's outputs, or its failure, and with those of fp32."""
+    target = find_target(info.target)
+    # A compile leaves the GPU alone, which may be busy.
+    is_own = not target.gpu and runs_on_host(target)
+    with ExitStack() as stack:
+        if any(x.outputs is None for x in references):
+            exact = stack.enter_context(on_host(model))
+        real = stack.enter_context(
+            load(library) if is_own else on_host(model, plan, rounded_for=target)
+        )
+        for x in model.progress.track(references, "Measuring the error"):
+            want = exact.run(x.sample) if x.outputs is None else x.outputs
+            try:
+                yield x.sample, real.run(x.sample), want
+            except Error as failure:
+                yield x.sample, failure, want
+
+
+def _advice(
+    model: LayeredModel,
+    plan: Plan,
+    info: LibraryInfo,
+    samples: Sequence[Sample],
+    limit: float,
+    options: ModelOptions,
+) -> str:
+    """Names the culprits, and ends with a line of flags."""
+    blamed, raised = "", []
+    with suspects(model, plan, info, samples) as found:
+        if found is not None and (shares := found.shares()) and (worst := culprits(shares)):
+            share = sum(shares[name].part for name in worst)
+            blamed = f"{share:.0%} of the error comes from {quoted(worst, 4)}. "
+            raised = _enough(found, worst_first(shares)[:_MOST_OVERRIDES], limit)
+    nodes = [node for layer in raised for node in _nodes_to_pin(model, layer)]
+    if nodes and all(map(str.isprintable, nodes)):
+        # After a space, a name that starts with a dash would be taken for a flag.
+        flags = (
+            f"--override{'=' if x[0] == '-' else ' '}{shlex.quote(f'{x}=fp32')}" for x in nodes
+        )
+        return f"{blamed}To bring it under {limit:g}, add:\n  {' '.join(flags)}"
+    how = " in place of the plan" if options.plan else ""
+    how += " and without the overrides" if set(model.pinned.values()) - {"fp32"} else ""
+    return (
+        f"{blamed}To choose the precisions by measurement, compile with this{how}:\n"
+        f"  --precision auto --max-error {_LIMIT / 2:g}"
+    )
+
+
+def _enough(found: Suspects, worst: list[str], limit: float) -> list[str]:
+    """The fewest of the `worst` that bring the error under the limit when they run in fp32."""
+
+    def suffice(count: int) -> bool:
+        errors = OutputErrors()
+        with suppress(Error):
+            for got, want in found.results([x for x in found.names if x not in worst[:count]]):
+                errors.add(got, want)
+            return not errors.faults(_MARGIN * limit)
+        return False
+
+    counts = range(1, len(worst) + 1)
+    at = bisect.bisect_left(counts, True, key=suffice)
+    return worst[: at + 1] if at < len(worst) else []
+
+
+def _nodes_to_pin(model: LayeredModel, layer: str) -> list[str]:
+    """Products that were merged would come apart if only the first had an override."""
+    graph = model.layers.graph
+    if model.layers[layer].role is not Role.WEIGHTED or layer not in graph.origins:
+        return [layer]
+    nodes = (graph.origin(name) for name, own in graph.layers.items() if own == layer)
+    return list(dict.fromkeys([layer, *(x.name for x in nodes if x.op == graph.origins[layer].op)]))
