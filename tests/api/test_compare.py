@@ -9,6 +9,7 @@ import pytest
 import tvmprec
 from tests.support.architectures import Net, architecture, inception, run, small_cnn, with_culprit
 from tests.support.graphs import random_samples
+from tvmprec.cli.tables import print_comparison
 from tvmprec.schedules.targets import find_target, runs_on_host
 
 HOSTILE = ['<script>alert("x")</script>', '"><img src=x>&amp;', "层\\ {0} %s #1"]
@@ -45,6 +46,7 @@ def test_the_planted_culprit_is_named(tmp_path):
     found = tvmprec.compare(model, report.library, samples, report=tmp_path / "r.json")
     assert (found.samples, found.culprits, found.simulated) == (4, ["fc2"], False)
     assert found.outputs == pytest.approx(errors, rel=1e-3)
+    assert not found.out_of_range
     layers = {layer.name: layer for layer in found.layers}
     assert layers["fc2"].share > 0.95 and sum(x.share for x in found.layers) == pytest.approx(1)
     assert layers["fc0"].error < 0.02 < 0.2 < layers["fc2"].error
@@ -70,6 +72,39 @@ def test_every_layer_of_a_branching_network_is_measured(tmp_path, precision):
     assert [x.name for x in found.layers] == [x.name for x in report.layers]
     assert all((x.error > 0) == (precision != "fp32") for x in found.layers)
     assert bool(found.culprits) == (precision != "fp32")
+
+
+def test_data_outside_the_calibrated_range_is_named_as_the_cause(tmp_path, capsys):
+    net, sizes = Net(x=(1, 8, 12, 12)), np.geomspace(1, 0.05, 8, dtype="float32").reshape(-1, 1, 1)
+    model = net.model(net.op("Conv", "x", net.random(8, 1, 3, 3), group=8, name="y"))
+    samples = [{"x": x["x"] * sizes} for x in random_samples(model)]
+    options = tvmprec.Quantization(ranges="minmax")
+    report, _ = run(model, tmp_path, "int8", samples, quantization=options)
+    usual = tvmprec.compare(model, report.library, samples)
+    assert (usual.clipped, usual.out_of_range) == ({"x": 0}, [])
+
+    loud, planned = 4 * np.stack([x["x"] for x in samples]), report.plan.tensors["x"]
+    stored = loud * np.reshape(planned.gains, (-1, 1, 1))
+    outside = np.mean((stored < planned.range[0]) | (stored > planned.range[1]))
+    found = tvmprec.compare(model, report.library, {"x": loud}, report=tmp_path / "r.html")
+    assert found.layers[0].clipped == found.clipped["x"] == pytest.approx(outside, rel=0.03)
+    assert found.out_of_range == ["x"] and found.seconds > 0 and found.fp32_seconds > 0
+    print_comparison(found)
+    for text in (capsys.readouterr().out, Page(tmp_path / "r.html").text):
+        assert "outside the calibrated range" in text and "--override" not in text
+
+
+def test_layers_may_read_a_view_of_shuffled_channels(tmp_path):
+    net = Net(x=(1, 4, 6, 6))
+    pairs = net.op("Reshape", net.conv("x", 16, 1), np.array([8, 2, 36]))
+    turned = net.op("Transpose", pairs, perm=[1, 0, 2])
+    halves = net.op("Reshape", turned, np.array([2, 1, 8, 6, 6]))
+    left, right = (net.op("Gather", halves, np.array(at)) for at in (0, 1))
+    model = net.model(net.conv(net.op("Concat", left, net.conv(right, 8, 1), axis=1), 4, 1))
+    report, errors = run(model, tmp_path, "int8")
+    found = tvmprec.compare(model, report.library, random_samples(model))
+    assert found.outputs == pytest.approx(errors, rel=1e-2)
+    assert sum(x.share for x in found.layers) == pytest.approx(1)
 
 
 def test_pools_that_share_a_scale_are_shown_with_it(tmp_path):

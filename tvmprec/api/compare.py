@@ -45,7 +45,7 @@ def compare(
             raise Error(
                 f"{str(library)!r} was compiled from another model. Name that one."
             ) from None
-        comparison, statistics = measure(layered, plan, info, library, stream)
+        comparison, statistics = measure(layered, plan, info, library, stream, report is not None)
         if report is not None:
             write_report(report, library, plan, layered.layers, comparison, statistics)
     return comparison

@@ -104,7 +104,8 @@ def compile(
         errors = check_result(settled, options, built, info)
         if report is not None:
             kept = [x.sample for x in evidence.references(_SAMPLES_FOR_REPORT)]
-            measured = measure(layered, chosen, info, built, kept) if kept else (None, {})
+            is_new = evidence.statistics is None
+            measured = measure(layered, chosen, info, built, kept, is_new) if kept else (None, {})
             statistics = evidence.statistics.tensors if evidence.statistics else measured[1]
             draft, name = files.report_in(scratch), files.library.name
             write_report(draft, built, chosen, layered.layers, measured[0], statistics, name)

@@ -1,5 +1,7 @@
 """Our own library is the only engine: it calibrates, compares and searches too."""
 
+import ctypes
+import gc
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +15,15 @@ from ..schedules.targets import Target, host_target
 from .probe import Probe
 
 EXACT = Plan("fp32", {})
+_LARGE_BYTES = 1 << 25
+
+
+def release_memory(built: Path) -> None:
+    """A build leaves copies of the weights in reference cycles, and then on malloc's free lists."""
+    if built.stat().st_size > _LARGE_BYTES:
+        gc.collect()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
+            trim(0)
 
 
 @contextmanager
@@ -22,6 +33,7 @@ def on_host(
     """The model, built for this CPU and loaded."""
     with tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch:
         path, _ = build_library(model, plan, host_target(), Path(scratch), rounded_for=rounded_for)
+        release_memory(path)
         with load(path) as loaded:
             yield loaded
 
@@ -37,5 +49,6 @@ def probing(
     with tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch:
         path, observations = build_probe(model, plan, observed, Path(scratch), rounded_for)
         shapes = (variant.input_shapes for variant in model.variants)
+        release_memory(path)
         with load(path) as loaded:
             yield Probe(loaded, dict(zip(shapes, observations, strict=True)))

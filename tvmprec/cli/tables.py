@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..precision.error import decibels
+from ..reporting.wording import clipped_text, out_of_range_text, share_text
 from ..runtime.info import Layer
 from ..support.errors import quoted, shape_text
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 _MOST_KINDS = 12
 # Kernels that also prepare or finish another's work, from the most work to the least.
 _HELPERS = ("rows", "gather", "concat", "interleave", "widen", "generic")
-_NUMBER = re.compile(r"[-+]?([\d.,]+(e[-+]\d+)?|inf)%?|")
+_NUMBER = re.compile(r"[-+~]?([\d.,]+(e[-+]\d+)?|inf)%?|")
 
 
 def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -179,14 +180,32 @@ def print_errors(errors: Mapping[str, float]) -> None:
 
 
 def print_comparison(comparison: "Comparison") -> None:
-    rows = [[x.name, x.precision, *_error(x.error), f"{x.share:.1%}"] for x in comparison.layers]
-    print_table(["Layer", "Precision", "Error", "dB", "Share"], rows)
+    rows = [
+        [
+            x.name,
+            x.precision,
+            *_error(x.error),
+            share_text(x.share, x.group),
+            clipped_text(x.clipped),
+        ]
+        for x in comparison.layers
+    ]
+    print_table(["Layer", "Precision", "Error", "dB", "Share", "Clipped"], rows)
     print()
     print_errors(comparison.outputs)
     print(f"\nRelative L2 errors against fp32, over {comparison.samples} samples.")
+    if any(x.group > 1 for x in comparison.layers):
+        print("A share with ~ is an equal part of what a group of neighbouring layers causes.")
     if comparison.simulated:
         print("This CPU cannot run the library, so its plan was measured on a build for this CPU.")
-    if comparison.culprits:
+    if comparison.seconds and comparison.fp32_seconds:
+        print(
+            f"A run takes {comparison.seconds * 1e3:.3f} ms, "
+            f"against {comparison.fp32_seconds * 1e3:.3f} ms in fp32."
+        )
+    if comparison.out_of_range:
+        print(out_of_range_text(comparison.out_of_range, comparison.clipped))
+    elif comparison.culprits:
         share = sum(x.share for x in comparison.layers if x.name in comparison.culprits)
         print(f"{share:.0%} of the error comes from {quoted(comparison.culprits)}.")
         print("Raise their precision with --override, or let --precision auto choose.")

@@ -24,6 +24,7 @@ from .paths import PAGES
 
 FORMAT_VERSION = 1
 _BARS = 64
+_MEASURED = ("error", "share", "group", "clipped")
 
 
 def write_report(
@@ -48,6 +49,7 @@ def write_report(
         "target": info.target,
         "precision": info.precision,
         "seconds": timing.median if timing else None,
+        "fp32_seconds": comparison.fp32_seconds if comparison else None,
         "samples": comparison.samples if comparison else 0,
         "simulated": bool(comparison and comparison.simulated),
         "outputs": [
@@ -55,10 +57,12 @@ def write_report(
             for x in info.outputs
         ],
         "culprits": comparison.culprits if comparison else [],
+        "clipped": comparison.clipped if comparison else {},
+        "out_of_range": comparison.out_of_range if comparison else [],
         "layers": [
             asdict(layer)
             | {"seconds": seconds.get(layer.name)}
-            | {key: getattr(errors.get(layer.name), key, None) for key in ("error", "share")}
+            | {key: getattr(errors.get(layer.name), key, None) for key in _MEASURED}
             | {"operand": _operand(layer.name, plan, layers, ranges, statistics)}
             for layer in info.variants[0].layers
         ],

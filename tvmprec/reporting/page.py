@@ -7,6 +7,7 @@ from typing import Any
 
 from ..precision.error import decibels
 from ..support.errors import shape_text
+from .wording import clipped_text, out_of_range_text, share_text
 
 _WIDTH, _HEIGHT = 192, 36
 
@@ -29,8 +30,9 @@ def render(report: dict[str, Any]) -> str:
 {_summary(report)}
 <h2>Layers</h2>
 <p class="note">Error is the relative L2 error of a layer's result against fp32. Share is the part
-of the outputs' error that the layer causes by itself. A histogram shows the layer's operand on a
-logarithmic scale; the shaded band is the range that int8 covers.</p>
+of the outputs' error that the layer causes by itself; with ~, it was measured in a group of layers.
+A histogram shows the layer's operand on a logarithmic scale;
+the shaded band is the range that int8 covers.</p>
 <div class="scroll"><table>
 <thead><tr><th>Layer<th>Precision<th>Time<th>Error<th>Share<th>Operand</thead>
 {rows}
@@ -46,6 +48,8 @@ def _summary(report: dict[str, Any]) -> str:
         "Size": f"{report['size'] / 1e6:.2f} MB",
         "Latency": _milliseconds(report["seconds"]) if report["seconds"] else "not run on this CPU",
     }
+    if report["fp32_seconds"]:
+        facts["In fp32"] = _milliseconds(report["fp32_seconds"])
     cards = "".join(f"<div><dt>{key}<dd>{escape(value)}</div>" for key, value in facts.items())
     outputs = "".join(
         f"<tr><td class=name>{escape(x['name'])}<td>{shape_text(x['shape'])}"
@@ -63,6 +67,8 @@ def _summary(report: dict[str, Any]) -> str:
         measured += " They were measured on this CPU's build of the same plan."
     notes = [measured if report["samples"] else "Give samples to measure errors."]
     notes += [f"Most of the error comes from {links}."] if links else []
+    if outside := report["out_of_range"]:
+        notes.append(escape(out_of_range_text(outside, report["clipped"])))
     return (
         f"<dl>{cards}</dl><h2>Outputs</h2><div class=scroll><table>"
         "<thead><tr><th>Output<th>Shape<th>Error</thead>"
@@ -75,7 +81,8 @@ def _row(at: int, layer: dict[str, Any], slowest: float, worst: float, culprits:
     reason = f"<small>{escape(layer['reason'])}</small>" if layer["reason"] else ""
     origin = f", from the {layer['schedule']}" if layer["schedule"] else ""
     precision = escape(layer["precision"])
-    share = f"{layer['share']:.1%}" if layer["share"] else ""
+    share = share_text(layer["share"], layer["group"]) if layer["share"] else ""
+    clipped = f"<small>{clipped_text(layer['clipped'])} clipped</small>" if layer["clipped"] else ""
     return (
         f'<tr id="layer{at}" class="{"culprit" if layer["name"] in culprits else ""}">'
         f"<td class=name>{escape(layer['name'])}<small>{operators}</small>"
@@ -84,7 +91,7 @@ def _row(at: int, layer: dict[str, Any], slowest: float, worst: float, culprits:
         f"<td class=number>{_milliseconds(layer['seconds'])}{_bar(layer['seconds'], slowest)}"
         f"<td class=number>{_error(layer['error'])}"
         f"<td class=number>{share}{_bar(layer['share'], worst)}"
-        f"<td>{_histogram(layer['operand']) if layer['operand'] else ''}"
+        f"<td>{_histogram(layer['operand']) if layer['operand'] else ''}{clipped}"
     )
 
 
