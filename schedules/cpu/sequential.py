@@ -12,6 +12,7 @@ from ..kernel import Kernel, Stage, ceil_div
 from .instructions import VectorUnit
 from .ranking import suppress, top_k
 
+CALL_BACK = "call back"  # the label of that kernel
 _TASK_ELEMENTS = 4096
 
 
@@ -117,7 +118,7 @@ def call_back(result: Tensor, _: Tensor, function: Tensor, unit: VectorUnit) -> 
     succeeded = builder.let(tirx.call_extern("int32", "rt_call_back", *arguments))
     with builder.when(tirx.NE(succeeded, tirx.const(1, "int32"))):
         builder.fail()
-    return Kernel("call back", (builder.finish(1),))
+    return Kernel(CALL_BACK, (builder.finish(1),))
 
 
 def sequential(spec: Algorithm, unit: VectorUnit) -> Kernel:

@@ -24,7 +24,7 @@ from ..schedules.cpu.matmul import batched_matmul
 from ..schedules.cpu.peak import peak
 from ..schedules.cpu.planes import interleave_planes
 from ..schedules.cpu.rows import rowwise
-from ..schedules.cpu.sequential import sequential
+from ..schedules.cpu.sequential import CALL_BACK, sequential
 from ..schedules.epilogue import Epilogue
 from ..schedules.kernel import OVERREAD_BYTES, Kernel, Stage
 from ..schedules.parameters import Scalar
@@ -116,8 +116,11 @@ class CpuBackend:
 
 
 def _stages_source(program: Program, symbols: Mapping[str, str]) -> str:
+    calls = (call for routine in program.routines for call in routine.calls)
+    calling_back = {call.stage for call in calls if call.label == CALL_BACK}
     rows = [
-        c_struct(kernel=f"call_{name}", tasks=stage.tasks) for name, stage in program.stages.items()
+        c_struct(kernel=f"call_{name}", tasks=stage.tasks, calls_back=int(name in calling_back))
+        for name, stage in program.stages.items()
     ]
     own_bytes = max((stage.own_bytes for stage in program.stages.values()), default=0)
     return "\n".join(

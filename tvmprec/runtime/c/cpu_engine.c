@@ -97,11 +97,13 @@ static int run_calls(rt_engine *engine, const rt_routine *routine, double *layer
     const rt_stage *stage = &rt_stages[call->stage];
     void *const *arguments = engine->arguments + call->first_argument;
     const rt_parameter *parameters = rt_parameters + call->first_parameter;
+    if (stage->calls_back) rt_pool_set_busy(engine->pool, 0);
     if (rt_pool_execute(engine->pool, stage->kernel, arguments, parameters, stage->tasks))
       return rt_fail("Node '%.400s' met an index that is out of range, an integer divisor of 0, "
                      "or a branch that does not fit these shapes. "
                      "Check the inputs.",
                      call->layer < 0 ? "" : rt_layers[call->layer]);
+    if (stage->calls_back) rt_pool_set_busy(engine->pool, 1);
     double after = rt_seconds();
     if (call->layer >= 0) layer_seconds[call->layer] += after - before;
     before = after;

@@ -6,6 +6,7 @@
 typedef struct {
   rt_kernel *kernel;
   uint32_t tasks;
+  int calls_back; /* The host may take long, so the other threads may sleep meanwhile. */
 } rt_stage;
 
 /* For kernels, since TIR cannot call through a pointer. The function gives 1 if it succeeds. */
