@@ -13,7 +13,7 @@ from pathlib import Path
 import ziglang
 
 from ..support import limits
-from ..support.cache import cache_folder, open_store
+from ..support.cache import cache_folder, open_store, remembered
 from ..support.errors import Error
 
 _ZIG = Path(ziglang.__file__).with_name("zig")  # `python -m ziglang` only starts this.
@@ -35,16 +35,17 @@ def archived(objects: Sequence[str], folder: Path) -> list[str]:
 
 def cached_objects(sources: Mapping[str, str], flags: Sequence[str], folder: Path) -> list[str]:
     """Compiles the C files among `sources`, which are in `folder` and hold all their headers."""
-    store, version = open_store(), metadata.version("ziglang")
+    store, known, version = open_store(), remembered(), metadata.version("ziglang")
     (folder / "objects").mkdir(exist_ok=True)
 
     def object_of(name: str) -> str:
         key, path = json.dumps(["C object", version, flags, sources, name]), f"objects/{name}.o"
-        if (code := store.get(key)) is not None:
+        if (code := known.get(key) or store.get(key)) is not None:
             (folder / path).write_bytes(code)
         else:
             zig_cc([*flags, "-c", name, "-o", path], folder)
-            store.put(key, (folder / path).read_bytes())
+            known[key] = (folder / path).read_bytes()
+            store.put(key, known[key])
         return path
 
     with ThreadPoolExecutor() as pool:

@@ -18,6 +18,7 @@ _BLOCK_BYTES = 4096  # The smallest file takes this much of a disk.
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 _is_wanted: ContextVar[bool] = ContextVar("is_wanted", default=True)
+_remembered: ContextVar[dict[str, bytes] | None] = ContextVar("remembered", default=None)
 
 
 class Store:
@@ -87,10 +88,17 @@ def caching(is_wanted: bool) -> Iterator[None]:
     if not isinstance(is_wanted, bool):
         raise Error(f"cache={is_wanted!r} must be True or False.")
     token = _is_wanted.set(is_wanted and _is_wanted.get())
+    forgetting = _remembered.set({})
     try:
         yield
     finally:
+        _remembered.reset(forgetting)
         _is_wanted.reset(token)
+
+
+def remembered() -> dict[str, bytes]:
+    """What the libraries of one compile share, even with the cache off."""
+    return {} if (known := _remembered.get()) is None else known
 
 
 def open_store() -> Store:
