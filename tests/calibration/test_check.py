@@ -71,6 +71,16 @@ def test_a_large_model_is_searched_by_halves_and_auto_is_the_last_resort(tmp_pat
         run(cancelling(6, 5, "bad"), tmp_path, "bf16")
 
 
+def test_compare_measures_the_likely_layers_of_a_large_model_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(blame, "_MOST_WORK", 0)
+    monkeypatch.setattr(blame, "_FEWEST_WITH_HINTS", 6)
+    model = cancelling(6, 5, "bad")
+    library = tvmprec.compile(model, tmp_path / "m.so", precision="bf16").library
+    found = tvmprec.compare(model, library, random_samples(model, 1))
+    groups = {x.name: x.group for x in found.layers}
+    assert found.culprits == ["bad"] and groups["bad"] == 1 < max(groups.values())
+
+
 def test_each_shape_and_outputs_of_run_time_length_are_measured(tmp_path):
     text = """g (float[N,8] x) => (float[N,8] y, int64[2,K] where) {
         h = MatMul(x, w) y = MatMul(h, w) big = Greater(x, one) where = NonZero(big) }"""

@@ -19,8 +19,8 @@ from .switchboard import Mix, Switchboard, switchboard
 
 _MOST_OF_IT = 0.5
 # Work is counted in operations, not timed, so that a busy machine gives the same answer.
-_MOST_WORK, _WORK_TO_STORE_A_VALUE = 1e12, 100
-_FEWEST_RUNS = 20
+_MOST_WORK, _WORK_TO_STORE_A_VALUE = 7e11, 100
+_FEWEST_RUNS, _FEWEST_WITH_HINTS = 20, 12
 _FIRST_GROUPS = 4
 _NEGLIGIBLE = 0.02  # A group with less of the error is not looked into.
 _LARGEST_ERROR = 1e6  # An infinite one counts as this.
@@ -38,11 +38,16 @@ class Suspects:
     """A plan's lowered layers, of which any may run lowered while the rest run in fp32."""
 
     def __init__(
-        self, board: Switchboard, lowered: Mapping[str, str], samples: Sequence[Sample], runs: int
+        self,
+        board: Switchboard,
+        lowered: Mapping[str, str],
+        samples: Sequence[Sample],
+        runs: int,
+        likely: Sequence[str],
     ) -> None:
         """The first of the `samples` are used, as many as `runs` allows."""
         self._board, self._lowered, self._runs = board, lowered, runs
-        self.names = list(lowered)
+        self.names, self._likely = list(lowered), likely
         used = samples[: max(1, runs // len(lowered))]
         self._pairs = [(sample, self._mix([]).run(sample)) for sample in used]
 
@@ -53,13 +58,16 @@ class Suspects:
 
     def shares(self) -> dict[str, Share]:
         """With too few runs for each layer alone, the worst group of neighbours is halved."""
-        count = len(self.names)
-        first = count if count <= self._runs else _FIRST_GROUPS
-        ends = [count * at // first for at in range(first + 1)]
-        groups = [range(*pair) for pair in itertools.pairwise(ends)]
+        alone = self.names
+        if len(alone) > self._runs:
+            alone = [x for x in self._likely if x in self._lowered][: self._runs // 2]
+        rest = tuple(x for x in self.names if x not in alone)
+        ends = [len(rest) * at // _FIRST_GROUPS for at in range(_FIRST_GROUPS + 1)]
+        groups = [*zip(alone), *(rest[a:b] for a, b in itertools.pairwise(ends) if a < b)]
         tracked = self._board.progress.track(groups, "Measuring each layer")
         squares = {group: self._square(group) for group in tracked}
-        for _ in self._board.progress.track(range((self._runs - first) // 2), "Narrowing it down"):
+        halvings = range((self._runs - len(groups)) // 2 if rest else 0)
+        for _ in self._board.progress.track(halvings, "Narrowing it down"):
             worst = max((x for x in squares if len(x) > 1), key=squares.__getitem__, default=None)
             if worst is None or squares[worst] <= _NEGLIGIBLE * sum(squares.values()):
                 break
@@ -68,15 +76,15 @@ class Suspects:
             squares |= {half: self._square(half) for half in halves}
         total = sum(squares.values()) or 1
         return {
-            self.names[at]: Share(square / total / len(group), len(group))
+            name: Share(square / total / len(group), len(group))
             for group, square in squares.items()
-            for at in group
+            for name in group
         }
 
-    def _square(self, group: range) -> float:
+    def _square(self, group: Collection[str]) -> float:
         error = PooledError()
         try:
-            for got, want in self.results([self.names[at] for at in group]):
+            for got, want in self.results(group):
                 error.add(got, want)
         except Error:  # Rounding has put an index out of range.
             return _LARGEST_ERROR**2
@@ -88,9 +96,13 @@ class Suspects:
 
 @contextmanager
 def suspects(
-    model: LayeredModel, plan: Plan, info: LibraryInfo, samples: Sequence[Sample]
+    model: LayeredModel,
+    plan: Plan,
+    info: LibraryInfo,
+    samples: Sequence[Sample],
+    likely: Sequence[str] = (),
 ) -> Iterator[Suspects | None]:
-    """None if no layer is lowered."""
+    """None if no layer is lowered. `likely` layers, worst first, spare a large model some runs."""
     entries = {name: plan.layers[name] for name in model.layers if name in plan.layers}
     lowered = {(name, x.precision): x for name, x in entries.items() if x.precision != "fp32"}
     if not lowered:
@@ -98,9 +110,11 @@ def suspects(
         return
     stored = sum(tensor_of(x).size for layer in model.layers.values() for x in layer.results)
     work = sum(layer.operations for layer in info.layers) + _WORK_TO_STORE_A_VALUE * stored
-    runs = max(_FEWEST_RUNS, math.floor(_MOST_WORK / max(work, 1)))
+    runs = max(
+        _FEWEST_WITH_HINTS if likely else _FEWEST_RUNS, math.floor(_MOST_WORK / max(work, 1))
+    )
     with switchboard(model, plan, lowered, find_target(info.target)) as board:
-        yield Suspects(board, dict(lowered.keys()), samples, runs)
+        yield Suspects(board, dict(lowered.keys()), samples, runs, likely)
 
 
 def worst_first(shares: Mapping[str, Share]) -> list[str]:

@@ -2,15 +2,17 @@
 
 import itertools
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..data.samples import Sample
+from ..ir.graph import Expr
 from ..pipeline.building import build_library
 from ..pipeline.model import LayeredModel
 from ..precision.error import PooledError
+from ..precision.layers import Layers
 from ..precision.plan import Plan
 from ..precision.statistics import TensorStatistics
 from ..runtime.info import Layer, LibraryInfo
@@ -23,10 +25,9 @@ from .clipping import Clipping
 from .host import EXACT, on_host, probing, release_memory
 from .output_errors import OutputErrors
 from .probe import in_memory_order, side_by_side
-from .timing import time_library
+from .timing import least_seconds
 
 _MOST_FOR_RANKING = 8
-_TIMING_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -92,10 +93,9 @@ def measure(
                         statistics[name].add(*in_memory_order(want, None))
                 worst.offer(sample, outputs.add(real.run(sample), second.outputs()))
 
-    with suspects(model, plan, info, worst.samples) as found:
-        shares = found.shares() if found else {}
-
     errors, clipped = tensors.relative(), clipping.fractions()
+    with suspects(model, plan, info, worst.samples, _by_added_error(layers, errors)) as found:
+        shares = found.shares() if found else {}
 
     def row(layer: Layer) -> LayerError:
         nodes = dict.fromkeys([layer.name, *layer.nodes])
@@ -122,16 +122,26 @@ def measure(
     ), statistics
 
 
+def _by_added_error(layers: Layers, errors: Mapping[str, float]) -> list[str]:
+    """First the layers whose results are furthest off, for what their operands were."""
+
+    def square(tensors: list[Expr]) -> float:
+        return min(max((errors.get(x.name, 0.0) for x in tensors), default=0.0), 1) ** 2
+
+    added = {
+        name: square(layer.results) - square(layer.operands + layer.side_operands)
+        for name, layer in layers.items()
+    }
+    return sorted(added, key=lambda name: -added[name])
+
+
 def _times(
     model: LayeredModel, library: PathLike, target: Target, sample: Sample
 ) -> tuple[float, float | None]:
-    def seconds(path: PathLike) -> float:
-        return time_library(path, seconds=_TIMING_SECONDS, inputs=[sample]).fastest
-
     with model.progress.step("Timing"), tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch:
         # A machine may run libraries for its GPU, and lack what compiles them.
         with suppress(*[Error] * bool(target.gpu)):
             exact, _ = build_library(model, EXACT, target, Path(scratch))
             release_memory(exact)
-            return seconds(library), seconds(exact)
-        return seconds(library), None
+            return least_seconds(library, sample), least_seconds(exact, sample)
+        return least_seconds(library, sample), None

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..data.samples import Data, samples
+from ..data.samples import Data, Sample, samples
 from ..runtime.info import Layer, TensorInfo
 from ..runtime.loader import load
 from ..support.files import PathLike
 
 _FEWEST_RUNS, _MOST_RUNS = 3, 10_000
+_QUICK_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,17 @@ def time_library(
         rates = zip(model.layers, model.layer_peaks(), strict=True) if peaks else ()
         reached = {layer.name: rate for layer, rate in rates if rate}
     return Timing(len(totals), float(np.median(totals)), min(totals), layers, reached)
+
+
+def least_seconds(library: PathLike, sample: Sample) -> float:
+    """A quick look: two runs of a large model, of which the first pages the weights in."""
+    times: list[float] = []
+    with load(library) as model:
+        while len(times) < 2 or (sum(times[1:]) < _QUICK_SECONDS and len(times) < _MOST_RUNS):
+            start = time.perf_counter()
+            model.run(sample)
+            times.append(time.perf_counter() - start)
+    return min(times)
 
 
 def made_up(tensor: TensorInfo) -> np.ndarray:
