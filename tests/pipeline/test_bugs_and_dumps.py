@@ -47,6 +47,17 @@ def test_the_dump_has_each_pass_of_the_library_once(tmp_path):
     assert "'y': 'y', 'c'" in texts["AssignLayers"]
 
 
+def test_operators_that_hold_a_function_are_dumped_with_it(tmp_path):
+    text = """g (float[1,9,8] x, int64[1,9,2] i) => (float[] y) {
+        t = Transpose<perm=[0,2,1]>(x) s = MatMul(x, t) p = Softmax(s) a = MatMul(p, x)
+        y = GatherElements<axis=2>(a, i) }"""
+    tvmprec.compile(graphs.model(text), tmp_path / "model.so", dump_ir=tmp_path)
+    last = max(tmp_path.glob("*.txt")).read_text()
+    assert all(
+        part in last for part in ("fused_attention", "def weighting", "softmax", "def loops")
+    )
+
+
 def test_a_dump_folder_that_is_a_file_is_refused(tmp_path, capsys):
     (model := tmp_path / "m.onnx").write_bytes(MODEL.SerializeToString())
     assert main(["compile", str(model), "-o", str(tmp_path / "m.so"), "--dump-ir", str(model)]) == 1

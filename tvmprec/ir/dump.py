@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 import tvm
-from tvm import relax
+from tvm import ir, relax
 
 from ..support.errors import Error
 from ..support.files import PathLike, check_writable, replacing
@@ -29,10 +29,27 @@ class Dump:
 def module_text(module: tvm.IRModule) -> str:
     """TVMScript without the weights, and a table of where the variables of `main` came from."""
     graph, bare = Graph(module["main"]), module.clone()
-    main = graph.func
-    bare["main"] = relax.Function(main.params, main.body, main.ret_ty)
+    for name, func in module.functions_items():
+        if isinstance(func, relax.Function):
+            bare[name] = _printable(Graph(func), bare)
     rows = [
         f"# {var.name!r}: {graph.origin(var.name).name!r}, {graph.layer(var)!r}"
         for var in graph.values
     ]
     return "\n".join([bare.script(), "", "# variable: node, layer", *rows, ""])
+
+
+def _printable(graph: Graph, module: tvm.IRModule) -> relax.Function:
+    """TVM cannot print a function that is an attribute, so each moves to `module`, under a name."""
+    bindings = []
+    for var, value in graph.values.items():
+        if isinstance(value, ir.Call) and isinstance(value.attrs, ir.DictAttrs):
+            attributes = dict(value.attrs.items())
+            for key, inner in attributes.items():
+                if isinstance(inner, ir.BaseFunc):
+                    attributes[key] = name = f"{key}{len(module.functions)}"
+                    module[name] = inner
+            value = ir.Call(value.op, value.args, attributes, value.ty_args, None, value.ty)
+        bindings.append(relax.VarBinding(var, value))
+    body = relax.SeqExpr([relax.DataflowBlock(bindings)], graph.func.body.body)
+    return relax.Function(graph.params, body, graph.func.ret_ty)
