@@ -192,6 +192,8 @@ class Node:
 
     def setting(self, name: str, position: int, default: Any = None) -> Any:
         """What old opsets give as an attribute, and new ones as a constant input."""
+        if self.has(position) and len(self.shape(position)) > 1 and name not in ("k", "value"):
+            raise Invalid(f"its {name} has more than one axis")
         return (
             self.array(position).tolist() if self.has(position) else self.attribute(name, default)
         )

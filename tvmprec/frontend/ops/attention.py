@@ -25,6 +25,9 @@ def _heads(node: Node, position: int, count: int | None) -> Expr:
 def _with_past(node: Node, position: int, new: Expr) -> Expr:
     if not node.has(position) or 0 in node.shape(position):
         return new
+    past, own = node.shape(position), shape_of(new)
+    if past[:2] + past[3:] != own[:2] + own[3:]:
+        raise Invalid("its past keys or values do not fit the new ones")
     return node.emit(concat(node, [node.tensor(position), new], 2))
 
 
@@ -39,7 +42,11 @@ def _attention(node: Node) -> list[Expr | None]:
         _with_past(node, at + 3, _heads(node, at, node.attribute("kv_num_heads"))) for at in (1, 2)
     )
     (batch, heads, rows, depth), (_, groups, length, width) = shape_of(queries), shape_of(values)
-    if heads % groups or shape_of(keys) != (batch, groups, length, depth):
+    if (
+        heads % groups
+        or shape_of(values)[0] not in (1, batch)
+        or shape_of(keys) != (batch, groups, length, depth)
+    ):
         raise Invalid("its queries, keys and values do not fit each other")
 
     def grouped(x: Expr) -> Expr:

@@ -143,7 +143,7 @@ def _group_norm(node: Node) -> Expr:
     def by_channel(position: int) -> Expr:
         """Opset 18 has a value for each group."""
         node.check_rank(position, 1)
-        if len(shape) < 2 or shape[1] % node.shape(position)[0]:
+        if len(shape) < 2 or 0 in node.shape(position) or shape[1] % node.shape(position)[0]:
             raise Invalid(f"input {position} does not have a value for each channel")
         column, repeats = (-1, *[1] * (len(shape) - 2)), shape[1] // node.shape(position)[0]
         values = (

@@ -75,6 +75,8 @@ def _picked(node: Node, x: Value, axis: int, positions: range) -> Value:
 
 @converts("Slice")
 def _slice(node: Node) -> Value:
+    for position in filter(node.has, range(1, 5)):
+        node.check_rank(position, 1)
     x, starts, ends = node.tensor(), node.setting("starts", 1), node.setting("ends", 2)
     axes, steps = (
         node.setting("axes", 3, range(len(starts))),
