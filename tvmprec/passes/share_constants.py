@@ -8,8 +8,12 @@ from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
 
 
-def ShareConstants(known: dict[Hashable, Expr]) -> Pass:
-    """`known` grows with each module that the pass is applied to."""
+def ShareConstants(known: dict[Hashable, Expr] | None) -> Pass:
+    """`known` grows with each module that the pass is applied to. None stands for one shape."""
+    if known is None:
+        return Pass("ShareConstants", lambda module: module)
+
+    shared = known
 
     class Sharer(Rewriter):
         def new(self, old: Expr) -> Expr:
@@ -20,7 +24,7 @@ def ShareConstants(known: dict[Hashable, Expr]) -> Pass:
             # Passes tell constants apart by identity, so equal ones of one module stay distinct.
             if old not in self.replaced:
                 count = counts[digest] = counts.get(digest, 0) + 1
-                self.replaced[old] = known.setdefault(
+                self.replaced[old] = shared.setdefault(
                     (digest, array.shape, array.dtype, count), old
                 )
             return self.replaced[old]

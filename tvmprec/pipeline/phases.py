@@ -1,11 +1,12 @@
 """The order of the passes. This is the only file that knows it."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import tvm
 
+from ..ir.graph import Expr
 from ..ir.passes import Pass
 from ..passes.assign_layers import AssignLayers
 from ..passes.channels_last import ChannelsLast
@@ -20,6 +21,7 @@ from ..passes.pad_thin_inputs import PadThinInputs
 from ..passes.recognize_attention import RecognizeAttention
 from ..passes.recognize_gelu import RecognizeGelu
 from ..passes.recognize_quantization import RecognizeQuantization
+from ..passes.share_constants import ShareConstants
 from ..precision.plan import Plan
 
 
@@ -42,6 +44,7 @@ class Settings:
     pinned: Mapping[str, str] = field(default_factory=dict)  # by overrides, for each node
     plan: Plan | None = None  # Before APPLY, only one that was saved.
     mergeable: Container[tuple[str, ...]] | None = None  # if there are several shapes
+    constants: dict[Hashable, Expr] | None = None  # that the shapes share, if there are several
     avoid_saturation: bool = False  # The target adds int8 products in int16.
     observed: Sequence[str] = ()  # inner tensors that a probe shows to the host
     packs_at_run_time: bool = False  # Convolutions with run-time weights will get a template too.
@@ -54,7 +57,9 @@ PASSES: list[tuple[Phase, Callable[[Settings], Pass]]] = [
     (Phase.DIVIDE, lambda s: AssignLayers(s.precision, s.pinned, s.plan)),
     (Phase.DIVIDE, lambda s: FoldAffine()),
     (Phase.DIVIDE, lambda s: RecognizeGelu()),
+    (Phase.DIVIDE, lambda s: ShareConstants(s.constants)),
     (Phase.MERGE, lambda s: MergeProjections(s.precision, s.pinned, s.plan, s.mergeable)),
+    (Phase.MERGE, lambda s: ShareConstants(s.constants)),
     (Phase.APPLY, lambda s: _lower_precision(s)),
     (Phase.LAYOUT, lambda s: ChannelsLast(any_weights=s.packs_at_run_time)),
     (Phase.LAYOUT, lambda s: FoldTransposes(int8_weights=not s.avoid_saturation)),

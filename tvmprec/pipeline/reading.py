@@ -9,7 +9,6 @@ from ..frontend.shapes import Examples, resolve_variants
 from ..frontend.source import ModelSource, Shapes
 from ..ir.graph import Expr, Graph
 from ..passes.merge_projections import mergeable
-from ..passes.share_constants import ShareConstants
 from ..precision.overrides import resolve_overrides
 from ..precision.plan import Plan
 from ..support.progress import Progress
@@ -35,22 +34,21 @@ def read_layers(
         if plan is not None:
             plan.check_model(digest)
         variants = resolve_variants(model, shapes, examples)
-        constants: dict[Hashable, Expr] = {}
+        constants: dict[Hashable, Expr] | None = {} if variants[1:] else None
         modules, pins = [], []
         for inputs in variants:
             module = import_model(model, inputs, outputs)
             if inputs is variants[-1]:
                 del model  # The passes need its memory.
             pins.append(resolve_overrides(overrides, Graph(module["main"]).origins))
-            module = run_phases(module, Settings(precision, pins[-1], plan), Phase.DIVIDE)
-            modules.append(ShareConstants(constants)(module) if variants[1:] else module)
+            settings = Settings(precision, pins[-1], plan, constants=constants)
+            modules.append(run_phases(module, settings, Phase.DIVIDE))
         del module
         # One plan serves all shapes, so they must agree on which layers become one.
         shared = set.intersection(*map(mergeable, modules)) if variants[1:] else None
         for at, pinned in enumerate(pins):
-            settings = Settings(precision, pinned, plan, shared)
+            settings = Settings(precision, pinned, plan, shared, constants)
             modules[at] = run_phases(modules[at], settings, Phase.MERGE)
-            modules[at] = ShareConstants(constants)(modules[at]) if variants[1:] else modules[at]
     first, *others = (
         LayeredModel(module, list(outputs), digest, pinned, progress)
         for module, pinned in zip(modules, pins, strict=True)
