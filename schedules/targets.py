@@ -38,6 +38,11 @@ class Target:
         return not self.gpu and dot.int16_steps > 0 and not dot.flips
 
     @property
+    def multiplies_fp16(self) -> bool:
+        dot = self.unit.dots["float16"]
+        return bool(self.gpu) or any(form.fp16_steps for form in (dot, *dot.forms))
+
+    @property
     def llvm(self) -> dict[str, object]:
         return {
             "mtriple": f"{self.machine}-linux-gnu",

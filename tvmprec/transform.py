@@ -7,14 +7,16 @@ from collections.abc import Callable, Mapping, Sequence
 
 import tvm
 import tvm_ffi
+from tvm import relax
 from tvm.relax.transform import DecomposeOpsForInference, FoldConstant
 
-from .calibration.collection import check_needs_no_data, collect_statistics, without_nan
+from .calibration.collection import check_needs_no_data, collect_statistics
+from .calibration.screening import screened
 from .data.samples import Data, samples, started
 from .ir.graph import Graph
 from .passes import channels_last, lower_precision
 from .passes.assign_layers import AssignLayers
-from .passes.flatten import Flatten
+from .passes.flatten import Flatten, check_static
 from .passes.plain_relax import InlineAttention, WeightsAsDequantize
 from .passes.recognize_attention import RecognizeAttention
 from .pipeline.model import LayeredModel
@@ -65,13 +67,23 @@ def LowerPrecision(
     With `cast_weights`, 16-bit layers keep their float32 weights and cast them in the graph.
     `outputs` names inner tensors to return instead, without changing how anything is stored.
     """
+    if not isinstance(plan, Plan):
+        raise Error(f"`plan` is {plan!r}. Give a tvmprec.Plan; Plan.load reads one from a file.")
     lower = lower_precision.LowerPrecision(plan, avoid_saturation, cast_weights, outputs)
     return _for_tvm(lower.name, lambda module: WeightsAsDequantize()(lower(module)))
 
 
 def ChannelsLast(*, any_weights: bool = False) -> tvm.transform.Pass:
     """`any_weights` also converts the convolutions whose weights are known only at run time."""
-    return _for_tvm("ChannelsLast", channels_last.ChannelsLast(any_weights=any_weights))
+    convert = channels_last.ChannelsLast(any_weights=any_weights)
+
+    def checked(module: tvm.IRModule) -> tvm.IRModule:
+        for param in module["main"].params if "main" in module else ():
+            if isinstance(param.ty, relax.TensorType):
+                check_static(param, param.name)
+        return convert(module)
+
+    return _for_tvm(convert.name, checked)
 
 
 def make_plan(
@@ -84,8 +96,9 @@ def make_plan(
 ) -> Plan:
     """For a module that `Simplify` has been through."""
     check_precision(precision, "The precision")
+    outputs = [f"output {at}" for at in range(len(Graph(module["main"]).outputs))]
     model = LayeredModel(
-        RecognizeAttention()(module), [], "", _pinned(module, overrides), Progress()
+        RecognizeAttention()(module), outputs, "", _pinned(module, overrides), Progress()
     )
     lower_precision.check_layers(model.layers.graph)
     _check_splits(model, precision)
@@ -94,7 +107,7 @@ def make_plan(
         check_needs_no_data({precision, *model.pinned.values()})
     else:
         statistics = collect_statistics(
-            model, started(without_nan(samples(calibration, model.inputs)))
+            model, started(screened(samples(calibration, model.inputs)))
         ).tensors
     return Planner(model.layers, model.pinned, statistics, quantization).plan(precision)
 

@@ -12,6 +12,7 @@ from tests.support.graphs import random_samples
 from tvmprec.cli.tables import print_comparison
 from tvmprec.schedules.targets import find_target, runs_on_host
 
+UNGUARDED = tvmprec.Quantization(equalization=False, fallback=False)
 HOSTILE = ['<script>alert("x")</script>', '"><img src=x>&amp;', "层\\ {0} %s #1"]
 
 
@@ -42,7 +43,7 @@ def strict_json(path):
 
 def test_the_planted_culprit_is_named(tmp_path):
     model, samples = with_culprit(), random_samples(with_culprit())
-    report, errors = run(model, tmp_path, "int8", samples)
+    report, errors = run(model, tmp_path, "int8", samples, quantization=UNGUARDED)
     found = tvmprec.compare(model, report.library, samples, report=tmp_path / "r.json")
     assert (found.samples, found.culprits, found.simulated) == (4, ["fc2"], False)
     assert found.outputs == pytest.approx(errors, rel=1e-3)
@@ -142,7 +143,7 @@ def test_the_page_is_self_contained_and_escapes_names(tmp_path):
 @pytest.mark.parametrize("suffix", ["json", "html"])
 def test_a_report_shows_an_overflow(tmp_path, suffix):
     model, path = with_culprit(), tmp_path / f"r.{suffix}"
-    library = tvmprec.compile(model, tmp_path / "m.so", precision="fp16").library
+    library = run(model, tmp_path, "fp16")[0].library
     found = tvmprec.compare(model, library, [{"x": np.full((16, 32), 1e5, "float32")}], report=path)
     assert found.outputs == {"fc3": np.inf} and "fc0" in found.culprits
     if suffix == "json":

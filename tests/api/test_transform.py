@@ -170,3 +170,28 @@ def test_an_override_that_needs_a_split_must_reach_simplify():
     simplified = transform.Simplify("fp16", overrides)(source)
     plan = transform.make_plan(simplified, "fp16", overrides=overrides)
     assert [layer.precision for layer in plan.layers.values()] == ["fp16", "fp32"]
+
+
+def test_a_variable_of_a_dataflow_block_can_become_a_result():
+    def body(builder, x):
+        with builder.dataflow():
+            inner = builder.emit(op.nn.relu(op.matmul(x, relax.const(U))), "inner")
+            return builder.emit_output(builder.emit(op.negative(inner)))
+
+    relax.analysis.well_formed(transform.ChannelsLast()(module_of(body)))
+    module = relax.transform.CanonicalizeBindings()(transform.Simplify()(module_of(body)))
+    module = transform.LowerPrecision(transform.make_plan(module, "fp32"), outputs=["inner"])(
+        module
+    )
+    assert_close(runner(module)(X)[0], np.maximum(X @ U, 0), "fp32")
+
+
+def test_mistakes_with_the_passes_are_refused():
+    module, plan = lowered(module_of(lambda _, x: op.matmul(x, relax.const(U))), "bf16", None)
+    with pytest.raises(tvmprec.Error, match="has been applied"):
+        transform.LowerPrecision(plan)(module)
+    with pytest.raises(tvmprec.Error, match=r"Plan\.load"):
+        transform.LowerPrecision("plan.json")
+    rows = relax.TensorType((tvm.tirx.Var("n", "int64"), 16), "float32")
+    with pytest.raises(tvmprec.Error, match="static shape"):
+        transform.ChannelsLast()(module_of(lambda _, x: op.negative(x), x=rows))

@@ -34,7 +34,7 @@ from .training import Trainer
 
 _DEFAULT_BATCH, _MOST_CALIBRATION_SAMPLES = 32, 256
 # A file of QuantizeLinear nodes has no place for these.
-_PLAIN_INT8 = Quantization(equalization=False, row_scales=False)
+_PLAIN_INT8 = Quantization(equalization=False, row_scales=False, fallback=False)
 
 
 class Adapter:

@@ -28,7 +28,8 @@ def calibrate(
     check_overrides(overrides)
     check_exists(data)
     # These import TVM, which takes seconds, so a mistake in the arguments is refused first.
-    from ..calibration.collection import collect_statistics, without_nan
+    from ..calibration.collection import collect_statistics
+    from ..calibration.screening import screened
     from ..frontend.shapes import Examples
     from ..pipeline.reading import read_layers
 
@@ -41,5 +42,5 @@ def calibrate(
         layered = read_layers(
             model, progress, shapes=shapes, examples=examples, precision="int8", overrides=overrides
         )
-        stream = started(without_nan(samples(examples.data, *layered.input_sets)))
+        stream = started(screened(samples(examples.data, *layered.input_sets)))
         return collect_statistics(layered, stream)

@@ -30,8 +30,8 @@ def compare(
     check_exists(inputs)
     check_source(model)
     # These import TVM, which takes seconds, so a mistake in the arguments is refused first.
-    from ..calibration.collection import without_nan
     from ..calibration.comparison import measure
+    from ..calibration.screening import without_nan
     from ..pipeline.reading import read_layers
     from ..reporting.document import write_report
 

@@ -54,7 +54,8 @@ def packed_convolution(conv: PackedConv, unit: VectorUnit) -> Convolution:
 
 def convolution_of(product: Weighted, unit: VectorUnit) -> Convolution:
     stored = tensor_of(product.source)
-    dot = unit.dots[stored.dtype]
+    # A float32 source may meet 16-bit weights, where the instruction widens those.
+    dot = unit.dots[product.weights.dtype.name if stored.dtype == "float32" else stored.dtype]
     spec = Convolution(
         Tensor(stored.shape, dot.activation), dot, product.window, product.groups, product.epilogue
     )

@@ -6,8 +6,6 @@ from collections.abc import Container, Hashable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from ..data.samples import Sample, shapes_text
 from ..pipeline.building import build_probe
 from ..pipeline.model import LayeredModel
@@ -26,15 +24,6 @@ def check_needs_no_data(precisions: Container[str]) -> None:
             "int8 needs calibration data. Pass a hundred or so typical samples as "
             "calibration=... or --calibration DATA, or choose bf16."
         )
-
-
-def without_nan(samples: Iterable[Sample]) -> Iterator[Sample]:
-    """Infinities pass, since a mask may hold them."""
-    for number, sample in enumerate(samples):
-        for name, array in sample.items():
-            if array.dtype.kind == "f" and np.isnan(array).any():
-                raise Error(f"Sample {number} has NaN in {name!r}. Remove or repair that sample.")
-        yield sample
 
 
 def collect_statistics(

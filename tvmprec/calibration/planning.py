@@ -21,9 +21,10 @@ from ..schedules.targets import Target
 from ..support.digests import same_model
 from ..support.errors import Error
 from ..support.progress import Progress
-from .collection import check_needs_no_data, collect_statistics, without_nan
+from .collection import check_needs_no_data, collect_statistics
 from .options import Bound, ModelOptions
 from .references import Reference, References
+from .screening import screened
 from .search import search
 
 _SAMPLES_FOR_TUNING = 16
@@ -86,7 +87,7 @@ class Evidence:
                 raise Error("The calibration statistics are of another model. Calibrate this one.")
             self.statistics = source
         elif source is not None:
-            stream = started(without_nan(samples(source, *model.input_sets)))
+            stream = started(screened(samples(source, *model.input_sets)))
             self.first = [
                 {k: v.copy() for k, v in x.items()} for x in itertools.islice(stream, keep)
             ]

@@ -89,6 +89,7 @@ def search(
         raise Error(
             "precision='auto' holds samples out of calibration. Give at least two, and better 100."
         )
+    options = replace(options or Quantization(), fallback=False)  # It measures instead.
     planner = Planner(model.layers, model.pinned, statistics.tensors, options, keep_halves=False)
     pins = model.layers.pins(model.pinned)
     weighted = [name for name, layer in model.layers.items() if layer.role is Role.WEIGHTED]

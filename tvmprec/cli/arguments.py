@@ -195,7 +195,7 @@ def _request_options(command: argparse.ArgumentParser) -> None:
         add(f"--{name}", choices=choices, help=f"default: {choices[0]}")
     add("--percentile", type=float, help="for --ranges percentile")
     add("--full", action="store_true", default=None, help="quantize every pool, sum and concat")
-    for name in ("bias-correction", "equalization", "row-scales"):
+    for name in ("bias-correction", "equalization", "row-scales", "fallback"):
         add(f"--no-{name}", dest=name.replace("-", "_"), action="store_false", default=None)
     _image_options(command)
 

@@ -86,9 +86,12 @@ class _Grouper:
         """What the precision passes put ahead of a kernel's operands."""
         graph = self.graph
         if kinds.is_widening(graph, var):
-            # The operand's stored type picks the instruction, so it must be the weights' too.
-            is_operand = kinds.has_weights(graph, anchor) and var in graph.operands(anchor)
-            return not is_operand or kinds.is_widening(graph, graph.operands(anchor)[1])
+            if not kinds.has_weights(graph, anchor) or var not in graph.operands(anchor):
+                return True
+            # One instruction reads both as they are stored, so their types must go together.
+            weights = graph.operands(anchor)[1]
+            own, other = (dtype_of(kinds.stored(graph, x)) for x in (var, weights))
+            return own == other or (own == "uint8" and graph.op(weights) == "quantized_weight")
         same_layer = graph.layer(var) is not None and graph.layer(var) == graph.layer(anchor)
         is_scaling = graph.op(var) == "multiply" and is_constant(graph.operands(var)[1])
         return same_layer and is_scaling and user != anchor and dtype_of(var) == "float32"

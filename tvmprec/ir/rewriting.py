@@ -124,6 +124,8 @@ class Rewriter(Emitter):
 
     def _rebind(self, var: Var, value: Expr) -> Expr:
         """A variable is kept while its type is, so what reads it need not be built again."""
+        if type(var) is not relax.Var:  # A DataflowVar, which could not become a result.
+            return self.bind(value, var.name)
         if value is self.graph.values[var] and isinstance(value, ir.Call):
             self._values[var], self._operands[var] = value, self.graph.operands(var)
             return var

@@ -124,3 +124,13 @@ def is_weight(graph: Graph, value: Expr) -> bool:
 def channel_axis(graph: Graph, product: Var) -> int:
     """The axis of a product's weights that runs along its output channels."""
     return int(graph.op(product) == "matmul")
+
+
+def bias_of(graph: Graph, product: Var) -> np.ndarray:
+    """What is added to each of a product's output channels straight away."""
+    filters = shape_of(graph.operands(product)[1])[channel_axis(graph, product)]
+    user = graph.sole_user(product)
+    for term in graph.operands(user) if graph.op(user) == "add" else ():
+        if is_constant(term) and array_of(term).size in (1, filters):
+            return np.broadcast_to(array_of(term).ravel(), filters)
+    return np.zeros(filters, "float32")

@@ -15,6 +15,7 @@ from ..ir.graph import (
     is_constant,
     shape_of,
     substitute,
+    tensor_of,
     typed,
 )
 from ..ir.passes import Pass, function_pass
@@ -89,10 +90,21 @@ class _Converter(Rewriter):
                 operands = [self._moved(call.args[0], rank), *call.args[1:]]
                 # Weights' scales stay on axis 0.
                 moved = _typed_as_moved(ir.Call(call.op, operands, call.attrs), old)
+            elif self._is_outer_product(old):
+                moved = substitute(self.graph.values[old], lambda x: self._moved(x, rank))
             else:
                 moved = _permuted(self.new(old), (1,) * (rank - len(shape)) + shape, _to_last(rank))
             self._last[old, rank] = self.helper(moved, getattr(old, "name", ""))
         return self._last[old, rank]
+
+    def _is_outer_product(self, old: Expr) -> bool:
+        """Its two small operands are cheaper to move than it is."""
+        graph = self.graph
+        return (
+            graph.op(old) == "multiply"
+            and graph.sole_user(old) is not None
+            and all(1 < tensor_of(x).size < tensor_of(old).size for x in graph.operands(old))
+        )
 
     def _composed(self, var: Var) -> Expr:
         rank, axes = len(shape_of(var)), self.graph.values[var].attrs.axes

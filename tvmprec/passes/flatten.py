@@ -20,7 +20,7 @@ def Flatten() -> Pass:
     return Pass("Flatten", lambda module: _Flattener(module).run())
 
 
-def _check_static(value: Expr, name: str) -> None:
+def check_static(value: Expr, name: str) -> None:
     try:
         shape_of(value)
     except (AttributeError, TypeError):
@@ -38,7 +38,7 @@ class _Flattener:
         if not self.main.is_pure:
             raise Error("'main' has side effects, which flattening would drop. Remove them.")
         for param in self.main.params:
-            _check_static(param, param.name)
+            check_static(param, param.name)
         self.calling: list[relax.Function] = []
         self.taken = {param.name for param in self.main.params}
         self.emitter = Emitter(self.taken)

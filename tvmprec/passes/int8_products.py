@@ -8,8 +8,8 @@ from tvm.relax import op
 
 from ..ir.graph import Expr, constant, shape_of
 from ..ir.weights import QuantizedWeight
-from ..precision.ranges import SMALLEST_SCALE, STEPS
 from ..precision.weights import RoundedRows, groups_of, quantize_weights, weight_rows
+from .row_scales import ScaledRows, unit_scale
 
 
 class Int8Product:
@@ -32,11 +32,10 @@ class Int8Product:
     def of(self, operand: Expr) -> Expr:
         return _product(self._call, operand, self._quantized)
 
-    def of_rows(self, stored: Expr, step: Expr, low: Expr) -> Expr:
-        """For an operand from `quantize_rows`."""
+    def of_rows(self, rows: ScaledRows) -> Expr:
         sums = self._quantized.values.sum((1, 2), "float64")
-        scaled = op.multiply(self.of(op.dequantize(stored, *_unit_scale())), step)
-        return op.add(scaled, op.multiply(low, constant(sums, "float32")))
+        scaled = op.multiply(self.of(op.dequantize(rows.stored, *unit_scale())), rows.step)
+        return op.add(scaled, op.multiply(rows.low, constant(_as_bias(self._call, sums))))
 
     def correction(self, means: np.ndarray) -> np.ndarray:
         """What rounding the weights takes from each output channel, on average."""
@@ -91,25 +90,3 @@ def _is_depthwise(call: ir.Call) -> bool:
 
 def _as_bias(call: ir.Call, values: np.ndarray) -> np.ndarray:
     return values.reshape(-1, *[1] * (len(shape_of(call.args[1])) - 2)).astype("float32")
-
-
-def _unit_scale() -> tuple[Expr, Expr]:
-    return constant(1, "float32"), constant(0, "uint8")
-
-
-def quantize_rows(x: Expr) -> tuple[Expr, Expr, Expr]:
-    """Each row in uint8 over its own range, with the size of a step and the value of step 0.
-
-    Zero is exact. In a sparse row its rounding error would add up, not cancel.
-    """
-
-    def number(value: float) -> Expr:
-        return constant(value, "float32")
-
-    low = op.minimum(op.min(x, [-1], True), number(0))
-    extent = op.subtract(op.maximum(op.max(x, [-1], True), number(0)), low)
-    step = op.maximum(op.multiply(extent, number(1 / STEPS)), number(SMALLEST_SCALE))
-    inverse = op.divide(number(1), step)
-    first = op.round(op.multiply(low, inverse))
-    steps = op.subtract(op.multiply(x, inverse), first)
-    return op.quantize(steps, *_unit_scale(), out_dtype="uint8"), step, op.multiply(first, step)

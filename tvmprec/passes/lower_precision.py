@@ -27,11 +27,15 @@ from ..ir.graph import (
 from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
 from ..ir.weights import weight_values
+from ..precision.channels import listed_channels, planned_gains
 from ..precision.layers import GraphLayer, Layers, Role
 from ..precision.plan import STORAGE, LayerPlan, Plan
 from ..precision.shared_ranges import SharedRanges
 from ..support.errors import Error, nearest
-from .int8_products import Int8Product, exact_product, quantize_rows
+from .int8_products import Int8Product, exact_product
+from .row_scales import ScaledRows, padded, quantize_rows, quantize_windows
+
+_APPLIED = "tvmprec.plan_applied"
 
 
 def LowerPrecision(
@@ -49,7 +53,11 @@ def LowerPrecision(
             raise Error(f"No tensor is {unknown[0]!r}. Try {nearest(unknown[0], by_name)}.")
         kept = graph.outputs if keep_outputs else []
         result = ir.Tuple([*kept, *(by_name[name] for name in outputs)]) if outputs else None
-        return _Lowerer(graph, plan, avoid_saturation, cast_weights).run(result)
+        return (
+            _Lowerer(graph, plan, avoid_saturation, cast_weights)
+            .run(result)
+            .with_attr(_APPLIED, True)
+        )
 
     return function_pass("LowerPrecision", lower)
 
@@ -58,6 +66,8 @@ def check_layers(graph: Graph, names: Iterable[str] = ()) -> None:
     """A module from the user's own pipeline may not be the one that was planned."""
     if graph.values and not graph.layers:
         raise Error("The module has no layers yet. Apply tvmprec.transform.Simplify first.")
+    if _APPLIED in graph.func.attrs:
+        raise Error("A plan has been applied to this module. Start from what Simplify gave.")
     known = set(graph.layers.values())
     for name in names:
         if name not in known:
@@ -79,14 +89,13 @@ class _Lowerer(Rewriter):
         super().__init__(graph)
         check_layers(graph, plan.layers)
         self._plan, self._layers = plan, Layers(graph)
-        self._in_float = {name for name in self._layers if self._entry(name).precision == "fp32"}
         self._avoid_saturation, self._cast_weights = avoid_saturation, cast_weights
         self._narrowed: dict[tuple[Expr, str], Expr] = {}
-        self._by_row: dict[Expr, list[Expr]] = {}
+        self._by_row: dict[Expr, ScaledRows] = {}
         self._corrections: dict[Var, np.ndarray] = {}  # for the bias that follows a product
         self._ranges = SharedRanges(self._layers, plan)
-        # Each reader of a tensor asks these, and each answer looks at all of its readers.
-        self._channels = functools.cache(self._planned_channels)
+        self._gains = planned_gains(self._layers, plan)
+        # Each reader of a tensor asks this, and each answer looks at all of its readers.
         self._is_only_stored_small = functools.cache(self._has_only_small_readers)
         # Storing these in uint8 loses nothing, so every reader takes them that way.
         self._on_grid = {
@@ -125,7 +134,9 @@ class _Lowerer(Rewriter):
         if var == layer.product and precision == "int8":
             return self._int8_product(var, layer)
         if var == layer.product:
-            return ir.Call(call.op, [self._widen(x, precision) for x in call.args], call.attrs)
+            (source, weights), is_wide = call.args, self._entry(layer.name).weights_only
+            x = self._read(layer, source, "fp32") if is_wide else self._widen(source, precision)
+            return ir.Call(call.op, [x, self._widen(weights, precision)], call.attrs)
         if var in self._corrections:
             return op.add(
                 self.new(call.args[0]), constant(array_of(call.args[1]) + self._corrections[var])
@@ -149,7 +160,7 @@ class _Lowerer(Rewriter):
         self._narrowed[var, precision] = self.helper(
             substitute(self.graph.values[var], stored), var.name
         )
-        return self._widen(var, precision)
+        return self._restored(var, precision)
 
     def _read(self, layer: GraphLayer, operand: Expr, precision: str) -> Expr:
         tensor = self.graph.viewed(operand)
@@ -159,17 +170,20 @@ class _Lowerer(Rewriter):
             return self.new(operand)
         if layer.product is not None and not self._is_only_stored_small(tensor, precision):
             return self.new(operand)
-        gains = self._channels(operand, "gains") if precision == "int8" else None
-        wide = self._widen(operand, precision)
-        return (
-            wide if gains is None else op.multiply(wide, self._along_channels(operand, 1 / gains))
-        )
+        return self._restored(operand, precision)
+
+    def _restored(self, old: Expr, precision: str) -> Expr:
+        """Widened, and without the gains that it was stored with."""
+        wide, gains = self._widen(old, precision), self._gains.get(old)
+        if precision != "int8" or gains is None:
+            return wide
+        return op.multiply(wide, constant(1 / gains, "float32"))
 
     def _has_only_small_readers(self, tensor: Expr, precision: str) -> bool:
         """A residual is read small only where that spares its producer from writing float32."""
         readers = list(map(self._entry, self._layers.readers[tensor]))
         return (
-            all(entry.precision == precision and not entry.scales_rows for entry in readers)
+            all(x.precision == precision and not (x.scales_rows or x.weights_only) for x in readers)
             and self._entry(self._layers.producer(tensor)).precision == precision
             and tensor not in self._layers.outputs
             and (precision != "int8" or tensor.name in self._plan.tensors)
@@ -185,15 +199,21 @@ class _Lowerer(Rewriter):
         source, per_channel = call.args[0], self._plan.weights == "per-channel"
         if own := self._layers.own_weights(layer):
             return exact_product(call, lambda: self._widen(source, "int8"), own)
-        gains, means = self._channels(source, "gains"), self._channels(source, "means")
+        gains = self._gains[source].ravel() if source in self._gains else None
+        means = listed_channels(self._layers, self._plan, source, "means")
         weights = weight_values(self.graph, call.args[1])
-        product = Int8Product(call, weights, gains, per_channel, self._avoid_saturation)
         by_row = self._entry(layer.name).scales_rows
-        centres = means if by_row and means is not None and self._is_two_sided(source) else None
-        if by_row:
-            result = product.of_rows(*self._quantized_rows(source, gains, centres))
-        else:
-            result = product.of(self._widen(source, "int8"))
+        is_signal = by_row and self.graph.op(var) == "conv1d"
+        is_centred = by_row and means is not None and (is_signal or self._is_two_sided(source))
+        centres = means if is_centred else None
+        rows = None
+        if is_signal:
+            x = self._evened(padded(self.new(source), call), source, centres)
+            rows, call = quantize_windows(self.helper(x, source.name), call)
+        elif by_row:
+            rows = self._quantized_rows(source, centres)
+        product = Int8Product(call, weights, gains, per_channel, self._avoid_saturation)
+        result = product.of_rows(rows) if rows else product.of(self._widen(source, "int8"))
         if means is None:
             return result
         shift = product.correction(means) if centres is None else product.response(centres)
@@ -212,36 +232,20 @@ class _Lowerer(Rewriter):
         low, high = self._plan.tensors[tensor.name].range
         return -low > high / 8
 
-    def _quantized_rows(
-        self, source: Expr, gains: np.ndarray | None, means: np.ndarray | None
-    ) -> list[Expr]:
-        """Taking each channel's mean off narrows the rows, and spares the weights a bias."""
+    def _quantized_rows(self, source: Expr, centres: np.ndarray | None) -> ScaledRows:
         if source not in self._by_row:
-            x = self.new(source)
-            x = x if means is None else op.subtract(x, constant(means, "float32"))
-            x = x if gains is None else op.multiply(x, constant(gains, "float32"))
-            self._by_row[source] = list(self.helper(ir.Tuple(quantize_rows(x)), source.name).fields)
+            rows = quantize_rows(self._evened(self.new(source), source, centres))
+            self._by_row[source] = ScaledRows(
+                *self.helper(ir.Tuple(list(rows)), source.name).fields
+            )
         return self._by_row[source]
 
-    def _planned_channels(self, tensor: Expr, field: str) -> np.ndarray | None:
-        values = getattr(self._plan.tensors.get(tensor.name), field, None)
-        axis = self._layers.channel_axis(tensor)
-        if (
-            values is None
-            or axis is None
-            or (field == "gains" and not self._layers.can_equalize(tensor, self._in_float))
-        ):
-            return None
-        if len(values) != shape_of(tensor)[axis]:
-            raise Error(
-                f"The plan has {len(values)} {field} for {tensor.name!r}, not one a channel. "
-                "Make it again."
-            )
-        return np.array(values)
-
-    def _along_channels(self, tensor: Expr, values: np.ndarray) -> Expr:
-        trailing = len(shape_of(tensor)) - 1 - (self._layers.channel_axis(tensor) or 0)
-        return constant(values.reshape(-1, *[1] * trailing), "float32")
+    def _evened(self, x: Expr, old: Expr, centres: np.ndarray | None = None) -> Expr:
+        """With its gains. Taking `centres` off narrows the rows, and spares the weights a bias."""
+        if centres is not None:
+            trailing = len(shape_of(old)) - 1 - (self._layers.channel_axis(old) or 0)
+            x = op.subtract(x, constant(centres.reshape(-1, *[1] * trailing), "float32"))
+        return op.multiply(x, constant(self._gains[old], "float32")) if old in self._gains else x
 
     def _narrow(self, old: Expr, precision: str) -> Expr:
         if (old, precision) not in self._narrowed:
@@ -251,7 +255,7 @@ class _Lowerer(Rewriter):
         return self._narrowed[old, precision]
 
     def _narrowing(self, old: Expr, precision: str) -> Expr:
-        if self.graph.op(old) == "reshape":
+        if self.graph.op(old) == "reshape" and not (precision == "int8" and old in self._gains):
             return op.reshape(self._narrow(self.graph.operands(old)[0], precision), shape_of(old))
         if precision != "int8":
             if is_constant(self.new(old)) and not self._cast_weights:
@@ -260,13 +264,8 @@ class _Lowerer(Rewriter):
         if is_constant(old):
             scale, zero_point = map(array_of, self._scale(old))
             return constant((np.rint(array_of(old) / scale) + zero_point).clip(0, 255), "uint8")
-        gains = self._channels(old, "gains")
-        x = (
-            self.new(old)
-            if gains is None
-            else op.multiply(self.new(old), self._along_channels(old, gains))
-        )
-        return typed(op.quantize(x, *self._scale(old), out_dtype="uint8"), shape_of(old), "uint8")
+        stored = op.quantize(self._evened(self.new(old), old), *self._scale(old), out_dtype="uint8")
+        return typed(stored, shape_of(old), "uint8")
 
     def _widen(self, old: Expr, precision: str) -> Expr:
         """A new call each time, so that each reader can absorb its own."""
@@ -275,5 +274,5 @@ class _Lowerer(Rewriter):
         return typed(wide, shape_of(old), "float32")
 
     def _scale(self, old: Expr) -> tuple[Expr, Expr]:
-        scale, zero_point = self._ranges.of(self.graph.viewed(old))
+        scale, zero_point = self._ranges.of(old if old in self._gains else self.graph.viewed(old))
         return constant(scale, "float32"), constant(zero_point, "uint8")

@@ -14,6 +14,7 @@ from ..lowering.observing import call_host
 from ..lowering.sequence import add_routine
 from ..lowering.sites import lower_sites
 from ..passes.observe_tensors import observations_of
+from ..precision.halves import with_only_weights_in_fp16
 from ..precision.plan import Plan
 from ..runtime.info import Layer, LibraryInfo, TensorInfo, Variant
 from ..schedules.space import Chooser, by_rule
@@ -49,6 +50,8 @@ def fuse(
     """One shape at a time, since each may hold its own copy of the weights."""
     phases = [Phase.APPLY, Phase.LAYOUT, *[Phase.OBSERVE] * bool(observed), Phase.FUSE]
     for variant, own in model.planned(plan):
+        if not plan.tensors and not target.multiplies_fp16:
+            own = with_only_weights_in_fp16(variant.layers, own)
         settings = Settings(plan=own, avoid_saturation=target.limits_pairs, observed=observed)
         with model.progress.step("Rewriting the graph"):
             module = run_phases(variant.module, settings, *phases)

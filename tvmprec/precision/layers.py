@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -19,7 +19,7 @@ _GENTLE = kinds.POOLS | kinds.SELECTIONS | {
     *("abs", "add", "gelu", "greater", "less", "maximum", "minimum", "multiply", "negative"),
     *("pad", "relu", "sigmoid", "fake_quantize", "subtract", "tanh", "where"),
 }  # fmt: skip
-_KEEP_ANGLES = (kinds.SELECTIONS - kinds.MAX_POOLS) | {"add", "cos", "divide", "multiply", "sin"}
+_FEWEST_CHANNELS, _MOST_OVERLAP = 16, 3
 
 
 class Role(Enum):
@@ -83,25 +83,15 @@ class Layers(dict[str, GraphLayer]):
         ]
         return list(dict.fromkeys([*self.readers, *views]))
 
+    def products_of(self, tensor: Expr) -> list[Var]:
+        """Those with weights that read it."""
+        return [user for user in self.graph.users[tensor] if kinds.has_weights(self.graph, user)]
+
     def _channel_axis(self, tensor: Expr) -> int | None:
         """The axis that products sum over, if they agree on one."""
         graph, rank = self.graph, len(shape_of(tensor))
-        products = [user for user in graph.users[tensor] if kinds.has_weights(graph, user)]
-        axes = {rank - 1 if graph.op(user) == "matmul" else 1 for user in products}
+        axes = {rank - 1 if graph.op(user) == "matmul" else 1 for user in self.products_of(tensor)}
         return axes.pop() if len(axes) == 1 else None
-
-    def can_equalize(self, tensor: Expr, in_float: Container[str] = ()) -> bool:
-        """Whether its writer can scale the channels, and all its readers undo that, at no cost.
-
-        A selection cannot, unless it is among the layers known to stay `in_float`.
-        """
-        graph, neighbours = self.graph, [self.producer(tensor), *self.readers.get(tensor, [])]
-        return (
-            self.channel_axis(tensor) is not None
-            and tensor not in self.grids
-            and all(graph.op(var) != "reshape" for var in (tensor, *graph.users[tensor]))
-            and all(n in in_float or self[n].role is not Role.SELECTION for n in neighbours if n)
-        )
 
     def pins(self, pinned: Mapping[str, str]) -> dict[str, str]:
         """From nodes to layers: an override on a node that stayed fused holds for its layer."""
@@ -113,21 +103,23 @@ class Layers(dict[str, GraphLayer]):
                 pins[layer] = pinned[node]
         return pins | {name: pinned[name] for name in self if name in pinned}
 
-    def makes_angles(self, layer: GraphLayer) -> bool:
-        """Whether a sine reads its result. Rounding a large position would turn it to noise."""
-        return not self._angles.isdisjoint(layer.members)
+    def has_token_rows(self, product: Var | None) -> bool:
+        return self.graph.op(product) == "matmul" and len(shape_of(product)) > 2
 
-    @functools.cached_property
-    def _angles(self) -> set[Expr]:
-        graph, angles = self.graph, set()
-        for var in reversed(graph.values):
-            passes_on = graph.op(var) in _KEEP_ANGLES and var in angles
-            if passes_on or graph.op(var) in ("sin", "cos"):
-                angles.update([var, *graph.operands(var)])
-        return angles
+    def can_scale_rows(self, product: Var | None) -> bool:
+        """A convolution stores each window whole for that, which pays only for some."""
+        if self.graph.op(product) != "conv1d":
+            return self.has_token_rows(product)
+        call = self.graph.values[product]
+        _, channels, taps = shape_of(call.args[1])
+        return channels >= _FEWEST_CHANNELS and taps <= _MOST_OVERLAP * int(call.attrs.strides[0])
 
-    def has_token_rows(self, layer: GraphLayer) -> bool:
-        return self.graph.op(layer.product) == "matmul" and len(shape_of(layer.product)) > 2
+    def runs_along_time(self, product: Var | None) -> bool:
+        """A convolution over one axis, as in a speech model. It may have others of length 1."""
+        return (
+            self.graph.op(product) in kinds.CONVOLUTIONS
+            and sum(n > 1 for n in shape_of(product)[2:]) == 1
+        )
 
     def reduction(self, layer: GraphLayer) -> int:
         """How many products make one element of the result."""

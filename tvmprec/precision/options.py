@@ -23,6 +23,7 @@ class Quantization:
     bias_correction: bool = True
     equalization: bool = True
     row_scales: bool = True
+    fallback: bool = True
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -30,7 +31,7 @@ class Quantization:
                 raise Error(
                     f"{name}={getattr(self, name)!r} is unknown. Choose from {quoted(choices)}."
                 )
-        for name in ("full", "bias_correction", "equalization", "row_scales"):
+        for name in ("full", "bias_correction", "equalization", "row_scales", "fallback"):
             if not isinstance(getattr(self, name), bool):
                 raise Error(f"{name}={getattr(self, name)!r} must be True or False.")
         if not isinstance(self.percentile, int | float) or not 50 < self.percentile <= 100:

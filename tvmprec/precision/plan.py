@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,7 @@ class LayerPlan:
     precision: str
     reason: str | None = None  # why it is not the precision that was asked for
     row_scales: bool = False  # in int8, each row of its operand is scaled at run time
+    weights_only: bool = False  # Its activations stay float32. Set for a target, and never saved.
 
     @property
     def scales_rows(self) -> bool:
@@ -58,6 +59,11 @@ class TensorPlan:
     range: Range
     gains: list[float] | None = None  # by which the channels are multiplied first
     means: list[float] | None = None  # from which its readers correct their bias
+
+
+def shortened(values: Iterable[float]) -> list[float]:
+    """Four digits are enough for a gain or a mean, and keep a plan small."""
+    return [float(f"{value:.4g}") for value in values]
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from ..ir import kinds
 from ..ir.weights import weight_values
 from ..support.errors import Error, nearest
 from .layers import GraphLayer, Layers, Role
+from .magnifiers import find_magnified
+from .noise import ProductNoise, is_uneven, scales_rows
 from .options import Quantization
 from .plan import LayerPlan, Plan
 from .prequantized import Prequantized
@@ -19,6 +21,7 @@ from .statistics import TensorStatistics
 _LONGEST_INT8_SUM = 65536
 _LARGEST_FP16 = float(np.finfo("float16").max)
 _LARGEST_WEIGHT = 1e38
+_MOST_NOISE = 0.01  # of a single layer: 20 dB
 
 
 class Planner:
@@ -36,6 +39,7 @@ class Planner:
         self._layers, self._pinned = layers, layers.pins(pinned)
         self._statistics, self._options = statistics or {}, options or Quantization()
         self._tensors = plan_tensors(layers, self._statistics, self._options)
+        self._magnified = find_magnified(layers.graph)
         self._given, self._origins = Prequantized(layers), layers.graph.origins
 
     def plan(self, precision: str, chosen: Mapping[str, LayerPlan] | None = None) -> Plan:
@@ -67,7 +71,11 @@ class Planner:
 
     def _decide(self, layer: GraphLayer, wanted: str, precision: str) -> LayerPlan:
         name, has_scales = layer.name, self._given.has_scales(layer)
-        by_row = self._options.row_scales and self._layers.has_token_rows(layer) and not has_scales
+        by_row = (
+            layer.product is not None
+            and not has_scales
+            and scales_rows(self._layers, layer.product, self._seen(layer), self._options)
+        )
         if layer.role is Role.TABLE and wanted == "int8":
             for smaller in ("fp16", "bf16"):
                 if not self._obstacle(layer, smaller):
@@ -77,10 +85,13 @@ class Planner:
             raise Error(
                 f"Node {name!r} cannot run in {wanted}: {reason}. Ask for another precision there."
             )
-        if not reason and name not in self._pinned and wanted != "fp32":
-            reason = self._caution(layer)
+        if name not in self._pinned and wanted != "fp32":
+            # What it would never be lowered for says more than the range of its values.
+            reason = self._unsuited(layer, wanted) or self._caution(layer) or reason
             if wanted == "int8" and self._given.applies and not (self._statistics or has_scales):
                 reason = reason or "the model gives its input no scale, and there is no calibration"
+            if wanted == "int8" and self._options.fallback and not (reason or has_scales):
+                reason = self._too_noisy(layer, by_row)
         if name in self._pinned and not reason and (wanted != precision or self._is_raised(name)):
             return LayerPlan(wanted, "an override asks for it", by_row)
         return LayerPlan("fp32" if reason else wanted, reason, by_row)
@@ -99,6 +110,9 @@ class Planner:
         """Why the layer would be wrong in this precision."""
         if wanted == "fp32":
             return None
+        return self._unsuited(layer, wanted) or self._overflow(layer, wanted)
+
+    def _unsuited(self, layer: GraphLayer, wanted: str) -> str | None:
         if layer.product is None and any(
             kinds.has_weights(self._layers.graph, x) for x in layer.members
         ):
@@ -107,6 +121,9 @@ class Planner:
             return "it reads no float32 activation"
         if wanted == "int8" and self._given.mixes_scales(layer):
             return "the model gives its tensors different scales"
+        return None
+
+    def _overflow(self, layer: GraphLayer, wanted: str) -> str | None:
         for tensor in layer.operands:
             if seen := self._statistics.get(tensor.name):
                 largest = max(-seen.low, seen.high)
@@ -126,11 +143,34 @@ class Planner:
     def _caution(self, layer: GraphLayer) -> str | None:
         """Why the layer is left alone unless an override says otherwise."""
         if layer.role is not Role.SENSITIVE:
-            is_angle = self._layers.makes_angles(layer)
-            return "its result is an angle, which rounding would spoil" if is_angle else None
+            return next(filter(None, map(self._magnified.get, layer.members)), None)
         if any(self._layers.graph.op(var) in kinds.PRODUCTS for var in layer.members):
             return "it has no constant weights to pack"
         return "its operators are sensitive to rounding"
+
+    def _seen(self, layer: GraphLayer) -> TensorStatistics | None:
+        """Of a product's operand, in the shape that the product sees."""
+        return self._statistics.get(self._layers.graph.operands(layer.product)[0].name)
+
+    def _too_noisy(self, layer: GraphLayer, by_row: bool) -> str | None:
+        """Why int8 would ruin a product, even with the gains that were found for it."""
+        if layer.product is None or (seen := self._seen(layer)) is None:
+            return None
+        graph, options = self._layers.graph, self._options
+        entry = self._tensors.get(graph.operands(layer.product)[0].name)
+        if entry is None or not ProductNoise.can_tell(seen):
+            return None
+        if not by_row and is_uneven(self._layers, layer.product, seen, options):
+            return (
+                "its input's loudness varies along time, and one scale would lose the quiet parts"
+            )
+        noise = ProductNoise(graph, layer.product, seen, by_row, options.weights == "per-channel")
+        ratio = noise.overall(entry.range, np.array(entry.gains or np.ones_like(seen.squares)))
+        return (
+            f"in int8 it would have an error of about {ratio**0.5:.0%}"
+            if ratio > _MOST_NOISE
+            else None
+        )
 
     def _follow_neighbours(self, decided: dict[str, LayerPlan]) -> None:
         """A layer without weights saves only traffic, so it is lowered only between others."""
@@ -186,9 +226,11 @@ def replay(layers: Layers, saved: Plan, pinned: Mapping[str, str]) -> Plan:
             if saved.precision != "auto":
                 is_as_asked = entry.precision == saved.precision
                 reason = checked.reason if is_as_asked else reason or "the plan says so"
-            decided[name] = replace(
-                entry, reason=reason, row_scales=entry.row_scales and checked.row_scales
+            product = layers[name].product
+            may_scale = checked.row_scales or (
+                layers.runs_along_time(product) and layers.can_scale_rows(product)
             )
+            decided[name] = replace(entry, reason=reason, row_scales=entry.row_scales and may_scale)
         elif name not in wanted and name not in pinned:
             decided[name] = replace(checked, reason="the plan does not list it")
     return replace(saved, layers=decided, splits=layers.graph.splits)

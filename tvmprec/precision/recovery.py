@@ -2,20 +2,15 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-
-from ..ir import kinds
-from ..ir.graph import Var, shape_of
+from ..ir.graph import Expr
+from ..ir.weights import bias_of
+from .equalization import Equalizer
 from .layers import Layers
+from .noise import is_uneven
 from .options import Quantization
-from .plan import Range, TensorPlan
+from .plan import TensorPlan, shortened
 from .ranges import choose_range
 from .statistics import TensorStatistics
-
-# A weak channel gets this power of the gain that would fill the range. Depthwise weights absorb
-# any gain, so there the rest is only headroom. Other weights lose what the activations win.
-_DEPTHWISE_STRENGTH, _TOKEN_STRENGTH = 0.8, 0.5
-_WEAKEST_CHANNEL = 1 / 64
 
 
 def plan_tensors(
@@ -26,47 +21,29 @@ def plan_tensors(
         seen = statistics.get(tensor.name)
         if seen is None or seen.low > seen.high or tensor in layers.grids:
             continue
-        covered, gains, means = choose_range(seen, options), None, None
-        if seen.channels is not None and seen.is_finite:
-            lows, highs, sums = seen.channels
-            centres = sums * len(sums) / seen.counts.sum()
-            means = _short(centres) if options.bias_correction else None
-            if options.equalization and layers.can_equalize(tensor):
-                products = [
-                    user
-                    for user in layers.graph.users[tensor]
-                    if kinds.has_weights(layers.graph, user)
-                ]
-                if options.weights == "per-channel" and all(
-                    _is_depthwise(layers, var) for var in products
-                ):
-                    gains = _gains(_used(lows, highs, covered), _DEPTHWISE_STRENGTH)
-                elif all(
-                    layers.has_token_rows(layers[layers.graph.layer(var) or ""]) for var in products
-                ):
-                    spread = highs - lows
-                    used = spread / max(spread.max(), 1e-30)
-                    used = used if options.row_scales else _used(lows, highs, covered)
-                    gains = _gains(used, _TOKEN_STRENGTH)
-                    if options.row_scales:  # A reader with a static range sees the gains too.
-                        covered = float((lows * gains).min()), float((highs * gains).max())
-        tensors[tensor.name] = TensorPlan(covered, gains, means)
+        means = _means(layers, tensor, seen, options) if options.bias_correction else None
+        tensors[tensor.name] = TensorPlan(choose_range(seen, options), None, means)
+    if options.equalization:
+        Equalizer(layers, statistics, options).equalize(tensors)
     return tensors
 
 
-def _is_depthwise(layers: Layers, product: Var) -> bool:
-    weights = shape_of(layers.graph.operands(product)[1])
-    return len(weights) > 2 and weights[1] == 1
+def _means(
+    layers: Layers, tensor: Expr, seen: TensorStatistics, options: Quantization
+) -> list[float] | None:
+    """The values at which a product's result is made exact."""
+    if seen.channels is None or not seen.is_finite or _must_keep_silence(layers, tensor, seen):
+        return None
+    if any(is_uneven(layers, var, seen, options) for var in layers.products_of(tensor)):
+        # Quiet parts suffer most from an error. If some are zeros, those are exact already.
+        assert seen.loudness is not None and seen.quiet is not None
+        is_usable = not seen.loudness[0] and seen.quiet[-1] > 0
+        return shortened(seen.quiet[:-1] / seen.quiet[-1]) if is_usable else None
+    sums = seen.channels[2]
+    return shortened(sums * len(sums) / seen.counts.sum())
 
 
-def _used(lows: np.ndarray, highs: np.ndarray, covered: Range) -> np.ndarray:
-    """How much of the range each channel needs."""
-    return np.maximum(lows / min(covered[0], -1e-30), highs / max(covered[1], 1e-30))
-
-
-def _gains(used: np.ndarray, strength: float) -> list[float]:
-    return _short(used.clip(_WEAKEST_CHANNEL, 1) ** -strength)
-
-
-def _short(values: np.ndarray) -> list[float]:
-    return [float(f"{value:.4g}") for value in values]
+def _must_keep_silence(layers: Layers, tensor: Expr, seen: TensorStatistics) -> bool:
+    """With no bias, a position of zeros gives exact zeros, which a correction would spoil."""
+    is_silent = seen.loudness is not None and seen.loudness[0] > 0
+    return is_silent and not all(bias_of(layers.graph, x).any() for x in layers.products_of(tensor))

@@ -18,6 +18,14 @@ _HEADER = "tvmprec_statistics"
 # Bins are therefore fixed, so histograms simply add, and each spans at most 1.6% of its value.
 _DROPPED_BITS = 17
 _BINS = 1 << (32 - _DROPPED_BITS)
+_OF_PRODUCTS = (
+    "channels",
+    "squares",
+    "loudness",
+    "quiet",
+)  # kept for the tensors that products read
+_FAINTEST = 1e-30
+LOUDNESS_BINS = 256  # one for each exponent of a float32
 
 
 @dataclass
@@ -30,6 +38,11 @@ class TensorStatistics:
     counts: np.ndarray = field(default_factory=lambda: np.zeros(_BINS, "int64"))
     # Each channel's lowest value, highest value and sum.
     channels: np.ndarray | None = None
+    squares: np.ndarray | None = None  # each channel's sum of them
+    # How many positions have each mean square over the channels. The first bin is silence.
+    loudness: np.ndarray | None = None
+    # Each channel's sum with each position weighted by 1 / its mean square; then the weights' sum.
+    quiet: np.ndarray | None = None
 
     def add(self, values: np.ndarray, channel_axis: int | None = None) -> None:
         low, high = float(values.min()), float(values.max())
@@ -39,21 +52,31 @@ class TensorStatistics:
                 self.add(finite)
             return
         counts = np.bincount(values.reshape(-1).view("uint32") >> _DROPPED_BITS, minlength=_BINS)
-        channels = None
+        seen = TensorStatistics(low, high, True, counts)
         if channel_axis is not None:
             rest = tuple(axis for axis in range(values.ndim) if axis != channel_axis)
-            channels = np.array([values.min(rest), values.max(rest), values.sum(rest, "float64")])
-        self.absorb(TensorStatistics(low, high, True, counts, channels))
+            extremes = values.min(rest), values.max(rest)
+            seen.channels = np.array([*extremes, values.sum(rest, "float64")])
+            seen.squares, seen.loudness, seen.quiet = _energy(values, channel_axis)
+        self.absorb(seen)
 
     def absorb(self, other: "TensorStatistics") -> None:
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
         self.is_finite &= other.is_finite
         self.counts += other.counts
-        if self.channels is None or other.channels is None:
-            self.channels = other.channels if self.channels is None else self.channels
-        else:
+        if self.channels is None:
+            for name in _OF_PRODUCTS:
+                setattr(self, name, getattr(other, name))
+        elif other.channels is not None:
             (a, b, c), (x, y, z) = self.channels, other.channels
             self.channels = np.array([np.minimum(a, x), np.maximum(b, y), c + z])
+            self.squares = _sum(self.squares, other.squares)
+            self.loudness = _sum(self.loudness, other.loudness)
+            self.quiet = _sum(self.quiet, other.quiet)
+
+    def nonzero_share(self) -> float:
+        zeros = self.counts[0] + self.counts[_BINS // 2]  # of either sign
+        return float(1 - zeros / self.counts.sum())
 
     def histogram(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The lower edge, upper edge and count of each bin in use, in ascending order."""
@@ -62,6 +85,23 @@ class TensorStatistics:
         lower, upper = np.sort(ends.view("float32").astype("float64").clip(self.low, self.high), 0)
         order = np.lexsort((upper, lower))
         return lower[order], upper[order], self.counts[bins][order]
+
+
+def _energy(values: np.ndarray, channel_axis: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """`squares`, `loudness` and `quiet`. None of them copies the tensor."""
+    before, channels = math.prod(values.shape[:channel_axis]), values.shape[channel_axis]
+    cube = values.reshape(before, channels, -1)
+    by_position = np.einsum("icj,icj->ij", cube, cube).ravel() / np.float32(channels)
+    loudness = np.bincount(by_position.view("uint32") >> 23, minlength=LOUDNESS_BINS)
+    weights = (by_position > _FAINTEST) / np.maximum(by_position, _FAINTEST)
+    quiet = np.einsum("icj,ij->c", cube, weights.reshape(before, -1))
+    squares = np.einsum("icj,icj->c", cube, cube).astype("float64")
+    return squares, loudness, np.append(quiet, weights.sum(dtype="float64"))
+
+
+def _sum(first: np.ndarray | None, second: np.ndarray | None) -> np.ndarray | None:
+    """Unknown if either part is, as a stored file may lack it."""
+    return None if first is None or second is None else first + second
 
 
 @dataclass(frozen=True)
@@ -97,8 +137,8 @@ class Statistics:
         arrays = {_HEADER: np.array(json.dumps(header))}
         for at, seen in enumerate(self.tensors.values()):
             arrays[f"counts{at}"] = seen.counts
-            if seen.channels is not None:
-                arrays[f"channels{at}"] = seen.channels
+            known = {name: getattr(seen, name) for name in _OF_PRODUCTS}
+            arrays |= {f"{name}{at}": x for name, x in known.items() if x is not None}
         with replacing(path) as draft, draft.open("wb") as file:
             np.savez_compressed(file, allow_pickle=False, **arrays)
 
@@ -117,7 +157,7 @@ class Statistics:
                         high,
                         finite,
                         arrays[f"counts{at}"].reshape(_BINS),
-                        arrays.get(f"channels{at}"),
+                        *(arrays.get(f"{name}{at}") for name in _OF_PRODUCTS),
                     )
                     for at, (name, low, high, finite) in enumerate(header["tensors"])
                 }

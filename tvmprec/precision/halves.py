@@ -1,0 +1,21 @@
+"""fp16 where nothing has shown that the activations fit in it."""
+
+from dataclasses import replace
+
+from .layers import Layers, Role
+from .plan import LayerPlan, Plan
+
+_UNCHECKED = "without samples, fp16 activations could overflow"
+
+
+def with_only_weights_in_fp16(layers: Layers, plan: Plan) -> Plan:
+    """For a CPU that multiplies in fp32 anyway, so that fp16 activations would gain little."""
+    entries = dict(plan.layers)
+    for name, entry in plan.layers.items():
+        if entry.precision != "fp16" or name not in layers or layers[name].role is Role.TABLE:
+            continue
+        has_weights = layers[name].product is not None
+        entries[name] = (
+            replace(entry, weights_only=True) if has_weights else LayerPlan("fp32", _UNCHECKED)
+        )
+    return replace(plan, layers=entries)
