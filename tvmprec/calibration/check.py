@@ -24,6 +24,7 @@ from .planning import Settled
 from .references import Reference
 
 _LIMIT = 0.1
+_MOST_OPERATIONS, _FEWEST_SAMPLES = 2e11, 8
 _MARGIN = 0.8  # Overrides are tried on a library that rounds a little differently.
 _MOST_OUTPUTS, _MOST_OVERRIDES, _MOST_FOR_RANKING = 3, 8, 4
 
@@ -38,7 +39,11 @@ def check_result(
     if all(entry.precision == "fp32" for entry in plan.layers.values()):
         return dict.fromkeys(model.outputs, 0.0)
     errors, worst, failure = OutputErrors(), WorstSamples(_MOST_FOR_RANKING), None
-    references = settled.evidence.references()
+    affordable = int(_MOST_OPERATIONS / max(sum(layer.operations for layer in info.layers), 1))
+    # After a search, which takes far longer, the figure is that of all its held-out samples.
+    references = settled.evidence.references(
+        None if options.bound else max(affordable, _FEWEST_SAMPLES)
+    )
     for sample, got, want in _runs(model, plan, library, info, references):
         failure = got if isinstance(got, Error) else failure
         worst.offer(sample, math.inf if isinstance(got, Error) else errors.add(got, want))

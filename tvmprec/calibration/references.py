@@ -41,7 +41,8 @@ class References:
         self._trim()
 
     def spread(self, most: int | None = None) -> list[Reference]:
-        """In the order of the stream."""
+        """In the order of the stream, and with every shape."""
+        most = None if most is None else max(most, len(self._shapes))
         chosen = sorted(self._kept, key=lambda number: self._kept[number][0])[:most]
         return [self._kept[number][1] for number in sorted(chosen)]
 
