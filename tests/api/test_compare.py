@@ -64,6 +64,16 @@ def test_a_layer_that_equalization_saved_is_not_blamed(tmp_path):
     assert found.layers[-1].share < 0.9
 
 
+def test_a_pool_that_carries_gains_is_not_blamed(tmp_path):
+    net, sizes = Net(x=(1, 8, 12, 12)), np.geomspace(1, 0.002, 16).reshape(-1, 1, 1)
+    y = net.pool(net.op("Conv", "x", net.random(16, 8, 1, 1) * sizes[:, None]), name="pool")
+    model = net.model(net.op("Conv", y, net.random(8, 16, 1, 1) / sizes))
+    report, _ = run(model, tmp_path, "int8")
+    found = tvmprec.compare(model, report.library, random_samples(model))
+    assert report.plan.tensors["pool"].gains and found.layers[1].precision == "int8"
+    assert found.layers[1].share < 0.5 and max(found.clipped.values()) < 0.01
+
+
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_every_layer_of_a_branching_network_is_measured(tmp_path, precision):
     model = architecture(inception)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from ..data.samples import Sample
 from ..ir.graph import tensor_of
 from ..pipeline.model import LayeredModel
+from ..precision.channels import planned_gains, selections
 from ..precision.error import PooledError
 from ..precision.plan import Plan
 from ..runtime.info import LibraryInfo
@@ -104,7 +105,19 @@ def suspects(
 ) -> Iterator[Suspects | None]:
     """None if no layer is lowered. `likely` layers, worst first, spare a large model some runs."""
     entries = {name: plan.layers[name] for name in model.layers if name in plan.layers}
-    lowered = {(name, x.precision): x for name, x in entries.items() if x.precision != "fp32"}
+    # Alone, a selection would lose its readers' gains. With them it adds no rounding to theirs.
+    gains = planned_gains(model.layers, plan)
+    spared = {
+        name
+        for name in selections(model.layers)
+        if name in entries and entries[name].precision == "int8"
+        if any(x in gains for x in model.layers[name].results)
+    }
+    lowered = {
+        (name, x.precision): x
+        for name, x in entries.items()
+        if x.precision != "fp32" and name not in spared
+    }
     if not lowered:
         yield None
         return

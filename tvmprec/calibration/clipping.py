@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..ir.graph import Expr, shape_of
+from ..precision.channels import planned_gains
 from ..precision.layers import Layers
 from ..precision.plan import Plan
 from ..precision.ranges import STEPS
@@ -48,7 +48,7 @@ class Clipping:
     """Rows scaled at run time are never clipped, and a model's own rounding is in fp32 too."""
 
     def __init__(self, layers: Layers, plan: Plan) -> None:
-        graph, ranges, gains = layers.graph, SharedRanges(layers, plan), _gains(layers, plan)
+        graph, ranges, gains = layers.graph, SharedRanges(layers, plan), planned_gains(layers, plan)
         self._operands: dict[str, list[str]] = {}
         self._tallies: dict[str, _Tally] = {}
         for name, layer in layers.items():
@@ -59,7 +59,7 @@ class Clipping:
             read = [x for x in read if graph.viewed(x) not in layers.grids]
             self._operands[name] = [x.name for x in read]
             for x in read:
-                scale, zero_point = ranges.of(graph.viewed(x))
+                scale, zero_point = ranges.of(x if x in gains else graph.viewed(x))
                 self._tallies[x.name] = _Tally(scale, zero_point, gains.get(x))
 
     def add(self, name: str, values: np.ndarray) -> None:
@@ -82,13 +82,3 @@ class Clipping:
         )
         harmed = [name for name, tally in self._tallies.items() if tally.blame > _MOST_OF_IT]
         return harmed if explained > _MOST_OF_IT else []
-
-
-def _gains(layers: Layers, plan: Plan) -> dict[Expr, np.ndarray]:
-    in_float = layers.keys() - {k for k, x in plan.layers.items() if x.precision != "fp32"}
-    return {
-        x: np.reshape(entry.gains, (-1, *[1] * (len(shape_of(x)) - 1 - axis)))
-        for x in layers.observed()
-        if (entry := plan.tensors.get(x.name)) and entry.gains and layers.can_equalize(x, in_float)
-        if (axis := layers.channel_axis(x)) is not None
-    }
