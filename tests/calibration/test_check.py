@@ -71,9 +71,9 @@ def test_a_large_model_is_searched_by_halves_and_auto_is_the_last_resort(tmp_pat
         run(cancelling(6, 5, "bad"), tmp_path, "bf16")
 
 
-def test_compare_measures_the_likely_layers_of_a_large_model_alone(tmp_path, monkeypatch):
+def test_compare_says_which_shares_are_those_of_a_group(tmp_path, monkeypatch):
     monkeypatch.setattr(blame, "_MOST_WORK", 0)
-    monkeypatch.setattr(blame, "_FEWEST_WITH_HINTS", 6)
+    monkeypatch.setattr(blame, "_FEWEST_RUNS", 8)
     model = cancelling(6, 5, "bad")
     library = tvmprec.compile(model, tmp_path / "m.so", precision="bf16").library
     found = tvmprec.compare(model, library, random_samples(model, 1))

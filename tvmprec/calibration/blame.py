@@ -21,9 +21,10 @@ from .switchboard import Mix, Switchboard, switchboard
 _MOST_OF_IT = 0.5
 # Work is counted in operations, not timed, so that a busy machine gives the same answer.
 _MOST_WORK, _WORK_TO_STORE_A_VALUE = 7e11, 100
-_FEWEST_RUNS, _FEWEST_WITH_HINTS = 20, 12
+_FEWEST_RUNS = 16
 _FIRST_GROUPS = 4
 _NEGLIGIBLE = 0.02  # A group with less of the error is not looked into.
+_NEARLY_NONE = 0.05
 _LARGEST_ERROR = 1e6  # An infinite one counts as this.
 
 
@@ -39,16 +40,11 @@ class Suspects:
     """A plan's lowered layers, of which any may run lowered while the rest run in fp32."""
 
     def __init__(
-        self,
-        board: Switchboard,
-        lowered: Mapping[str, str],
-        samples: Sequence[Sample],
-        runs: int,
-        likely: Sequence[str],
+        self, board: Switchboard, lowered: Mapping[str, str], samples: Sequence[Sample], runs: int
     ) -> None:
         """The first of the `samples` are used, as many as `runs` allows."""
         self._board, self._lowered, self._runs = board, lowered, runs
-        self.names, self._likely = list(lowered), likely
+        self.names = list(lowered)
         used = samples[: max(1, runs // len(lowered))]
         self._pairs = [(sample, self._mix([]).run(sample)) for sample in used]
 
@@ -59,28 +55,32 @@ class Suspects:
 
     def shares(self) -> dict[str, Share]:
         """With too few runs for each layer alone, the worst group of neighbours is halved."""
-        alone = self.names
-        if len(alone) > self._runs:
-            alone = [x for x in self._likely if x in self._lowered][: self._runs // 2]
-        rest = tuple(x for x in self.names if x not in alone)
-        ends = [len(rest) * at // _FIRST_GROUPS for at in range(_FIRST_GROUPS + 1)]
-        groups = [*zip(alone), *(rest[a:b] for a, b in itertools.pairwise(ends) if a < b)]
-        tracked = self._board.progress.track(groups, "Measuring each layer")
-        squares = {group: self._square(group) for group in tracked}
-        halvings = range((self._runs - len(groups)) // 2 if rest else 0)
-        for _ in self._board.progress.track(halvings, "Narrowing it down"):
-            worst = max((x for x in squares if len(x) > 1), key=squares.__getitem__, default=None)
-            if worst is None or squares[worst] <= _NEGLIGIBLE * sum(squares.values()):
-                break
-            del squares[worst]
-            halves = worst[: len(worst) // 2], worst[len(worst) // 2 :]
-            squares |= {half: self._square(half) for half in halves}
+        count, progress = len(self.names), self._board.progress
+        first = count if count <= self._runs else _FIRST_GROUPS
+        ends = [count * at // first for at in range(first + 1)]
+        groups = [tuple(self.names[a:b]) for a, b in itertools.pairwise(ends)]
+        squares = {x: self._square(x) for x in progress.track(groups, "Measuring each layer")}
+        with progress.step("Narrowing it down"):
+            self._halve(squares, self._runs - first)
         total = sum(squares.values()) or 1
         return {
             name: Share(square / total / len(group), len(group))
             for group, square in squares.items()
             for name in group
         }
+
+    def _halve(self, squares: dict[tuple[str, ...], float], runs: int) -> None:
+        while runs > 1 and (groups := [x for x in squares if len(x) > 1]):
+            worst = max(groups, key=squares.__getitem__)
+            if squares[worst] <= _NEGLIGIBLE * sum(squares.values()):
+                return
+            whole, middle = squares.pop(worst), len(worst) // 2
+            left, right = worst[:middle], worst[middle:]
+            squares[left] = own = self._square(left)
+            # If one half has nearly all of it, the other group's part follows without a run.
+            follows = len(right) > 1 and min(own, abs(whole - own)) < _NEARLY_NONE * whole
+            squares[right] = abs(whole - own) if follows else self._square(right)
+            runs -= 1 if follows else 2
 
     def _square(self, group: Collection[str]) -> float:
         error = PooledError()
@@ -97,13 +97,9 @@ class Suspects:
 
 @contextmanager
 def suspects(
-    model: LayeredModel,
-    plan: Plan,
-    info: LibraryInfo,
-    samples: Sequence[Sample],
-    likely: Sequence[str] = (),
+    model: LayeredModel, plan: Plan, info: LibraryInfo, samples: Sequence[Sample]
 ) -> Iterator[Suspects | None]:
-    """None if no layer is lowered. `likely` layers, worst first, spare a large model some runs."""
+    """None if no layer is lowered."""
     entries = {name: plan.layers[name] for name in model.layers if name in plan.layers}
     # Alone, a selection would lose its readers' gains. With them it adds no rounding to theirs.
     gains = planned_gains(model.layers, plan)
@@ -123,11 +119,9 @@ def suspects(
         return
     stored = sum(tensor_of(x).size for layer in model.layers.values() for x in layer.results)
     work = sum(layer.operations for layer in info.layers) + _WORK_TO_STORE_A_VALUE * stored
-    runs = max(
-        _FEWEST_WITH_HINTS if likely else _FEWEST_RUNS, math.floor(_MOST_WORK / max(work, 1))
-    )
+    runs = max(_FEWEST_RUNS, math.floor(_MOST_WORK / max(work, 1)))
     with switchboard(model, plan, lowered, find_target(info.target)) as board:
-        yield Suspects(board, dict(lowered.keys()), samples, runs, likely)
+        yield Suspects(board, dict(lowered.keys()), samples, runs)
 
 
 def worst_first(shares: Mapping[str, Share]) -> list[str]:

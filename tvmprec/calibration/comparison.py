@@ -2,17 +2,15 @@
 
 import itertools
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..data.samples import Sample
-from ..ir.graph import Expr
 from ..pipeline.building import build_library
 from ..pipeline.model import LayeredModel
 from ..precision.error import PooledError
-from ..precision.layers import Layers
 from ..precision.plan import Plan
 from ..precision.statistics import TensorStatistics
 from ..runtime.info import Layer, LibraryInfo
@@ -94,7 +92,7 @@ def measure(
                 worst.offer(sample, outputs.add(real.run(sample), second.outputs()))
 
     errors, clipped = tensors.relative(), clipping.fractions()
-    with suspects(model, plan, info, worst.samples, _by_added_error(layers, errors)) as found:
+    with suspects(model, plan, info, worst.samples) as found:
         shares = found.shares() if found else {}
 
     def row(layer: Layer) -> LayerError:
@@ -120,19 +118,6 @@ def measure(
         clipping.causes({name: share.part for name, share in shares.items()}),
         *(() if is_simulated else _times(model, library, target, worst.samples[0])),
     ), statistics
-
-
-def _by_added_error(layers: Layers, errors: Mapping[str, float]) -> list[str]:
-    """First the layers whose results are furthest off, for what their operands were."""
-
-    def square(tensors: list[Expr]) -> float:
-        return min(max((errors.get(x.name, 0.0) for x in tensors), default=0.0), 1) ** 2
-
-    added = {
-        name: square(layer.results) - square(layer.operands + layer.side_operands)
-        for name, layer in layers.items()
-    }
-    return sorted(added, key=lambda name: -added[name])
 
 
 def _times(
