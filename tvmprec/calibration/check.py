@@ -24,7 +24,7 @@ from .planning import Settled
 from .references import Reference
 
 _LIMIT = 0.1
-_MOST_OPERATIONS, _FEWEST_SAMPLES = 2e11, 8
+_OPERATIONS, _FEWEST_SAMPLES, _FEWEST_VALUES = 200 * 10**9, 8, 1 << 15
 _MARGIN = 0.8  # Overrides are tried on a library that rounds a little differently.
 _MOST_OUTPUTS, _MOST_OVERRIDES, _MOST_FOR_RANKING = 3, 8, 4
 
@@ -39,11 +39,8 @@ def check_result(
     if all(entry.precision == "fp32" for entry in plan.layers.values()):
         return dict.fromkeys(model.outputs, 0.0)
     errors, worst, failure = OutputErrors(), WorstSamples(_MOST_FOR_RANKING), None
-    affordable = int(_MOST_OPERATIONS / max(sum(layer.operations for layer in info.layers), 1))
     # After a search, which takes far longer, the figure is that of all its held-out samples.
-    references = settled.evidence.references(
-        None if options.bound else max(affordable, _FEWEST_SAMPLES)
-    )
+    references = settled.evidence.references(None if options.bound else _sample_count(info))
     for sample, got, want in _runs(model, plan, library, info, references):
         failure = got if isinstance(got, Error) else failure
         worst.offer(sample, math.inf if isinstance(got, Error) else errors.add(got, want))
@@ -62,6 +59,13 @@ def check_result(
     advice = _advice(model, plan, info, worst.samples, limit, options)
     warnings.warn(f"{finding} {advice}", stacklevel=3)
     return dict.fromkeys(model.outputs, math.inf) if failure else errors.relative()
+
+
+def _sample_count(info: LibraryInfo) -> int:
+    """A large model runs on fewer, unless its outputs are so small that a rare sample decides."""
+    operations = sum(layer.operations for layer in info.layers)
+    values = min(math.prod(x.shape) for x in info.outputs)
+    return max(_FEWEST_SAMPLES, _OPERATIONS // max(operations, 1), _FEWEST_VALUES // max(values, 1))
 
 
 def _runs(
