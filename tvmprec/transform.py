@@ -107,7 +107,7 @@ def make_plan(
         check_needs_no_data({precision, *model.pinned.values()})
     else:
         statistics = collect_statistics(
-            model, started(screened(samples(calibration, model.inputs)))
+            model, started(screened(samples(calibration, model.inputs), quantization))
         ).tensors
     return Planner(model.layers, model.pinned, statistics, quantization).plan(precision)
 

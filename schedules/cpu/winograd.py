@@ -116,9 +116,9 @@ class _Template:
 
     def _start(self) -> Builder:
         self.builder = builder = Builder()
-        self.source = builder.argument(self.spec.dot.weight)
+        self.source = builder.argument(self.spec.source.dtype)
         self.weights = builder.argument(self.spec.dot.weight)
-        self.padding = builder.argument(self.spec.dot.weight)
+        self.padding = builder.argument(self.spec.source.dtype)
         self.writer = EpilogueWriter(builder, self.spec.epilogue)
         self.transformed = builder.argument("float32")
         return builder
@@ -146,7 +146,7 @@ class _Template:
                 inside = tirx.all(*map(within, at, spec.source.shape[1:3]))
                 address = self.source.address(ravel([image, *at, 0], spec.source.shape))
                 pixels[offsets] = builder.view(
-                    tirx.Select(inside, address, self.padding.address(0)), spec.dot.weight
+                    tirx.Select(inside, address, self.padding.address(0)), spec.source.dtype
                 )
             with builder.loop(0, self.pitch // self.lanes) as vector:
                 channel = vector * self.lanes

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support import graphs
+from tvmprec import Quantization
 from tvmprec.calibration.screening import screened
 
 
@@ -26,8 +27,47 @@ def test_loud_samples_masks_and_peaks_that_every_sample_has_are_kept():
     loud[4]["x"] *= 1000
     masked[4]["x"][:2] = -np.inf
     for sample in peaked:
-        sample["x"][0] = 5000
+        sample["x"][0] = 100
     assert [len(list(screened(x))) for x in (loud, masked, peaked, loud[3:5])] == [12, 12, 12, 2]
+
+
+def test_strays_in_small_inputs_and_in_the_first_samples_are_found():
+    samples = [{"x": sample["x"][:8]} for sample in noise(24)]
+    for sample in samples[:3]:
+        sample["x"][1] = -9999
+    with pytest.warns(UserWarning, match="left out 3 of 24"):
+        assert len(list(screened(samples))) == 21
+    assert len(list(screened(samples, Quantization(ranges="minmax")))) == 24
+
+
+@pytest.mark.parametrize(("every", "warning"), [(3, "far beyond the others"), (1, "500 times")])
+def test_peaks_that_many_samples_have_are_kept_with_a_warning(every, warning):
+    samples = noise(24)
+    for sample in samples[::every]:
+        sample["x"][5] = 9999
+    with pytest.warns(UserWarning, match=warning):
+        assert len(list(screened(samples))) == 24
+
+
+@pytest.mark.parametrize(
+    ("samples", "warning"),
+    [
+        ([x | {"state": np.zeros(64, "float32")} for x in noise(3)], "'state' is blank"),
+        ([{"x": np.ones((1, 3, 4, 4)) * np.arange(3.0).reshape(3, 1, 1)}], "are blank"),
+        (noise(1) * 4, "are the same"),
+    ],
+)
+def test_samples_that_say_nothing_get_a_warning(samples, warning):
+    with pytest.warns(UserWarning, match=warning):
+        list(screened(samples))
+
+
+def test_fp16_sees_a_stray_value(tmp_path):
+    text = "g (float[10,20] x) => (float[] y) { h = MatMul(x, u) y = MatMul(h, w) }"
+    model = graphs.model(text, u=100 * graphs.weights(20, 8), w=graphs.weights(8, 8))
+    samples = graphs.random_samples(model, 8)
+    samples[2]["x"][0, 0] = -9999
+    assert graphs.check(model, tmp_path, "fp16", samples).layers[-1].precision == "fp32"
 
 
 def test_blank_samples_get_a_warning():

@@ -8,6 +8,7 @@ import pytest
 import tvmprec
 from tests.support import graphs
 from tests.support.graphs import check, weights
+from tests.support.templates import every_template
 from tvmprec import Quantization
 
 EVERY_CONV = {"op:Conv": "int8"}
@@ -52,8 +53,10 @@ BOTH = np.concatenate([SIZES, SIZES[::-1]])
         ),
         ("m = GlobalAveragePool(x) k = Concat<axis=1>(m, m) s = Sigmoid(k) t = Mul(a, s)", SIZES),
         ("t = Reshape(a, flat)", SIZES),
+        ("t = AveragePool<kernel_shape=[2,2]>(a)", SIZES),
+        ("p = MaxPool<kernel_shape=[1,1]>(a) t = Reshape(p, flat)", SIZES),
     ],
-    ids=["plain", "concatenation", "slice", "gate", "view"],
+    ids=["plain", "concatenation", "slice", "gate", "view", "average", "pooled view"],
 )
 def test_uneven_channels_are_equalized(tmp_path, between, sizes):
     model = uneven_channels(between, sizes)
@@ -116,8 +119,8 @@ def test_scales_follow_a_signals_loudness_and_so_does_its_plan(
     report = check(model, tmp_path, "int8", samples)
     assert precisions(report) == {"y": "int8"}
     assert error_of(report, model, samples, (0, 1, 2)) < 0.03  # in each frame
-    again = tvmprec.compile(model, tmp_path / "again.so", plan=report.plan)
-    assert again.library.read_bytes() == report.library.read_bytes()
+    again = tvmprec.compile(model, tmp_path / "again.so", plan=report.plan, overrides=EVERY_CONV)
+    assert again.plan.layers["y"].row_scales and again.layers[0].kernel == report.layers[0].kernel
 
 
 def test_a_long_window_over_an_uneven_signal_stays_in_fp32(tmp_path):
@@ -137,6 +140,15 @@ def test_zeros_stay_zeros_without_a_bias(tmp_path, shape):
     assert not graphs.results(report.library, samples)[0][..., 7:, :].any()
 
 
+def test_zeros_that_calibration_never_saw_stay_zeros_ahead_of_a_division(tmp_path):
+    text = "g (float[9,16] x) => (float[] y) { h = MatMul(x, w) y = LpNormalization(h) }"
+    model = graphs.model(text, w=weights(16, 8))
+    samples = [{"x": sample["x"] + 1} for sample in graphs.random_samples(model)]
+    report = check(model, tmp_path, "int8", samples)
+    assert precisions(report)["h"] == "int8"
+    assert not graphs.results(report.library, [{"x": np.zeros((9, 16), "float32")}])[0].any()
+
+
 def test_row_scales_keep_nan(tmp_path):
     model = graphs.model(
         "g (float[1,4,40] x) => (float[] y) { y = MatMul(x, w) }", w=weights(40, 8)
@@ -152,7 +164,9 @@ def test_row_scales_keep_nan(tmp_path):
     [
         ("f = Add(bands, tiny) y = Log(f)", {"c", "bands"}),
         ("f = Add(bands, tiny) y = Div(x, f)", {"c", "bands"}),
-        ("f = Add(bands, one) y = Log(f)", set()),
+        ("f = Add(bands, tiny) n = Neg(one) y = Pow(f, n)", {"c", "bands"}),
+        ("f = Add(bands, one) y = Log(f)", {"c", "bands"}),
+        ("r = Relu(bands) f = Add(r, one) y = Log(f)", set()),
         ("f = Softmax(bands) y = Log(f)", set()),
         ("m = ReduceMean<axes=[1]>(bands) y = Div(bands, m)", set()),
     ],
@@ -174,3 +188,7 @@ def test_fp16_without_samples_narrows_only_weights_where_it_multiplies_in_fp32(t
     report = check(model, tmp_path, "fp16", calibration=None, target=target)
     assert precisions(report) == {"c": "fp16", "p": "fp32", "y": "fp16"}
     assert "could overflow" in report.layers[1].reason
+
+
+def test_every_template_takes_fp16_weights_with_float32_activations(tmp_path):
+    check(every_template(), tmp_path, "fp16", calibration=None)

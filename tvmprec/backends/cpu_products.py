@@ -68,8 +68,8 @@ def with_operands(
     """A 16-bit source is widened by the kernel, or else ahead of it."""
     stored, padding = tensor_of(product.source), padding_row(spec, product.zero_point)
     source: Argument = product.source
-    if not knobs.winograd and spec.source != stored:
-        if widens_its_rows(spec, knobs):
+    if spec.source != stored:
+        if knobs.winograd or widens_its_rows(spec, knobs):
             spec = replace(spec, source=stored)
         else:
             source = product.widened_source()

@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from ..data.samples import Data, Sample, samples, started
@@ -24,7 +25,7 @@ from ..support.progress import Progress
 from .collection import check_needs_no_data, collect_statistics
 from .options import Bound, ModelOptions
 from .references import Reference, References
-from .screening import screened
+from .screening import Screen, screened, without_nan
 from .search import search
 
 _SAMPLES_FOR_TUNING = 16
@@ -52,7 +53,7 @@ def settle(
             overrides=options.overrides, plan=options.plan,
         )  # fmt: skip
     kept = _SAMPLES_FOR_TUNING if keep_samples else 0
-    evidence = Evidence(model, examples.data if examples else source, kept)
+    evidence = Evidence(model, examples.data if examples else source, kept, _screen(options, model))
     if options.plan is not None:
         plan, summary = replay(model.layers, options.plan, model.pinned), None
     else:
@@ -66,6 +67,13 @@ def settle(
     return Settled(model, replace(plan, model=digest), summary, evidence)
 
 
+def _screen(options: ModelOptions, model: LayeredModel) -> Screen:
+    """Only int8 suffers from a stray value. fp16 must see it, to know that it would overflow."""
+    if options.plan or {"int8", "auto"}.isdisjoint([options.precision, *model.pinned.values()]):
+        return without_nan
+    return partial(screened, options=options.quantization)
+
+
 @dataclass(frozen=True)
 class Settled:
     model: LayeredModel
@@ -77,7 +85,9 @@ class Settled:
 class Evidence:
     """The `calibration` argument: samples that stream past once, or their statistics."""
 
-    def __init__(self, model: LayeredModel, source: Data | Statistics | None, keep: int) -> None:
+    def __init__(
+        self, model: LayeredModel, source: Data | Statistics | None, keep: int, screen: Screen
+    ) -> None:
         self.statistics: Statistics | None = None
         self.stream: Iterator[Sample] | None = None
         self.first: list[Sample] = []
@@ -87,7 +97,7 @@ class Evidence:
                 raise Error("The calibration statistics are of another model. Calibrate this one.")
             self.statistics = source
         elif source is not None:
-            stream = started(screened(samples(source, *model.input_sets)))
+            stream = started(screen(samples(source, *model.input_sets)))
             self.first = [
                 {k: v.copy() for k, v in x.items()} for x in itertools.islice(stream, keep)
             ]

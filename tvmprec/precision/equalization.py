@@ -18,9 +18,9 @@ from .statistics import TensorStatistics
 _DEPTHWISE_STRENGTH, _TOKEN_STRENGTH, _WINDOW_STRENGTH = 0.8, 0.5, 0.25
 _MOST_GAIN = 64
 
-# Other gains are sought for a product that is noisier than 30 dB, and taken if they halve its
-# error. A smaller gain is lost again on unseen data, which amplified channels clip more often.
-_NOISY, _WORTH_IT = 1e-3, 0.25
+# Other gains are sought for a product that is noisier than 25 dB, and must win 3 dB. For a cleaner
+# one they would cost more than they win, since amplified channels clip more often on unseen data.
+_NOISY, _WORTH_IT = 10**-2.5, 0.5
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)
 _STRONG_CHANNEL = 0.9  # a quantile
 _HEADROOM = 2  # Unseen data exceeds a single channel's extremes more often than the tensor's.

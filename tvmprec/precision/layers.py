@@ -109,17 +109,17 @@ class Layers(dict[str, GraphLayer]):
     def can_scale_rows(self, product: Var | None) -> bool:
         """A convolution stores each window whole for that, which pays only for some."""
         if self.graph.op(product) != "conv1d":
-            return self.has_token_rows(product)
+            return self.graph.op(product) == "matmul"
         call = self.graph.values[product]
         _, channels, taps = shape_of(call.args[1])
         return channels >= _FEWEST_CHANNELS and taps <= _MOST_OVERLAP * int(call.attrs.strides[0])
 
-    def runs_along_time(self, product: Var | None) -> bool:
-        """A convolution over one axis, as in a speech model. It may have others of length 1."""
-        return (
-            self.graph.op(product) in kinds.CONVOLUTIONS
-            and sum(n > 1 for n in shape_of(product)[2:]) == 1
-        )
+    def runs_along_time(self, product: Var) -> bool:
+        """Over one axis of positions, as in a speech model. It may have others of length 1."""
+        op, shape = self.graph.op(product), shape_of(product)
+        if op == "matmul":
+            return len(shape) == 2 and shape[0] > 1
+        return op == "conv1d" or sum(n > 1 for n in shape[2:]) == 1
 
     def reduction(self, layer: GraphLayer) -> int:
         """How many products make one element of the result."""

@@ -15,9 +15,11 @@ from .ranges import STEPS, choose_range
 from .statistics import LOUDNESS_BINS, TensorStatistics
 from .weights import groups_of, weight_rows
 
+MOST_NOISE = 0.01  # that a single layer may have in int8: 20 dB
 _MOST_FILTERS = 64  # that stand for all of a layer's
 _WEIGHT_STEPS = 127
 _UNEVEN = 10**-2.5  # 25 dB
+_UNEVEN_IMAGE = 0.2  # 7 dB, as in a spectrogram. The quiet parts of a photo matter less.
 _TINY = 1e-300
 
 
@@ -28,12 +30,16 @@ def is_uneven(
 
     They count as much as the loud ones here, as they do after a normalization.
     """
-    if seen is None or seen.loudness is None or not layers.runs_along_time(product):
+    if seen is None or seen.loudness is None:
         return False
+    is_signal = layers.runs_along_time(product)
+    if not is_signal and layers.graph.op(product) == "matmul":
+        return False
+    limit = _UNEVEN if is_signal else _UNEVEN_IMAGE
     low, high = choose_range(seen, options)
     rounding = seen.nonzero_share() * ((high - low) / STEPS) ** 2 / 12
     counts, powers = seen.loudness[1:], 1.5 * 2.0 ** (np.arange(1, LOUDNESS_BINS) - 127)
-    return bool((counts * np.minimum(rounding / powers, 1)).sum() > _UNEVEN * counts.sum())
+    return bool((counts * np.minimum(rounding / powers, 1)).sum() > limit * counts.sum())
 
 
 def scales_rows(

@@ -8,9 +8,10 @@ import numpy as np
 from ..ir import kinds
 from ..ir.weights import weight_values
 from ..support.errors import Error, nearest
+from .channels import planned_gains
 from .layers import GraphLayer, Layers, Role
 from .magnifiers import find_magnified
-from .noise import ProductNoise, is_uneven, scales_rows
+from .noise import MOST_NOISE, ProductNoise, is_uneven, scales_rows
 from .options import Quantization
 from .plan import LayerPlan, Plan
 from .prequantized import Prequantized
@@ -21,7 +22,7 @@ from .statistics import TensorStatistics
 _LONGEST_INT8_SUM = 65536
 _LARGEST_FP16 = float(np.finfo("float16").max)
 _LARGEST_WEIGHT = 1e38
-_MOST_NOISE = 0.01  # of a single layer: 20 dB
+_WIDE_GAIN = 4  # A channel that gets it would lose two bits without it.
 
 
 class Planner:
@@ -46,6 +47,7 @@ class Planner:
         """`chosen` holds what a search has settled. Other layers aim for `precision`."""
         decided = {name: self.decide(name, precision) for name in self._layers} | dict(chosen or {})
         if not self._options.full:
+            self._spare_weak_channels(decided)
             self._follow_neighbours(decided)
         return Plan(
             precision, decided, self._tensors, self._options.weights, self._layers.graph.splits
@@ -161,16 +163,26 @@ class Planner:
         if entry is None or not ProductNoise.can_tell(seen):
             return None
         if not by_row and is_uneven(self._layers, layer.product, seen, options):
-            return (
-                "its input's loudness varies along time, and one scale would lose the quiet parts"
-            )
+            return "its input's loudness varies, and one scale would lose the quiet parts"
         noise = ProductNoise(graph, layer.product, seen, by_row, options.weights == "per-channel")
         ratio = noise.overall(entry.range, np.array(entry.gains or np.ones_like(seen.squares)))
         return (
             f"in int8 it would have an error of about {ratio**0.5:.0%}"
-            if ratio > _MOST_NOISE
+            if ratio > MOST_NOISE
             else None
         )
+
+    def _spare_weak_channels(self, decided: dict[str, LayerPlan]) -> None:
+        """Gains come too late for a tensor that a layer without weights has stored without them."""
+        layers = self._layers
+        gains = planned_gains(layers, Plan("int8", decided, self._tensors))
+        for tensor in (x for x, own in gains.items() if own.max() >= _WIDE_GAIN):
+            name = layers.producer(layers.graph.viewed(tensor))
+            if name is None or name in self._pinned or decided[name].precision != "int8":
+                continue
+            layer = layers[name]
+            if layer.product is None and not all(x in gains for x in layer.operands):
+                decided[name] = LayerPlan("fp32", "int8 would lose its weak channels")
 
     def _follow_neighbours(self, decided: dict[str, LayerPlan]) -> None:
         """A layer without weights saves only traffic, so it is lowered only between others."""
@@ -220,17 +232,21 @@ def replay(layers: Layers, saved: Plan, pinned: Mapping[str, str]) -> Plan:
         decided[name] = checked = planner.decide(
             name, saved.precision if name in wanted else "fp32"
         )
-        if name in wanted and name not in pinned and checked.precision == wanted[name]:
+        # Only statistics show that a signal needs its scales to follow it, so the plan must say.
+        by_row = (
+            name in wanted
+            and saved.layers[name].row_scales
+            and layers.can_scale_rows(layers[name].product)
+        )
+        if name in pinned:
+            decided[name] = replace(checked, row_scales=checked.row_scales or by_row)
+        elif name in wanted and checked.precision == wanted[name]:
             entry = saved.layers[name]
             reason = entry.reason
             if saved.precision != "auto":
                 is_as_asked = entry.precision == saved.precision
                 reason = checked.reason if is_as_asked else reason or "the plan says so"
-            product = layers[name].product
-            may_scale = checked.row_scales or (
-                layers.runs_along_time(product) and layers.can_scale_rows(product)
-            )
-            decided[name] = replace(entry, reason=reason, row_scales=entry.row_scales and may_scale)
-        elif name not in wanted and name not in pinned:
+            decided[name] = replace(entry, reason=reason, row_scales=by_row)
+        elif name not in wanted:
             decided[name] = replace(checked, reason="the plan does not list it")
     return replace(saved, layers=decided, splits=layers.graph.splits)
