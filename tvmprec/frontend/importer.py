@@ -22,13 +22,14 @@ from ..support.errors import Error, nearest, quoted
 from . import bounded, loops, ops, sequences  # noqa: F401 - `ops` registers the converters.
 from .branches import Unfit
 from .brevity import brief, refusing_briefly
+from .conversion import SIZED_BY_INPUTS, Conversion
 from .expansion import can_expand
 from .flatten import FlatGraph, FlatNode
 from .folding import can_fold
 from .model import declared_inputs, opset_of
 from .node import CONVERTERS, Converter, name_of, operator_of
 from .optimized import is_for_one_machine, plain_operators
-from .scope import READ_ONLY_SHAPES, SIZED_BY_INPUTS, Conversion, Scope
+from .scope import READ_ONLY_SHAPES, Scope
 from .values import HALVES, ImportedTensor, widened
 
 _MOST_LISTED = 5

@@ -3,50 +3,27 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
 import onnx
 from onnx import helper
 
-from ..ir.rewriting import Emitter
-from ..runtime.tensors import DTYPE_CODES
-from ..support.errors import Error, as_internal_error, quoted, shape_text
-from . import bounded, branches, loops, sequences
+from ..support.errors import Error, as_internal_error, shape_text
+from . import branches, loops, sequences
 from .branches import Choice, Found, Unfit
+from .conversion import Conversion, check_result, is_literal
 from .expansion import can_expand, definition
 from .flatten import FlatGraph, FlatNode, is_branch
-from .folding import MOST_COMPUTED, FoldingBudget, can_fold, fold
+from .folding import MOST_COMPUTED, can_fold
 from .inference import Expected, infer
-from .node import Converter, Invalid, Misfit, Node, RunTimeLength, Unsupported, name_of, operator_of
-from .values import HALVES, MOST_ELEMENTS, Entry, ImportedTensor, type_of
+from .node import Invalid, Misfit, RunTimeLength, Unsupported, name_of, operator_of
+from .values import MOST_ELEMENTS, Entry, ImportedTensor
 from .weights import read_weight
 
 MOST_UNROLLED_NODES = 20_000
 READ_ONLY_SHAPES = ("EyeLike", "Shape", "Size")
-# They have no kernel, since their inputs set their result's size.
-SIZED_BY_INPUTS = (
-    *("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow", "MelWeightMatrix"),
-    "Range",
-)
-# For these ONNX's shape inference rounds differently from its specification, in some opsets.
-_INFERRED_LOOSELY = ("AveragePool", "LpPool", "MaxPool", "Resize", "STFT", "Upsample")
-
-
-@dataclass
-class Conversion:
-    """What a model's graphs share."""
-
-    emitter: Emitter
-    converters: Mapping[str, Converter]
-    budget: FoldingBudget = field(default_factory=FoldingBudget)
-    unrolled_nodes: int = 0
-    # By the first output of a node: the names of its parts, and the precision of its weights.
-    parts: dict[str, dict[str, str]] = field(default_factory=dict)
-    stored: dict[str, str] = field(default_factory=dict)
-    choices: list[Choice] = field(default_factory=list)  # that lead to the node at hand
-    notices: dict[str, str] = field(default_factory=dict)  # of branches that do not fit
 
 
 @contextlib.contextmanager
@@ -225,7 +202,8 @@ class Scope:
                 if x.shape
             }
         if can_fold(node) and all(x is None or x.is_known for x in operands):
-            results = self._folded(node, operands, expected)
+            results = self.conversion.folded(node, self.opset, operands, expected)
+            self._passing.update(() if is_literal(node) else results)
         elif can_expand(operator_of(node)):
             graph, opset = definition(node, self.opset, operands)
             serves = self.serves or next(filter(None, node.output))
@@ -235,75 +213,18 @@ class Scope:
         else:
             results = self._converted(node, operands, expected)
         for name, imported in results.items():
-            _check(node, imported, expected[name])
+            check_result(node, imported, expected[name])
         return results
-
-    def _folded(
-        self,
-        node: onnx.NodeProto,
-        operands: list[ImportedTensor | None],
-        expected: dict[str, Expected],
-    ) -> dict[str, ImportedTensor]:
-        budget, made = (
-            self.conversion.budget,
-            sum(math.prod(x.shape or ()) for x in expected.values()),
-        )
-        if node.op_type == "Constant" and node.attribute[0].name != "sparse_value":
-            arrays = fold(node, self.opset, operands)
-            budget.allow_for(made)
-        else:
-            budget.take(made)
-            arrays = fold(node, self.opset, operands)
-            budget.take(sum(array.size for array in arrays.values()) - made)  # ONNX did not know.
-            self._passing.update(arrays)
-        return {  # NumPy may widen.
-            name: ImportedTensor(array.astype(expected[name].dtype or array.dtype, copy=False))
-            for name, array in arrays.items()
-        }
 
     def _converted(
         self,
-        proto: onnx.NodeProto,
+        node: onnx.NodeProto,
         operands: Sequence[ImportedTensor | None],
         expected: dict[str, Expected],
     ) -> dict[str, ImportedTensor]:
-        emitter, converters = self.conversion.emitter, self.conversion.converters
-        if operator_of(proto) in SIZED_BY_INPUTS:
-            pairs = zip(proto.input, operands, strict=True)
-            sizes = quoted(name for name, x in pairs if x and not x.is_known)
-            raise RunTimeLength(
-                f"a length that depends on {sizes}, and so is known only at run time"
-            )
-        if operator_of(proto) not in converters:
-            raise Unsupported("the operator, on inputs that are known only at run time")
-        node = Node(proto, self.opset, operands, emitter, self.serves, converters)
-        node.readers = [self.readers.get(name, set()) for name in proto.output]
-        node.result_dtype = expected[next(filter(None, proto.output))].dtype
-        has_lengths = any(x and x.length for x in operands)
-        results = bounded.convert(node, proto, operands) if has_lengths else node.convert()
-        self.conversion.parts.setdefault(node.serves, {}).update(node.parts)
-        for name, imported in results.items():
-            if (dtype := expected[name].dtype) in HALVES:
-                results[name] = (
-                    ImportedTensor(imported.value.astype(dtype))
-                    if imported.is_known
-                    else replace(imported, half=dtype)
-                )
-                self.conversion.stored[node.serves] = HALVES[dtype]
-        return results
-
-
-def _check(node: onnx.NodeProto, imported: ImportedTensor, expected: Expected) -> None:
-    """Only what is computed at run time is limited in type and size."""
-    got = imported.declared
-    if not imported.is_known:
-        if type_of(imported.value).dtype not in DTYPE_CODES:
-            raise Unsupported(f"the type {got.dtype}")
-        if got.size > MOST_ELEMENTS or min(got.shape, default=1) < 1:
-            raise Misfit(f"a result of the shape {shape_text(got.shape)}")
-    shape = None if node.op_type in _INFERRED_LOOSELY else expected.shape
-    if shape not in (None, got.shape) or expected.dtype not in (None, got.dtype):
-        raise Unsupported(f"ONNX expects {expected}, but the conversion gives {got}")
+        return self.conversion.converted(
+            node, self.opset, operands, expected, self.readers, self.serves
+        )
 
 
 @dataclass
