@@ -71,6 +71,13 @@ def test_a_large_model_is_searched_by_halves_and_auto_is_the_last_resort(tmp_pat
         run(cancelling(6, 5, "bad"), tmp_path, "bf16")
 
 
+def test_a_deep_models_culprit_is_named_by_estimate_with_no_further_build(tmp_path, monkeypatch):
+    monkeypatch.setattr(check, "_MOST_TO_SWITCH", 3)
+    monkeypatch.setattr(check, "suspects", None)
+    with pytest.warns(UserWarning, match="noisiest layers are 'bad', .*\n  --precision auto"):
+        run(cancelling(2, 2, "bad"), tmp_path, "int8", overrides={"bad": "int8"})
+
+
 def test_compare_says_which_shares_are_those_of_a_group(tmp_path, monkeypatch):
     monkeypatch.setattr(blame, "_MOST_WORK", 0)
     monkeypatch.setattr(blame, "_FEWEST_RUNS", 8)

@@ -11,6 +11,7 @@ from pathlib import Path
 from ..data.samples import Sample
 from ..pipeline.model import LayeredModel
 from ..precision.layers import Role
+from ..precision.noise import noisiest
 from ..precision.plan import Plan
 from ..runtime.info import LibraryInfo
 from ..runtime.loader import load
@@ -26,6 +27,7 @@ from .references import Reference
 _LIMIT = 0.1
 _OPERATIONS, _FEWEST_SAMPLES, _FEWEST_VALUES = 200 * 10**9, 8, 1 << 15
 _MARGIN = 0.8  # Overrides are tried on a library that rounds a little differently.
+_MOST_TO_SWITCH = 200  # Measuring each of more layers would take several times the compile.
 _MOST_OUTPUTS, _MOST_OVERRIDES, _MOST_FOR_RANKING = 3, 8, 4
 
 
@@ -56,7 +58,7 @@ def check_result(
         )
     else:
         return errors.relative()
-    advice = _advice(model, plan, info, worst.samples, limit, options)
+    advice = _advice(settled, info, worst.samples, limit, options)
     warnings.warn(f"{finding} {advice}", stacklevel=3)
     return dict.fromkeys(model.outputs, math.inf) if failure else errors.relative()
 
@@ -94,20 +96,24 @@ def _runs(
 
 
 def _advice(
-    model: LayeredModel,
-    plan: Plan,
+    settled: Settled,
     info: LibraryInfo,
     samples: Sequence[Sample],
     limit: float,
     options: ModelOptions,
 ) -> str:
     """Names the culprits, and ends with a line of flags."""
+    model, plan, statistics = settled.model, settled.plan, settled.evidence.statistics
+    estimated = noisiest(model.layers, plan, statistics.tensors) if statistics else []
     blamed, raised = "", []
-    with suspects(model, plan, info, samples) as found:
-        if found is not None and (shares := found.shares()) and (worst := culprits(shares)):
-            share = sum(shares[name].part for name in worst)
-            blamed = f"{share:.0%} of the error comes from {quoted(worst, 4)}. "
-            raised = _enough(found, worst_first(shares)[:_MOST_OVERRIDES], limit)
+    if len(estimated) > _MOST_TO_SWITCH:
+        blamed = f"By estimate, the noisiest layers are {quoted(estimated[:4])}. "
+    else:
+        with suspects(model, plan, info, samples) as found:
+            if found is not None and (shares := found.shares()) and (worst := culprits(shares)):
+                share = sum(shares[name].part for name in worst)
+                blamed = f"{share:.0%} of the error comes from {quoted(worst, 4)}. "
+                raised = _enough(found, worst_first(shares)[:_MOST_OVERRIDES], limit)
     nodes = [node for layer in raised for node in _nodes_to_pin(model, layer)]
     if nodes and all(map(str.isprintable, nodes)):
         # After a space, a name that starts with a dash would be taken for a flag.

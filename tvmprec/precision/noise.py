@@ -4,13 +4,15 @@ Channels are taken to be independent, and rounding errors to be uniform. That is
 which tells a layer that int8 ruins from one that it does not.
 """
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from ..ir.graph import Graph, Var
 from ..ir.weights import bias_of, weight_values
 from .layers import Layers
 from .options import Quantization
-from .plan import Range
+from .plan import Plan, Range, TensorPlan
 from .ranges import STEPS, choose_range
 from .statistics import LOUDNESS_BINS, TensorStatistics
 from .weights import groups_of, weight_rows
@@ -105,3 +107,31 @@ class ProductNoise:
             powers = self._variances * np.square(gains)
             extent = 2 * np.sqrt(9 * powers.mean() + powers.max())
         return float(self._inexact * (extent / STEPS) ** 2 / 12)
+
+
+def planned_noise(
+    layers: Layers,
+    product: Var,
+    seen: TensorStatistics | None,
+    tensors: Mapping[str, TensorPlan],
+    by_row: bool,
+    weights: str,
+) -> float:
+    """With the range and the gains that a plan has for its operand. 0 if that is not known."""
+    entry = tensors.get(layers.graph.operands(product)[0].name)
+    if seen is None or entry is None or not ProductNoise.can_tell(seen):
+        return 0.0
+    noise = ProductNoise(layers.graph, product, seen, by_row, weights == "per-channel")
+    return noise.overall(entry.range, np.array(entry.gains or np.ones_like(seen.squares)))
+
+
+def noisiest(layers: Layers, plan: Plan, statistics: Mapping[str, TensorStatistics]) -> list[str]:
+    """The plan's int8 products that have an estimate, worst first."""
+    noise = {}
+    for name, entry in plan.layers.items():
+        if entry.precision == "int8" and (product := layers[name].product) is not None:
+            seen = statistics.get(layers.graph.operands(product)[0].name)
+            noise[name] = planned_noise(
+                layers, product, seen, plan.tensors, entry.row_scales, plan.weights
+            )
+    return sorted(filter(noise.get, noise), key=noise.__getitem__, reverse=True)

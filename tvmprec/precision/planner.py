@@ -11,7 +11,7 @@ from ..support.errors import Error, nearest
 from .channels import planned_gains
 from .layers import GraphLayer, Layers, Role
 from .magnifiers import find_magnified
-from .noise import MOST_NOISE, ProductNoise, is_uneven, scales_rows
+from .noise import MOST_NOISE, is_uneven, planned_noise, scales_rows
 from .options import Quantization
 from .plan import LayerPlan, Plan
 from .prequantized import Prequantized
@@ -156,21 +156,15 @@ class Planner:
 
     def _too_noisy(self, layer: GraphLayer, by_row: bool) -> str | None:
         """Why int8 would ruin a product, even with the gains that were found for it."""
-        if layer.product is None or (seen := self._seen(layer)) is None:
+        if layer.product is None:
             return None
-        graph, options = self._layers.graph, self._options
-        entry = self._tensors.get(graph.operands(layer.product)[0].name)
-        if entry is None or not ProductNoise.can_tell(seen):
-            return None
-        if not by_row and is_uneven(self._layers, layer.product, seen, options):
+        layers, seen, options = self._layers, self._seen(layer), self._options
+        if not by_row and is_uneven(layers, layer.product, seen, options):
             return "its input's loudness varies, and one scale would lose the quiet parts"
-        noise = ProductNoise(graph, layer.product, seen, by_row, options.weights == "per-channel")
-        ratio = noise.overall(entry.range, np.array(entry.gains or np.ones_like(seen.squares)))
-        return (
-            f"in int8 it would have an error of about {ratio**0.5:.0%}"
-            if ratio > MOST_NOISE
-            else None
-        )
+        noise = planned_noise(layers, layer.product, seen, self._tensors, by_row, options.weights)
+        if noise > MOST_NOISE:
+            return f"in int8 it would have an error of about {noise**0.5:.0%}"
+        return None
 
     def _spare_weak_channels(self, decided: dict[str, LayerPlan]) -> None:
         """Gains come too late for a tensor that a layer without weights has stored without them."""
