@@ -17,7 +17,7 @@ Screen = Callable[[Iterable[Sample]], Iterator[Sample]]
 # A value is stray if it is this many times as large as a typical sample's largest, and rare both in
 # its own sample and among the samples. Otherwise it is part of the data.
 _STRAY_FACTOR, _SHARE_OF_VALUES, _SHARE_OF_SAMPLES = 30, 0.1, 0.15
-_LOOKAHEAD, _REMEMBERED = 16, 101  # samples that show what is typical
+_LOOKAHEAD, _REMEMBERED = 9, 101  # samples that show what is typical
 _MOST_HELD_BYTES = 1 << 26
 _SPIKE_FACTOR = 500  # One scale then leaves most of a sample less than one step.
 _FEWEST_VALUES = 16  # A smaller input may well be a setting that never changes.
