@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from ..data.samples import Sample
+from ..data.samples import Sample, copied
 from ..ir.graph import tensor_of
 from ..pipeline.model import LayeredModel
 from ..precision.channels import planned_gains, selections
@@ -145,7 +145,7 @@ class WorstSamples:
     def offer(self, sample: Sample, error: float) -> None:
         at = bisect.bisect_right(self._kept, -error, key=lambda kept: kept[0])
         if at < self._most:  # A loader may fill the same arrays again.
-            self._kept.insert(at, (-error, {name: x.copy() for name, x in sample.items()}))
+            self._kept.insert(at, (-error, copied(sample)))
             del self._kept[self._most :]
 
     @property

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..data.samples import Sample
+from ..data.samples import Sample, copied
 from ..ir.observation import Observation
 from ..precision.statistics import TensorStatistics
 from ..runtime.loader import Model, load
@@ -64,7 +64,7 @@ def observations(
 ) -> Iterator[Seen]:
     """Absorbed in this order, they give the same float sums on any number of ranks."""
     # The caller may fill the same arrays again for its next sample.
-    copies = ((key, {name: x.copy() for name, x in sample.items()}) for key, sample in tasks)
+    copies = ((key, copied(sample)) for key, sample in tasks)
     while dealt := list(islice(copies, workers.size)):
         results = workers.each(Observer.observe, dealt)
         for _, sample in dealt:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from ..data.samples import Data, Sample, samples, started
+from ..data.samples import Data, Sample, copied, samples, started
 from ..frontend.shapes import Examples
 from ..ir.passes import Watcher, watching
 from ..pipeline.model import LayeredModel
@@ -98,9 +98,7 @@ class Evidence:
             self.statistics = source
         elif source is not None:
             stream = started(screen(samples(source, *model.input_sets)))
-            self.first = [
-                {k: v.copy() for k, v in x.items()} for x in itertools.islice(stream, keep)
-            ]
+            self.first = [copied(x) for x in itertools.islice(stream, keep)]
             self.stream = itertools.chain(self.first, stream)
 
     def references(self, most: int | None = None) -> list[Reference]:

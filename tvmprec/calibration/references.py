@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..data.samples import Sample
+from ..data.samples import Sample, byte_size, copied
 
 _MOST_BYTES = 1 << 27
 # Its multiples fill the unit interval evenly, and fall in step with no period of the data.
@@ -16,7 +16,7 @@ class Reference:
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for part in (self.sample, self.outputs or {}) for x in part.values())
+        return byte_size(self.sample) + byte_size(self.outputs or {})
 
 
 class References:
@@ -36,7 +36,7 @@ class References:
         if rank >= self._worst_rank:
             return
         # A loader may fill the same arrays again.
-        reference = Reference({name: array.copy() for name, array in sample.items()}, outputs)
+        reference = Reference(copied(sample), outputs)
         self._kept[number] = rank, reference
         self._trim()
 

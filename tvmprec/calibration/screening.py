@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from ..data.samples import Sample
+from ..data.samples import Sample, byte_size, copied
 from ..precision.options import Quantization
 from ..support.errors import Error, quoted
 
@@ -51,16 +51,16 @@ def _without_strays(samples: Iterator[Sample]) -> Iterator[Sample]:
 
     stream, first, held = map(noted, samples), deque[Sample](), 0
     for sample in stream:
-        first.append(_copied(sample))
-        if (held := held + _size(sample)) > _MOST_HELD_BYTES or len(first) == _LOOKAHEAD:
+        first.append(copied(sample))
+        if (held := held + byte_size(sample)) > _MOST_HELD_BYTES or len(first) == _LOOKAHEAD:
             break
     suspects: list[tuple[str, Sample]] = []
     count, held, are_common = 0, 0, False
     for sample in itertools.chain((first.popleft() for _ in range(len(first))), stream):
         found = (_stray(name, sample[name], seen) for name, seen in peaks.items())
         if not are_common and (stray := next(filter(None, found), None)):
-            suspects.append((f"sample {count} {stray}", _copied(sample)))
-            held += _size(sample)
+            suspects.append((f"sample {count} {stray}", copied(sample)))
+            held += byte_size(sample)
             are_common = held > 4 * _MOST_HELD_BYTES
         else:
             yield sample
@@ -91,7 +91,7 @@ def _with_warnings(samples: Iterator[Sample]) -> Iterator[Sample]:
     blank, spiked = Counter[str](), Counter[str]()
     count = all_blank = repeats = 0
     for sample in samples:
-        first, count = first or _copied(sample), count + 1
+        first, count = first or copied(sample), count + 1
         repeats += all(np.array_equal(x, first[name]) for name, x in sample.items())
         flags = {name: _is_blank(x) for name, x in sample.items() if x.size > 1}
         all_blank += bool(flags) and all(flags.values())
@@ -129,15 +129,6 @@ def _floats(sample: Sample) -> Sample:
 
 def _magnitudes(array: np.ndarray) -> np.ndarray:
     return np.abs(array[np.isfinite(array)])
-
-
-def _copied(sample: Sample) -> Sample:
-    """A loader may fill the same arrays again."""
-    return {name: array.copy() for name, array in sample.items()}
-
-
-def _size(sample: Sample) -> int:
-    return sum(array.nbytes for array in sample.values())
 
 
 def _warn(text: str) -> None:

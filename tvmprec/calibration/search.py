@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..data.samples import Sample
+from ..data.samples import Sample, copied
 from ..passes.switch_layers import LayerChoice
 from ..pipeline.model import LayeredModel
 from ..precision.error import PooledError
@@ -138,7 +138,7 @@ def _holding_out(
 ) -> Iterator[Sample]:
     for number, sample in enumerate(samples):
         # A loader may reuse its arrays.
-        copy = {name: array.copy() for name, array in sample.items()}
+        copy = copied(sample)
         if (
             held_out is not None
             and number % _HELD_OUT_EVERY == 1

@@ -85,6 +85,15 @@ def started(stream: Iterator[Sample]) -> Iterator[Sample]:
     return itertools.chain([next(stream)], stream)
 
 
+def copied(sample: Sample) -> Sample:
+    """For a sample that is kept: a loader may fill the same arrays again."""
+    return {name: array.copy() for name, array in sample.items()}
+
+
+def byte_size(sample: Sample) -> int:
+    return sum(array.nbytes for array in sample.values())
+
+
 class _ArrayStream:
     """An array in a file, read a few rows at a time."""
 
