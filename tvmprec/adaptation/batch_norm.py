@@ -2,19 +2,18 @@
 
 import math
 
-import tvm
 from tvm import relax
 from tvm.relax import op
 
 from ..ir.graph import Expr, Graph, Var, constant, shape_of
-from ..ir.passes import function_pass
+from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
 from . import worker
 from .operators import sum_over_ranks
 from .outputs import with_outputs
 
 
-def ExpandBatchNorm(batch_statistics: bool, ranks: int) -> tvm.transform.Pass:
+def ExpandBatchNorm(batch_statistics: bool, ranks: int) -> Pass:
     """With `batch_statistics`, those of all ranks replace the stored ones, and become outputs."""
 
     def expand(graph: Graph) -> relax.Function:

@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
-import tvm
 from tvm import relax
 from tvm.relax import op
 
@@ -24,7 +23,7 @@ from ..ir.graph import (
     shape_of,
     substitute,
 )
-from ..ir.passes import function_pass
+from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
 from ..lowering.backend import Backend
 from ..support.errors import Error
@@ -211,7 +210,7 @@ def check_gradients(graph: Graph, weights: Sequence[str]) -> None:
         )
 
 
-def Differentiate(weights: Sequence[str], backend: Backend) -> tvm.transform.Pass:
+def Differentiate(weights: Sequence[str], backend: Backend) -> Pass:
     """Adds the gradients of the scaled loss to the outputs, for the weights that have one."""
     return function_pass("Differentiate", lambda graph: _Sweep(graph, backend).sweep(weights))
 

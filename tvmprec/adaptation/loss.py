@@ -5,12 +5,11 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-import tvm
 from tvm import relax
 from tvm.relax import op
 
 from ..ir.graph import Graph, constant, shape_of
-from ..ir.passes import function_pass
+from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
 from . import worker
 from .outputs import with_outputs
@@ -23,7 +22,7 @@ class Loss:
     powers: Mapping[str, float] = field(default_factory=dict)
 
 
-def AttachLoss(loss: Loss, outputs: Sequence[str]) -> tvm.transform.Pass:
+def AttachLoss(loss: Loss, outputs: Sequence[str]) -> Pass:
     """The model's `outputs` give way to the loss."""
     return function_pass("AttachLoss", lambda graph: _attach(graph, loss, outputs))
 

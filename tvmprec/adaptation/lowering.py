@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import tvm
 from tvm.relax import op
 
 from ..ir import kinds
@@ -19,7 +18,7 @@ from ..ir.graph import (
     tensor_of,
 )
 from ..ir.operators import sequential
-from ..ir.passes import function_pass
+from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
 from ..lowering.backend import Backend
 from .convolutions import Convolutions
@@ -27,7 +26,7 @@ from .convolutions import Convolutions
 _MOST_TERMS_AT_ONCE = 1024
 
 
-def LowerTraining(backend: Backend) -> tvm.transform.Pass:
+def LowerTraining(backend: Backend) -> Pass:
     """Afterwards, no operator is left that only training has."""
     return function_pass("LowerTraining", lambda graph: _Lowerer(graph, backend).run())
 

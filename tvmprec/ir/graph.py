@@ -128,7 +128,7 @@ class Graph:
         }
         self.position = {var: at for at, var in enumerate(self.values)}
         self.outputs: list[Expr] = tensors_in(func.body.body)
-        self.returned = set(self.outputs)  # Calibration returns nearly every tensor.
+        self.returned = set(self.outputs)
         # One Python object for each variable, so that a look-up need not ask TVM to compare them.
         own = {var: var for var in (*self.params, *self.values)}
         self._operands = {
