@@ -4,25 +4,34 @@ The tuned templates state their loops directly. Schedule primitives need loops t
 and would turn every tail and border into a slow path.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from tvm import ir, tirx
 
+from ..ir.extents import Extent, Size, Symbol, computed, is_fixed, most
 from ..ir.tensor import Tensor, stored_as
+from ..ir.variables import as_expr, extent_named
 from .kernel import CACHE_LINE, Stage, round_up
 from .parameters import Parameter, Scalar, Slot
 
 Expr: TypeAlias = ir.Expr
-Index: TypeAlias = Expr | int
+Index: TypeAlias = Expr | int | Extent
 
 _UNBOUNDED = 1 << 40
+_SIZE_FUNCTIONS: dict[str, Callable[..., Expr]] = {
+    "choose": lambda test, a, b: tirx.Select(test >= 0, a, b),
+    "floordiv": lambda a, b: tirx.floordiv(a, tirx.max(b, 1)),
+    "max": tirx.max,
+    "min": tirx.min,
+}
 
 
 def index(value: Index) -> Expr:
-    return tirx.const(value, "int64") if isinstance(value, int) else value
+    return as_expr(value) if isinstance(value, int | Extent) else value
 
 
 def vector_type(dtype: str, lanes: int) -> str:
@@ -77,24 +86,37 @@ def lane_range(vector: Expr, start: int, stop: int) -> Expr:
     )
 
 
-def unravel(flat: Index, shape: Sequence[int]) -> list[Expr]:
+def unravel(flat: Index, shape: Sequence[Size]) -> list[Expr]:
     """The row-major coordinates of a non-negative position."""
     rest, coordinates = tirx.Cast("uint64", index(flat)), []  # Unsigned division is cheaper.
-    for extent in reversed(shape[1:]):
-        divisor = tirx.const(extent, "uint64")
-        coordinates.append(tirx.truncmod(rest, divisor))
-        rest = tirx.truncdiv(rest, divisor)
+    for axis in reversed(range(1, len(shape))):
+        if is_fixed(shape[axis]):
+            divisor = tirx.const(max(shape[axis], 1), "uint64")
+            coordinates.append(tirx.truncmod(rest, divisor))
+            rest = tirx.truncdiv(rest, divisor)
+        else:
+            whole = _quotient(rest, shape[axis], most(math.prod(shape[: axis + 1])))
+            coordinates.append(rest - whole * index(shape[axis]).astype("uint64"))
+            rest = whole
     return [value.astype("int64") for value in [rest, *reversed(coordinates)]] if shape else []
 
 
-def ravel(coordinates: Sequence[Index], shape: Sequence[int]) -> Expr:
+def _quotient(number: Expr, divisor: Extent, limit: int) -> Expr:
+    """Of a number up to `limit`. A product with the reciprocal is exact with so many bits."""
+    shift = limit.bit_length() + most(divisor).bit_length()
+    if shift + limit.bit_length() > 63:
+        return tirx.truncdiv(number, tirx.max(index(divisor), 1).astype("uint64"))
+    return number * index(2**shift // divisor + 1).astype("uint64") >> tirx.const(shift, "uint64")
+
+
+def ravel(coordinates: Sequence[Index], shape: Sequence[Size]) -> Expr:
     flat = index(0)
     for coordinate, extent in zip(coordinates, shape, strict=True):
         flat = flat * extent + coordinate
     return flat
 
 
-def ravel_broadcast(coordinates: Sequence[Index], shape: Sequence[int]) -> Expr:
+def ravel_broadcast(coordinates: Sequence[Index], shape: Sequence[Size]) -> Expr:
     """The position in a tensor of `shape` that NumPy broadcasting gives these coordinates."""
     trailing = coordinates[len(coordinates) - len(shape) :]
     return ravel([0 if n == 1 else at for at, n in zip(trailing, shape, strict=True)], shape)
@@ -139,6 +161,7 @@ class Builder:
         self._scopes: list[list[tirx.Stmt]] = [[]]
         self._own, self._own_bytes = tirx.Var("own", pointer_type("int32")), CACHE_LINE
         self._block = tirx.Var("parameters", pointer_type("int64"))
+        self._sizes = tirx.Var("sizes", pointer_type("int64"))
         self._slots: dict[Slot, Expr] = {}
         self.begin, self.end = tirx.Var("begin", "int64"), tirx.Var("end", "int64")
 
@@ -157,6 +180,8 @@ class Builder:
     def scalar(self, number: Scalar, dtype: str = "float32") -> Expr:
         """A literal, or a slot of the call's parameter block."""
         assert not isinstance(number, Parameter), "only a launch gives a parameter its slot"
+        if isinstance(number, Extent):
+            return index(number).astype(dtype)
         if not isinstance(number, Slot):
             return tirx.const(number, dtype)
         if number not in self._slots:
@@ -179,10 +204,10 @@ class Builder:
         self.emit(tirx.DeclBuffer(buffer, data=address))
         return Memory(buffer)
 
-    def local(self, count: int, dtype: str = "float32") -> Memory:
+    def local(self, count: Size, dtype: str = "float32") -> Memory:
         """Room in the thread's own memory, which stays in its cache from task to task."""
         address = self.view(self._own, "int32").address(self._own_bytes // 4)
-        self._own_bytes += round_up(Tensor((count,), dtype).nbytes, CACHE_LINE)
+        self._own_bytes += round_up(Tensor((most(count),), dtype).nbytes, CACHE_LINE)
         return self.view(address, dtype)
 
     def register(self, initial: Expr) -> Memory:
@@ -199,6 +224,19 @@ class Builder:
         self.emit(
             tirx.BufferStore(memory.buffer, value, [_span(memory.start + at, lanes_of(value))])
         )
+
+    def store_first(self, memory: Memory, at: Index, value: Expr, count: Expr | None) -> None:
+        """Only `count` lanes, unless that is None."""
+        if count is None:
+            self.store(memory, at, value)
+            return
+        self.store(spill := self.local(lanes_of(value), element_type(value)), 0, value)
+        with self.loop(0, count) as lane:
+            self.store(memory, at + lane, spill.load(lane))
+
+    def sizes(self) -> Expr:
+        """The address of the table of symbols."""
+        return self.view(self._sizes, "int64").address(0)
 
     def let(self, value: Index) -> Expr:
         value = index(value)
@@ -238,13 +276,20 @@ class Builder:
         body = self._close()
         self.emit(tirx.For(var, index(start), index(stop) - start, tirx.ForKind.SERIAL, body))
 
-    def pieces(self, extent: int, width: int) -> Iterator[tuple[Expr, int]]:
-        """Yields a start and a width: once in a loop over the whole pieces, once for the rest."""
+    def pieces(self, extent: Size, width: int, smallest: int = 1) -> Iterator[tuple[Expr, int]]:
+        """Yields a start and a width: once in a loop over the whole pieces, once for the rest.
+
+        A rest that varies is a multiple of `smallest`, and is done in pieces of a few widths.
+        """
         whole, rest = divmod(extent, width)
         if whole:
             with self.loop(0, whole) as at:
                 yield at * width, width
-        if rest:
+        if not is_fixed(rest):
+            narrower = smallest << max(0, (width // smallest).bit_length() - 3 + (smallest > 1))
+            for at, lanes in self.pieces(rest, narrower, smallest):
+                yield at + whole * width, lanes
+        elif rest:
             yield index(whole * width), rest
 
     @contextmanager
@@ -257,11 +302,28 @@ class Builder:
         body = self._close()
         self.emit(tirx.IfThenElse(condition, body, None))
 
-    def finish(self, tasks: int) -> Stage:
-        params = [*self._params, self._block, self._own, self.begin, self.end]
-        return Stage(
-            tirx.PrimFunc(params, self._close(), ir.PrimType("int32")), tasks, self._own_bytes
-        )
+    def finish(self, tasks: Size) -> Stage:
+        params = [*self._params, self._block, self._sizes, self._own, self.begin, self.end]
+        body, self._scopes = self._close(), [[]]
+        self._bind_extents(tirx.analysis.undefined_vars(body, params))
+        self.emit(body)
+        func = tirx.PrimFunc(params, self._close(), ir.PrimType("int32"))
+        return Stage(func, tasks, self._own_bytes)
+
+    def _bind_extents(self, variables: Sequence[ir.Var]) -> None:
+        """Computes them from the table of symbols, once, ahead of every loop."""
+        extents = {x: extent for x in variables if (extent := extent_named(x.name)) is not None}
+        table = self.view(self._sizes, "int64") if extents else None
+
+        def read(symbol: Symbol) -> Expr:
+            assert table is not None
+            return self.let(table.load(symbol.number))
+
+        def apply(name: str, *arguments: Index) -> Expr:
+            return self.kept(_SIZE_FUNCTIONS[name](*map(self.let, arguments)))
+
+        for variable, extent in extents.items():
+            self.emit(tirx.Bind(variable, self.kept(computed(extent, read, apply))))
 
     def _close(self) -> tirx.Stmt:
         statements = self._scopes.pop() or [tirx.Evaluate(0)]

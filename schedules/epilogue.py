@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from ..ir.extents import Shape
 from ..ir.tensor import Tensor
 from . import elementwise
 from .builder import (
@@ -54,7 +55,7 @@ class Epilogue:
     def summary(self) -> str:
         """What it costs, without the numbers in which equal layers differ."""
         whole = [
-            x.dtype for x in self.operands if x.size == self.output.size > self.output.shape[-1]
+            x.dtype for x in self.operands if x.size == self.output.size != self.output.shape[-1]
         ]
         costly = [step.operation for step in self.steps if step.operation in _COSTLY]
         return " ".join([*whole, *costly, f"-> {self.output}"])
@@ -63,7 +64,7 @@ class Epilogue:
 class BroadcastOperand:
     """The stage's next argument, read as if it had `shape`. Its columns are the last axis."""
 
-    def __init__(self, builder: Builder, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    def __init__(self, builder: Builder, tensor: Tensor, shape: Shape) -> None:
         self._is_bool, self._shape = tensor.dtype == "bool", shape
         self._memory = builder.argument("uint8" if self._is_bool else tensor.dtype)
         *self._leading, self.columns = tensor.shape or (1,)
@@ -88,10 +89,10 @@ class EpilogueWriter:
         ]
         self.output = output or builder.argument(epilogue.output.dtype)
 
-    def write(self, row: Expr, column: Index, accumulator: Expr) -> None:
-        """Finish adjacent elements of the output."""
+    def write(self, row: Expr, column: Index, accumulator: Expr, count: Expr | None = None) -> None:
+        """Finish adjacent elements of the output: one for each lane, or else `count`."""
         at = row * (self._epilogue.pitch or self._epilogue.output.shape[-1]) + column
-        self._builder.store(self.output, at, self.finished(row, column, accumulator))
+        self._builder.store_first(self.output, at, self.finished(row, column, accumulator), count)
 
     def finished(self, row: Expr, column: Index, accumulator: Expr) -> Expr:
         builder, lanes = self._builder, lanes_of(accumulator)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from ..ir.extents import Size
 from ..ir.tensor import Tensor
 from ..support.errors import Error
 
@@ -16,11 +17,11 @@ class NoKernel(Error):
     """A template cannot run this spec. The message says why, and the way out."""
 
 
-def ceil_div(numerator: int, denominator: int) -> int:
-    return -(-numerator // denominator)
+def ceil_div(numerator: Size, denominator: Size) -> Size:
+    return (numerator + denominator - 1) // denominator
 
 
-def round_up(value: int, multiple: int) -> int:
+def round_up(value: Size, multiple: int) -> Size:
     return ceil_div(value, multiple) * multiple
 
 
@@ -30,15 +31,16 @@ PRECISION_OF |= {"uint8": "int8", "int8": "int8"}
 
 @dataclass(frozen=True)
 class Stage:
-    """`int32 f(pointers..., int64 *parameters, int32 *own, int64 begin, int64 end)`.
+    """`int32 f(pointers..., int64 *parameters, int64 *sizes, int32 *own, int64 begin, int64 end)`.
 
-    It runs tasks begin to end, which are independent. `parameters` is the call's parameter block.
+    It runs tasks begin to end, which are independent. `parameters` is the call's parameter block,
+    and `sizes` holds the value of each symbol in this run.
     `own` is memory of the calling thread's: a task that meets an index out of range sets its first
     word to 1, and the rest lasts while the stage runs.
     """
 
     func: tirx.PrimFunc
-    tasks: int
+    tasks: Size
     own_bytes: int
 
 

@@ -5,7 +5,9 @@ import math
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
+from ..ir.extents import Size, typical
 from ..ir.tensor import Tensor
+from ..ir.variables import extent_named, size_of
 from .builder import Builder, Expr
 from .parameters import Slot
 
@@ -49,6 +51,9 @@ def _is_slot(node: object) -> bool:
 
 
 def prepared(func: tirx.PrimFunc) -> s_tir.Schedule:
+    used = tirx.analysis.undefined_vars(func.body, func.params)
+    if extents := [x for x in used if extent_named(x.name) is not None]:
+        func = tirx.PrimFunc([*func.params, *extents], func.body, func.ret_type, attrs=func.attrs)
     # `rfactor` knows a maximum or minimum only if it starts from the last finite number.
     schedule = s_tir.Schedule(_with_starts(func, infinite=False))
     _inline(schedule)
@@ -63,15 +68,16 @@ def finished(schedule: s_tir.Schedule) -> tuple[list[ir.Var], list[tirx.For], tu
     func = _with_starts(schedule.mod["main"], infinite=True)
     root = func.body.block
     # Inner buffers become parameters, so that they live in the arena.
-    buffers = [*func.params, *root.alloc_buffers]
+    buffers = [*(x for x in func.params if extent_named(x.name) is None), *root.alloc_buffers]
     nests = list(root.body.seq) if isinstance(root.body, tirx.SeqStmt) else [root.body]
-    scratch = (Tensor(tuple(map(int, b.shape)), str(b.dtype)) for b in root.alloc_buffers)
+    scratch = (Tensor(tuple(map(size_of, b.shape)), str(b.dtype)) for b in root.alloc_buffers)
     return buffers, nests, tuple(scratch)
 
 
 def _with_starts(func: tirx.PrimFunc, infinite: bool) -> tirx.PrimFunc:
     def restarted(block: s_tir.SBlock) -> s_tir.SBlock:
-        store = block.init
+        is_apart = block.name_hint.endswith("_init")  # as `decompose_reduction` names it
+        store = block.body if is_apart else block.init
         if not isinstance(store, tirx.BufferStore) or not isinstance(store.value, tirx.FloatImm):
             return block
         start, dtype = store.value.value, str(store.value.ty.dtype)
@@ -79,8 +85,9 @@ def _with_starts(func: tirx.PrimFunc, infinite: bool) -> tirx.PrimFunc:
             return block
         size = math.inf if infinite else tirx.max_value(dtype).value
         value = tirx.const(math.copysign(size, start), dtype)
-        parts = block.iter_vars, block.reads, block.writes, block.name_hint, block.body
-        return s_tir.SBlock(*parts, tirx.BufferStore(store.buffer, value, store.indices))
+        parts = block.iter_vars, block.reads, block.writes, block.name_hint
+        store = tirx.BufferStore(store.buffer, value, store.indices)
+        return s_tir.SBlock(*parts, store) if is_apart else s_tir.SBlock(*parts, block.body, store)
 
     return func.with_body(tvm_ffi.structural_map(func.body, (s_tir.SBlock, restarted)))
 
@@ -90,7 +97,7 @@ def blocks_of(schedule: s_tir.Schedule) -> list[s_tir.schedule.SBlockRV]:
 
 
 def work_of(block: s_tir.SBlock) -> int:
-    return math.prod(int(axis.dom.extent) for axis in block.iter_vars)
+    return math.prod(typical(size_of(axis.dom.extent)) for axis in block.iter_vars)
 
 
 def _count(node: object, kind: type) -> int:
@@ -144,5 +151,5 @@ def loops_of(schedule: s_tir.Schedule, block: s_tir.schedule.SBlockRV) -> tuple[
     return spatial, [loop for loop, flag in zip(loops, is_reduced, strict=True) if flag]
 
 
-def extent_of(schedule: s_tir.Schedule, loop: s_tir.schedule.LoopRV) -> int:
-    return int(schedule.get(loop).extent)
+def extent_of(schedule: s_tir.Schedule, loop: s_tir.schedule.LoopRV) -> Size:
+    return size_of(schedule.get(loop).extent)

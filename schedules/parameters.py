@@ -4,8 +4,12 @@ Lowering writes a `Parameter` into a spec. `extract` then moves its value to the
 block and leaves a `Slot`, which is all that a template, or the key of a kernel, ever sees.
 """
 
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass, replace
 from typing import Any, TypeAlias
+
+from ..ir.extents import Extent, typical
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Slot:
 
 
 # A plain number is a literal in the kernel's code.
-Scalar: TypeAlias = float | Parameter | Slot
+Scalar: TypeAlias = float | Parameter | Slot | Extent
 ParameterBlock: TypeAlias = tuple[float | int, ...]
 
 
@@ -41,17 +45,27 @@ def extract(settings: Any) -> tuple[Any, ParameterBlock]:
     """Gives nested tuples and dataclasses with a slot for each parameter, and the slots' values."""
     block: list[float | int] = []
 
-    def visit(node: Any) -> Any:
-        if isinstance(node, Parameter):
-            block.append(node.value)
-            return Slot(len(block) - 1, node.dtype)
-        before = len(block)
-        if isinstance(node, tuple):
-            items = tuple(map(visit, node))
-            return items if len(block) > before else node
-        if is_dataclass(node) and not isinstance(node, type):
-            fields = {name: visit(getattr(node, name)) for name in node.__dataclass_fields__}
-            return replace(node, **fields) if len(block) > before else node
-        return node
+    def slot(parameter: Parameter) -> Slot:
+        block.append(parameter.value)
+        return Slot(len(block) - 1, parameter.dtype)
 
-    return visit(settings), tuple(block)
+    return replaced(settings, Parameter, slot), tuple(block)
+
+
+def at_typical(settings: Any) -> Any:
+    """With each extent at its typical size, for which knobs are chosen."""
+    return replaced(settings, Extent, typical)
+
+
+def replaced(node: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Within nested tuples and dataclasses. Whatever holds nothing of that kind stays itself."""
+    if isinstance(node, kind):
+        return change(node)
+    if isinstance(node, tuple):
+        items = tuple(replaced(item, kind, change) for item in node)
+        return node if all(map(operator.is_, items, node)) else items
+    if is_dataclass(node) and not isinstance(node, type | Extent):
+        old = {name: getattr(node, name) for name in node.__dataclass_fields__}
+        new = {name: replaced(value, kind, change) for name, value in old.items()}
+        return node if all(map(operator.is_, new.values(), old.values())) else replace(node, **new)
+    return node

@@ -7,6 +7,7 @@ from typing import Literal
 
 from tvm import tirx
 
+from ..ir.extents import Shape, Size
 from ..ir.packing import Packing
 from ..ir.tensor import Tensor
 from .builder import Expr, index
@@ -35,7 +36,7 @@ class Channelwise:
     kind: Literal["depthwise", "max", "sum"]
     source: Tensor
     window: Window
-    output_pixels: tuple[int, ...]  # batch, then spatial axes
+    output_pixels: Shape  # batch, then spatial axes
     epilogue: Epilogue
     zero_point: Scalar = 0
 
@@ -67,7 +68,7 @@ class Planes:
 class RowProgram:
     """`Result(n)` is the value of step n, from 1. `Result(0)` is a row that is handed in."""
 
-    shape: tuple[int, ...]
+    shape: Shape
     operands: tuple[Tensor, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Result, ...]
@@ -77,8 +78,8 @@ class RowProgram:
 class Strided:
     """A stack of matrices somewhere in a buffer. Counted in elements."""
 
-    offset: int
-    strides: tuple[int, ...]
+    offset: Size
+    strides: Shape
 
     def start(self, batch: Sequence[Expr]) -> Expr:
         return sum((at * n for at, n in zip(batch, self.strides, strict=False)), index(self.offset))

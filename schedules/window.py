@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from ..ir.extents import Size, most
+
 
 @dataclass(frozen=True)
 class Window:
@@ -21,9 +23,11 @@ class Window:
     def taps(self) -> int:
         return math.prod(self.size)
 
-    def overhangs(self, axis: int, source_extent: int, output_extent: int) -> bool:
-        """Whether any tap falls in the padding along this axis."""
-        last = (output_extent - 1) * self.strides[axis] + (self.size[axis] - 1) * self.dilations[
-            axis
-        ]
-        return self.before[axis] > 0 or last - self.before[axis] >= source_extent
+    def overhang(self, axis: int, source_extent: Size, output_extent: Size) -> int:
+        """How far the last tap may lie past the source's end along this axis."""
+        reach = (self.size[axis] - 1) * self.dilations[axis] - self.before[axis]
+        return max(0, most((output_extent - 1) * self.strides[axis] + reach + 1 - source_extent))
+
+    def overhangs(self, axis: int, source_extent: Size, output_extent: Size) -> bool:
+        """Whether any tap may fall in the padding along this axis."""
+        return self.before[axis] > 0 or self.overhang(axis, source_extent, output_extent) > 0

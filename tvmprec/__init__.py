@@ -16,10 +16,12 @@ if TYPE_CHECKING:
     from .precision.options import Quantization
     from .precision.plan import Plan
     from .precision.statistics import Statistics
+    from .runtime.dims import Dim
     from .runtime.loader import load
     from .tuning.session import tune
 
 __all__ = [
+    "Dim",
     "Error",
     "Images",
     "Plan",
@@ -38,6 +40,7 @@ __all__ = [
 # Imported on first use, so that a device with only NumPy can load a library, and so that the
 # command line is ready for Ctrl-C before anything slow is imported.
 _MODULES = {
+    "Dim": ".runtime.dims",
     "Images": ".data.images",
     "Plan": ".precision.plan",
     "Quantization": ".precision.options",

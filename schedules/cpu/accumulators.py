@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
+from ...ir.extents import Size, is_fixed
 from ..builder import Builder, Expr, Index, Memory, constant_like, first_lanes, lane_range, splat
 from ..elementwise import widen
 from ..kernel import ceil_div
@@ -18,8 +19,8 @@ class Weights:
 
     memory: Memory
     start: Expr
-    step_stride: int
-    vector_stride: int
+    step_stride: Size
+    vector_stride: Size
 
 
 def with_corrections(packed: np.ndarray, dot: Dot) -> np.ndarray:
@@ -57,16 +58,16 @@ class Accumulators:
         self,
         rows: Sequence[Memory],
         weights: Weights,
-        length: int,
+        length: Size,
         unroll: int,
-        prefetch: tuple[Expr, int] | None = None,
+        prefetch: tuple[Expr, Size] | None = None,
     ) -> None:
         """Add the products over `length` adjacent activations of each row.
 
         `prefetch` is an address and how many bytes it advances with each step.
         """
         whole, together = length // self._dot.depth, self._dot.steps
-        if whole >= unroll:
+        if not is_fixed(whole) or whole >= unroll:
             with self._builder.loop(0, whole // unroll) as outer:
                 if prefetch:
                     address, stride = prefetch
@@ -78,6 +79,10 @@ class Accumulators:
                         [outer * unroll + inner + at for at in range(together)],
                         length,
                     )
+        if not is_fixed(whole):  # Only between activations, so in float32, one step at a time.
+            with self._builder.loop(whole - whole % unroll, whole) as step:
+                self._step(rows, weights, [step], length)
+            return
         rest = range(whole - whole % unroll, ceil_div(length, self._dot.depth))
         for first in range(0, len(rest), together):
             self._step(rows, weights, rest[first : first + together], length)
@@ -91,7 +96,7 @@ class Accumulators:
         )
 
     def _step(
-        self, rows: Sequence[Memory], weights: Weights, steps: Sequence[Index], length: int
+        self, rows: Sequence[Memory], weights: Weights, steps: Sequence[Index], length: Size
     ) -> None:
         if self._dot.fp16_steps:
             self._run_in_fp16(rows, weights, steps)
@@ -101,7 +106,7 @@ class Accumulators:
             self._by_broadcast(rows, weights, steps, length)
 
     def _by_broadcast(
-        self, rows: Sequence[Memory], weights: Weights, steps: Sequence[Index], length: int
+        self, rows: Sequence[Memory], weights: Weights, steps: Sequence[Index], length: Size
     ) -> None:
         columns = self._weights(weights, steps)
         for memory, sums in zip(rows, self._sums, strict=True):
@@ -170,7 +175,7 @@ class Accumulators:
             )
         return self._builder.let(x * constant_like(x, 1 / dot.divisor) if dot.divisor > 1 else x)
 
-    def _word(self, memory: Memory, step: Index, length: int) -> Expr:
+    def _word(self, memory: Memory, step: Index, length: Size) -> Expr:
         dot = self._dot
         if dot.depth == 1:
             return memory.load(step)

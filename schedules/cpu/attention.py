@@ -8,6 +8,7 @@ import math
 
 from tvm import tirx
 
+from ...ir.extents import Size, is_fixed, most, typical
 from ..builder import Builder, Expr, Index, Memory, index, interleave, lane_range, unravel
 from ..kernel import Kernel, ceil_div, round_up
 from ..specs import Attention, Strided
@@ -30,8 +31,10 @@ class _Template:
     def __init__(self, spec: Attention, unit: VectorUnit) -> None:
         self.spec, self.unit, self.dot = spec, unit, unit.dots["float32"]
         *self.batch_shape, self.rows, self.length = spec.weighting.shape
-        product = Product(self.rows, min(spec.width, self.length), self.length)
-        self.knobs = choose_knobs(product, self.dot, unit, row_bytes=4 * self.length)
+        # A tile that was fitted to a short sequence would hold the long ones back.
+        rows, length = (min(most(n), max(typical(n), 48)) for n in (self.rows, self.length))
+        product = Product(rows, min(spec.width, length), length)
+        self.knobs = choose_knobs(product, self.dot, unit, row_bytes=4 * length)
         self.builder = builder = Builder()
         self.queries, self.keys, self.values = (builder.argument("float32") for _ in range(3))
         self.weighting = RowWriter(builder, spec.weighting, unit)
@@ -39,7 +42,9 @@ class _Template:
         self.pitch = round_up(self.length, unit.lanes)
         self.packed_keys = builder.local(self.pitch * spec.depth)
         self.packed_values = builder.local(round_up(spec.width, unit.lanes) * self.length)
-        self.scores = builder.local(self.knobs.rows * self.pitch)
+        # A fixed distance between the rows of scores spares each an address of its own.
+        self.line = self.pitch if is_fixed(self.pitch) else most(self.pitch) | unit.lanes
+        self.scores = builder.local(self.knobs.rows * self.line)
 
     def write(self) -> int:
         builder, spec = self.builder, self.spec
@@ -65,8 +70,8 @@ class _Template:
         source: Memory,
         where: Strided,
         head: list[Expr],
-        rows: int,
-        columns: int,
+        rows: Size,
+        columns: Size,
         packed: Memory,
     ) -> None:
         """As [vector, row, lane], the order in which a tile reads it."""
@@ -99,31 +104,31 @@ class _Template:
         builder, spec = self.builder, self.spec
         head, first = unravel(strip.batch, self.batch_shape), strip.row - strip.batch * self.rows
 
-        def lines(memory: Memory, start: Index, pitch: int) -> list[Memory]:
+        def lines(memory: Memory, start: Index, pitch: Size) -> list[Memory]:
             start = builder.let(start)
             return [memory.after(start + at * pitch) for at in range(strip.rows)]
 
         def lines_of(memory: Memory, where: Strided) -> list[Memory]:
             return lines(memory, where.start(head) + first * where.strides[-2], where.strides[-2])
 
-        scores = lines(self.scores, 0, self.pitch)
+        scores = lines(self.scores, 0, self.line)
         self._multiply(
             lines_of(self.queries, spec.queries), self.packed_keys, spec.depth, self.pitch, scores
         )
         with builder.loop(0, strip.rows) as at:
-            line = self.scores.after(at * self.pitch)
+            line = self.scores.after(at * self.line)
             self.weighting.write(
-                strip.row + at, lambda _, column, x: builder.store(line, column, x), line
+                strip.row + at, lambda _, column, x, __: builder.store(line, column, x), line
             )
         self._multiply(
             scores, self.packed_values, self.length, spec.width, lines_of(self.result, spec.result)
         )
 
     def _multiply(
-        self, left: list[Memory], right: Memory, length: int, columns: int, results: list[Memory]
+        self, left: list[Memory], right: Memory, length: Size, columns: Size, results: list[Memory]
     ) -> None:
         builder, lanes = self.builder, self.unit.lanes
-        for column, count in builder.pieces(columns, self.knobs.vectors * lanes):
+        for column, count in builder.pieces(columns, self.knobs.vectors * lanes, lanes):
             sums = Accumulators(builder, len(left), count, self.dot, lanes)
             sums.add(
                 left,

@@ -12,6 +12,7 @@ from tvm import tirx
 from ...ir.tensor import Tensor
 from ..builder import Builder, Expr, Memory, index, unravel
 from ..kernel import PRECISION_OF, Kernel
+from ..parameters import at_typical
 from ..space import Space
 from ..specs import Channelwise
 from .channelwise import WindowKnobs, WindowRows, is_unrolled
@@ -19,7 +20,7 @@ from .convolution import Convolution, ConvolutionTiles, product_of, row_bytes
 from .cost import choose_knobs
 from .instructions import VectorUnit
 from .product_space import tile_choices
-from .tiling import Knobs, Product, Tile, even_rows
+from .tiling import Cover, Knobs, Product, Tile
 
 _VERSION = 1
 # With fewer, the rows that two threads both make cost more than the cache saves.
@@ -29,7 +30,10 @@ _FEWEST_ROWS = 24
 def pays(first: Convolution, second: Channelwise, unit: VectorUnit) -> bool:
     """Where the tensor between them would leave the cache, and the ring and the weights do not."""
     between = second.source
-    if len(between.shape) != 4 or first.groups > 1 or first.epilogue.output != between:
+    if first.epilogue.output != between:
+        return False
+    first, second, between = at_typical((first, second, between))
+    if len(between.shape) != 4 or first.groups > 1:
         return False
     weights = Tensor((between.shape[-1], product_of(first).reduction), first.dot.weight)
     kept = weights.nbytes + Tensor((_span(second), *between.shape[2:]), between.dtype).nbytes
@@ -44,6 +48,7 @@ def pays(first: Convolution, second: Channelwise, unit: VectorUnit) -> bool:
 
 def chain_space(first: Convolution, second: Channelwise, unit: VectorUnit) -> Space:
     """The first's knobs. The second keeps those that it would have alone."""
+    first, second = at_typical((first, second))
     product = _one_row(first)
     default = replace(
         choose_knobs(product, first.dot, unit, row_bytes(first)), chunk=1, prefetch=False
@@ -86,7 +91,7 @@ def chain(
     def ring_row(row: Expr) -> Memory:
         return ring.after(builder.let(unravel(row, (1, span))[1] * (width * channels)))
 
-    tiles = ConvolutionTiles(builder, first, knobs, unit, ring)
+    tiles = ConvolutionTiles(builder, first, knobs, unit, ring, knobs.chunk)
     rows, zero = WindowRows(builder, second, window_knobs, unit, ring_row), index(0)
     next_task = builder.carried()  # It would find the previous task's rows in the ring.
     with builder.loop(builder.begin, builder.end) as task:
@@ -102,7 +107,7 @@ def chain(
             builder.let(tirx.Select(follows, tirx.max(start, known), start)), stop
         ) as row:
             tiles.writer.output = ring_row(row).after(row * -(width * channels))
-            for _, pixel, count in even_rows(builder, width, knobs.rows):
+            for _, pixel, count in Cover(width, knobs.rows).each(builder):
                 at = builder.let(row * width + pixel)
                 for column, columns in builder.pieces(channels, knobs.vectors * unit.lanes):
                     tiles.compute(Tile(zero, at, count, zero, column, columns, zero))

@@ -6,11 +6,12 @@ is loaded and widened once for all the taps that read it.
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from tvm import tirx
 
+from ...ir.extents import Size, is_fixed, typical
 from ...ir.tensor import Tensor
 from ..builder import (
     Builder,
@@ -27,10 +28,12 @@ from ..builder import (
 from ..elementwise import widen
 from ..epilogue import EpilogueWriter
 from ..kernel import PRECISION_OF, Kernel, ceil_div
+from ..parameters import at_typical
 from ..space import Space
 from ..specs import Channelwise
 from ..window import Window
 from .instructions import VectorUnit
+from .tiling import Cover
 
 # Wider windows, or ones that reach further, are looped over instead of written out.
 _MOST_UNROLLED_TAPS, _MOST_UNROLLED_REACH = 7, 16
@@ -42,10 +45,9 @@ _VERSION = 1
 class _Stretch:
     """Tiles of one size whose taps meet the padding in the same way."""
 
-    first: int
-    count: int
     pixels: int
-    columns: tuple[int, ...]  # that exist, counted from the tile's first tap
+    columns: tuple[int, ...]  # that may exist, counted from the tile's first tap
+    doubtful: tuple[int, ...] = ()  # those of them for which only the run can tell
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ def is_unrolled(spec: Channelwise) -> bool:
 
 
 def window_space(spec: Channelwise, unit: VectorUnit) -> Space:
+    spec = at_typical(spec)
     workload = f"{spec.kind} {spec.window} {spec.source} {spec.epilogue.summary()}"
     spec = spec if is_unrolled(spec) else _with_unit_axis(spec)
     row, lanes = spec.output_pixels[-1], _lanes(spec, unit)
@@ -97,7 +100,7 @@ def channelwise(spec: Channelwise, knobs: WindowKnobs, unit: VectorUnit) -> Kern
     source = builder.argument(spec.source.dtype)
     rows = WindowRows(builder, spec, knobs, unit, lambda at: source.after(at * _row_size(spec)))
     count, full = math.prod(spec.output_pixels[:-1]), rows.channels // rows.width
-    per_part = ceil_div(full, ceil_div(_FEWEST_TASKS, count))
+    per_part = ceil_div(full, ceil_div(_FEWEST_TASKS, typical(count)))
     parts = ceil_div(full, per_part)
     with builder.loop(builder.begin, builder.end) as task:
         row, part = map(builder.let, unravel(task, (count, parts)))
@@ -106,7 +109,7 @@ def channelwise(spec: Channelwise, knobs: WindowKnobs, unit: VectorUnit) -> Kern
     return Kernel(rows.label, (builder.finish(count * parts),), multiplies=multiplies)
 
 
-def _row_size(spec: Channelwise) -> int:
+def _row_size(spec: Channelwise) -> Size:
     return math.prod(spec.source.shape[-2:])
 
 
@@ -153,28 +156,37 @@ class WindowRows:
         """These blocks of channels in one row of the output. The last takes the rest with it."""
         builder, window = self.builder, self.spec.window
         full, rest = divmod(self.channels, self.width)
-        for stretch in self._stretches():
-            with builder.loop(0, stretch.count) as number:
-                pixel = builder.let(number * stretch.pixels + stretch.first)
-                place = row, pixel, builder.let(pixel * window.strides[-1] - window.before[-1])
-                with builder.loop(first, stop) as at:
-                    self._tile(*place, stretch, at * self.width, self.width)
-                if rest:
-                    with builder.when(stop >= full):
-                        self._tile(*place, stretch, full * self.width, rest)
+        for pixel, stretch in self._tiles():
+            place = row, pixel, builder.let(pixel * window.strides[-1] - window.before[-1])
+            with builder.loop(first, stop) as at:
+                self._tile(*place, stretch, at * self.width, self.width)
+            if rest:
+                with builder.when(stop >= full):
+                    self._tile(*place, stretch, full * self.width, rest)
 
-    def _stretches(self) -> list[_Stretch]:
-        window, row = self.spec.window, self.spec.output_pixels[-1]
+    def _tiles(self) -> Iterator[tuple[Expr, _Stretch]]:
+        """Yields a tile's first pixel, once for each stretch of a row."""
+        builder, window = self.builder, self.spec.window
+        row, width = self.spec.output_pixels[-1], self.spec.source.shape[-2]
 
-        def pattern(first: int) -> tuple[int, tuple[int, ...]]:
-            pixels = min(self.pixels, row - first)
-            start = first * window.strides[-1] - window.before[-1]
-            reached = sorted({column for _, _, column in self._reads(pixels)})
-            return pixels, tuple(c for c in reached if 0 <= start + c < self.spec.source.shape[-2])
+        def reached(pixels: int) -> list[int]:
+            return sorted({column for _, _, column in self._reads(pixels)})
 
-        alike = itertools.groupby(range(0, row, self.pixels), pattern)
-        groups = [(key, list(firsts)) for key, firsts in alike]
-        return [_Stretch(firsts[0], len(firsts), *key) for key, firsts in groups]
+        def pattern(first: int) -> _Stretch:
+            pixels, start = min(self.pixels, row - first), first * window.strides[-1] - before
+            return _Stretch(pixels, tuple(c for c in reached(pixels) if 0 <= start + c < width))
+
+        before, after = window.before[-1], window.overhang(-1, width, row)
+        if not is_fixed(row, width):
+            for _, pixel, pixels in Cover(row, self.pixels).each(builder):
+                columns = reached(pixels)
+                edges = (c for c in columns if c < before or c > columns[-1] - after)
+                yield builder.let(pixel), _Stretch(pixels, tuple(columns), tuple(edges))
+            return
+        for stretch, alike in itertools.groupby(range(0, row, self.pixels), pattern):
+            firsts = list(alike)
+            with builder.loop(0, len(firsts)) as number:
+                yield builder.let(number * stretch.pixels + firsts[0]), stretch
 
     def _reads(self, pixels: int) -> list[tuple[int, int, int]]:
         """Each pixel of a tile, each tap along the row, and the source column where they meet."""
@@ -208,11 +220,15 @@ class WindowRows:
                 for vector, offset in enumerate(offsets):
                     weights = self._weights(line, channel + offset)
                     for read in stretch.columns:
-                        x = builder.let(self._load(source, read * self.channels + offset))
-                        for p, tap, met in self._reads(stretch.pixels):
-                            if met == read:
-                                total = totals[p][vector]
-                                builder.assign(total, self._combine(total.load(0), x, weights, tap))
+                        exists = within(column + read, spec.source.shape[-2])
+                        with builder.when(exists if read in stretch.doubtful else True):
+                            x = builder.let(self._load(source, read * self.channels + offset))
+                            for p, tap, met in self._reads(stretch.pixels):
+                                if met == read:
+                                    total = totals[p][vector]
+                                    builder.assign(
+                                        total, self._combine(total.load(0), x, weights, tap)
+                                    )
         for p, vectors in enumerate(totals):
             result = first_lanes([total.load(0) for total in vectors], width)
             self.writer.write(row * spec.output_pixels[-1] + pixel + p, channel, result)

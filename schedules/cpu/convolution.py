@@ -6,16 +6,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 from tvm import tirx
 
+from ...ir.extents import Size, choose, is_fixed, most, typical
 from ...ir.packing import Packing
 from ...ir.tensor import Tensor, stored_as
 from ..builder import Builder, Expr, Memory, index, ravel, unravel, within
 from ..elementwise import widen
 from ..epilogue import Epilogue, EpilogueWriter
-from ..kernel import Kernel, ceil_div, round_up
+from ..kernel import Kernel, Stage, ceil_div, round_up
 from ..window import Window
 from .accumulators import Accumulators, Weights, with_corrections
+from .cost import choose_knobs, most_chunk
 from .instructions import Dot, VectorUnit
 from .tiling import Knobs, Product, Tile, TileGrid
+
+_FEW_ROWS, _MANY_ROWS = 4, 240
 
 
 @dataclass(frozen=True)
@@ -112,11 +116,34 @@ def convolution(spec: Convolution, knobs: Knobs, unit: VectorUnit) -> Kernel:
     dot, product = spec.dot, product_of(spec)
     name = "conv" if spec.window.size else "matmul"
     label = f"{name} {knobs.rows}x{knobs.vectors * unit.lanes} {dot.name}"
-    builder, grid = Builder(), TileGrid(product, knobs, unit)
-    tiles = ConvolutionTiles(builder, spec, knobs, unit)
+    if is_fixed(product.rows):
+        return Kernel(label, (_stage(spec, knobs, unit),), multiplies=dot.weight)
+    stages = [_stage(spec, _for_any_rows(spec, knobs, unit), unit)]
+    if typical(product.rows) < _FEW_ROWS < most(product.rows) / 2:
+        # Knobs for a row or two would hold many rows back, so those get a stage of their own.
+        many = replace(product, rows=min(most(product.rows), _MANY_ROWS))
+        knobs = choose_knobs(many, dot, unit, row_bytes(spec))
+        few, other = stages[0], _stage(spec, _for_any_rows(spec, knobs, unit), unit)
+        stages = [
+            replace(few, tasks=choose(product.rows - _FEW_ROWS, 0, few.tasks)),
+            replace(other, tasks=choose(product.rows - _FEW_ROWS, other.tasks, 0)),
+        ]
+    return Kernel(label, tuple(stages), multiplies=dot.weight)
+
+
+def _for_any_rows(spec: Convolution, knobs: Knobs, unit: VectorUnit) -> Knobs:
+    """A chunk that holds all of the typical rows may grow with them."""
+    if knobs.chunk == 1 or knobs.chunk * knobs.rows < typical(product_of(spec).rows):
+        return knobs
+    return replace(knobs, chunk=max(knobs.chunk, most_chunk(knobs.rows, row_bytes(spec), unit)))
+
+
+def _stage(spec: Convolution, knobs: Knobs, unit: VectorUnit) -> Stage:
+    builder, grid = Builder(), TileGrid(product_of(spec), knobs, unit)
+    tiles = ConvolutionTiles(builder, spec, knobs, unit, chunk=grid.chunk)
     for tile in grid.visit(builder):
         tiles.compute(tile)
-    return Kernel(label, (builder.finish(grid.tasks),), multiplies=dot.weight)
+    return builder.finish(grid.tasks)
 
 
 class ConvolutionTiles:
@@ -129,7 +156,9 @@ class ConvolutionTiles:
         knobs: Knobs,
         unit: VectorUnit,
         output: Memory | None = None,
+        chunk: Size = 1,
     ) -> None:
+        self.chunk = chunk
         self.spec, self.product, self.knobs, self.unit = spec, product_of(spec), knobs, unit
         self.builder, self.dot = builder, spec.dot
         self.source = self.builder.argument(spec.source.dtype)
@@ -195,18 +224,20 @@ class ConvolutionTiles:
 
     def _widened_rows(self, tile: Tile) -> list[Memory]:
         builder, channels = self.builder, self.spec.channels
-        with builder.when(tirx.NE(self.widened_row.load(0), tile.row)):
-            builder.assign(self.widened_row, tile.row)
+        # Tiles of two heights may start on one row, if the later was moved back.
+        key = builder.let(tile.row * self.knobs.rows + (tile.rows - 1))
+        with builder.when(tirx.NE(self.widened_row.load(0), key)):
+            builder.assign(self.widened_row, key)
             for at, lanes in builder.pieces(tile.rows * channels, 2 * self.unit.lanes):
                 builder.store(
                     self.widened, at, widen(self.source.load(tile.row * channels + at, lanes))
                 )
         return [self.widened.after(at * channels) for at in range(tile.rows)]
 
-    def _prefetch(self, block: Expr, tile: Tile, run: Expr) -> tuple[Expr, int]:
+    def _prefetch(self, block: Expr, tile: Tile, run: Expr) -> tuple[Expr, Size]:
         """Each tile of a chunk fetches its share of the next block, which is often not in cache."""
         step_bytes = Tensor((self.knobs.vectors, self.step_size), self.dot.weight).nbytes
-        stride = ceil_div(step_bytes, self.knobs.chunk)
+        stride = ceil_div(step_bytes, self.chunk)
         done = (tile.place_in_chunk * self.runs + run) * index(self.steps * stride)
         following = self.weights.address(block + self.knobs.vectors * self.vector_size)
         return self.builder.let(following + done.astype("uint64")), stride

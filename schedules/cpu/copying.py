@@ -1,10 +1,13 @@
 """Kernels that only move runs of bytes."""
 
+import functools
+import itertools
 from collections.abc import Collection, Sequence
 
-import numpy as np
 from tvm import tirx
 
+from ...ir.extents import Size, is_fixed, maximum
+from ...ir.tensor import Tensor
 from ..builder import Builder, Index, Memory, index, unravel, within
 from ..kernel import CACHE_LINE, Kernel, ceil_div
 from ..parameters import Scalar
@@ -14,7 +17,7 @@ _TASK_BYTES = 16384
 
 
 def concatenate(
-    rows: int, row_bytes: Sequence[int], placed: Collection[int], unit: VectorUnit
+    rows: Size, row_bytes: Sequence[Size], placed: Collection[int], unit: VectorUnit
 ) -> Kernel:
     """Each output row is the same row of every operand, end to end."""
     builder, total = Builder(), sum(row_bytes)
@@ -22,9 +25,9 @@ def concatenate(
     if not sources:
         return Kernel("concat", ())
     output = builder.argument("uint8")
-    starts = np.cumsum([0, *row_bytes]).tolist()
+    starts = [0, *itertools.accumulate(row_bytes)]
     # A long row, as when the first axis is joined, is split so that threads can share it.
-    parts = ceil_div(max(row_bytes[at] for at in sources), _TASK_BYTES)
+    parts = ceil_div(functools.reduce(maximum, (row_bytes[at] for at in sources)), _TASK_BYTES)
     with builder.loop(builder.begin, builder.end) as task:
         row, part = map(builder.let, unravel(task, (rows, parts)))
         for at, source in sources.items():
@@ -45,7 +48,7 @@ def concatenate(
 
 
 def gather(
-    outer: int, extent: Scalar, row_bytes: int, count: int, index_dtype: str, unit: VectorUnit
+    outer: Size, extent: Scalar, row_bytes: Size, count: Size, index_dtype: str, unit: VectorUnit
 ) -> Kernel:
     """Picks `count` rows of `extent`, in each of `outer` blocks. Negative indices count back."""
     builder = Builder()
@@ -61,6 +64,14 @@ def gather(
         with builder.when(tirx.Not(within(row, rows))):
             builder.fail()
     return Kernel("gather", (builder.finish(outer * count),))
+
+
+def collect(result: Tensor, row: Tensor, unit: VectorUnit, *, position: Size) -> Kernel:
+    """Writes one row of its result, and leaves the others as earlier trips of a loop wrote them."""
+    builder = Builder()
+    source, output = builder.argument("uint8"), builder.argument("uint8")
+    _copy(builder, source, 0, output, position * row.nbytes, row.nbytes, unit)
+    return Kernel("concat", (builder.finish(1),))
 
 
 def sweep(nbytes: int) -> Kernel:
@@ -81,8 +92,13 @@ def _copy(
     read: Index,
     output: Memory,
     written: Index,
-    size: int,
+    size: Size,
     unit: VectorUnit,
 ) -> None:
+    if not is_fixed(size):
+        ends = output.address(written), source.address(read)
+        pointers = (tirx.reinterpret("handle", address) for address in ends)
+        builder.emit(tirx.Evaluate(tirx.call_extern("handle", "memcpy", *pointers, index(size))))
+        return
     for at, width in builder.pieces(size, 4 * unit.lanes):
         builder.store(output, written + at, source.load(read + at, width))

@@ -4,8 +4,10 @@ import functools
 
 import numpy as np
 
+from ...ir.extents import Size
 from ...ir.tensor import stored_as
 from ..kernel import CACHE_LINE, ceil_div, round_up
+from ..parameters import at_typical
 from .instructions import Dot, VectorUnit
 from .tiling import Knobs, Product, row_tiles
 
@@ -31,8 +33,9 @@ def fits(rows: int, vectors: int, dot: Dot, unit: VectorUnit) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)  # Equal layers ask again.
-def choose_knobs(product: Product, dot: Dot, unit: VectorUnit, row_bytes: int) -> Knobs:
+def choose_knobs(product: Product, dot: Dot, unit: VectorUnit, row_bytes: Size) -> Knobs:
     """`row_bytes` is how much of the source each further row brings into the cache."""
+    product, row_bytes = at_typical((product, row_bytes))
     most_rows = min(product.rows, _MOST_SCATTERED_ROWS if product.scattered_rows else _MOST_ROWS)
     all_vectors = ceil_div(product.columns, unit.lanes)
     tiles = [
@@ -52,7 +55,7 @@ def choose_knobs(product: Product, dot: Dot, unit: VectorUnit, row_bytes: int) -
     if weight_bytes <= budget:
         chunk = 1  # The weights stay in L2, so each row tile is finished while it is in L1.
     else:
-        chunk = ceil_div(count, ceil_div(count, max(budget // (row_bytes * rows), 4)))
+        chunk = ceil_div(count, ceil_div(count, most_chunk(rows, row_bytes, unit)))
     unroll = max(dot.steps, CACHE_LINE // (unit.lanes * dot.depth * weight_size))
     prefetch = chunk >= max(2, vectors)
     # Each turn of the loop prefetches one line, so longer turns need more tiles to share the work.
@@ -62,6 +65,11 @@ def choose_knobs(product: Product, dot: Dot, unit: VectorUnit, row_bytes: int) -
     if is_short and (not prefetch or chunk >= 2 * vectors):
         unroll *= 2
     return Knobs(rows, vectors, chunk, min(unroll, dot.most_unroll * dot.steps), prefetch)
+
+
+def most_chunk(rows: int, row_bytes: int, unit: VectorUnit) -> int:
+    """So many tiles' rows stay in L2 while the weights pass."""
+    return max(unit.cache_bytes // 2 // (row_bytes * rows), 4)
 
 
 def product_cycles(product: Product, knobs: Knobs, dot: Dot, unit: VectorUnit) -> float:

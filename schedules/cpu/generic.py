@@ -1,9 +1,14 @@
 """A vectorized, parallel schedule for any function of dense loop nests."""
 
+import contextlib
+import math
+
 import tvm
 from tvm import ir, s_tir, tirx
 
-from ..builder import Builder
+from ...ir.extents import Size, is_fixed, typical
+from ...ir.variables import size_of
+from ..builder import Builder, unravel
 from ..kernel import Kernel, Stage, ceil_div
 from ..nests import (
     LOWERING,
@@ -27,11 +32,9 @@ def generic(func: tirx.PrimFunc, unit: VectorUnit) -> Kernel:
     for block in blocks_of(schedule):
         _split_reduction(schedule, block, unit.lanes)
     work = [work_of(schedule.get(block)) for block in blocks_of(schedule)]
-    for block in blocks_of(schedule):
-        _vectorize(schedule, block, unit.lanes)
-
+    depths = [_vectorize(schedule, block, unit.lanes) for block in blocks_of(schedule)]
     buffers, nests, scratch = finished(schedule)
-    stages = [_stage(buffers, nest, elements) for nest, elements in zip(nests, work, strict=True)]
+    stages = [_stage(buffers, *parts) for parts in zip(nests, depths, work, strict=True)]
     return Kernel("generic", tuple(stages), scratch)
 
 
@@ -43,7 +46,7 @@ def _split_reduction(schedule: s_tir.Schedule, block: s_tir.schedule.SBlockRV, l
         return
     extent = extent_of(schedule, reduced[-1])
     width = max(n for n in (1, 2, 4, lanes, 2 * lanes) if extent % n == 0)
-    if width > 1 and extent >= 4 * width:
+    if width > 1 and is_fixed(extent) and extent >= 4 * width:
         _, lane = schedule.split(reduced[-1], [None, width])
         schedule.rfactor(lane, factor_axis=len(node.writes[0].region))
 
@@ -54,44 +57,70 @@ def _reads_along(block: s_tir.SBlock) -> bool:
     return any(len(read.region) and read.region[-1].min.same_as(last) for read in block.reads)
 
 
-def _vectorize(schedule: s_tir.Schedule, block: s_tir.schedule.SBlockRV, lanes: int) -> None:
-    """Leaves one outermost loop, whose iterations are independent."""
+def _vectorize(schedule: s_tir.Schedule, block: s_tir.schedule.SBlockRV, lanes: int) -> int:
+    """Gives how many of the outermost loops have independent iterations."""
     spatial, reduced = loops_of(schedule, block)
-    inner = []
-    wide = [loop for loop in spatial if extent_of(schedule, loop) > 1]
+    inner, last = [], list[s_tir.schedule.LoopRV]()
+    wide = [loop for loop in spatial if extent_of(schedule, loop) != 1]
     node = schedule.get(block)
     if wide and len(node.writes) == 1 and not (reduced and _reads_along(node)):
         spatial.remove(wide[-1])
         extent = extent_of(schedule, wide[-1])
         width = max(n for n in range(1, 2 * lanes + 1) if extent % n == 0)
-        if width >= min(extent, lanes):
+        if not is_fixed(extent):  # LLVM vectorizes a loop that leaves a remainder.
+            (last if reduced else spatial).append(wide[-1])
+        elif width >= min(extent, lanes):
             outer, lane = schedule.split(wide[-1], [None, width])
             spatial.append(outer)
             inner = [lane]
-        elif reduced:
-            spatial.append(wide[-1])
         else:
-            reduced = [wide[-1]]  # LLVM vectorizes a loop that leaves a remainder.
-    if len(spatial) + len(reduced) + len(inner) > 1:
-        schedule.reorder(*spatial, *reduced, *inner)
-    if spatial:
-        schedule.fuse(*spatial)
-    else:
-        schedule.add_unit_loop(reduced[0] if reduced else block)
+            (spatial if reduced else last).append(wide[-1])
+    if len(spatial) + len(reduced) + len(inner) + len(last) > 1:
+        schedule.reorder(*spatial, *reduced, *inner, *last)
+    if not spatial:
+        schedule.add_unit_loop([*reduced, *last, block][0])
+    elif is_fixed(*(extent_of(schedule, loop) for loop in spatial)):
+        spatial = [schedule.fuse(*spatial)]
     if inner:
         schedule.vectorize(inner[0])
+    if not is_fixed(*(extent_of(schedule, loop) for loop in reduced)):
+        schedule.decompose_reduction(block, reduced[0])  # Its first iteration may never come.
+    return max(len(spatial), 1)
 
 
-def _stage(buffers: list[ir.Var], nest: tirx.For, elements: int) -> Stage:
-    builder, iterations = Builder(), int(nest.extent)
-    per_task = ceil_div(iterations, ceil_div(elements, _TASK_ELEMENTS))
-    start = (builder.begin * per_task).astype(nest.loop_var.ty.dtype)
-    stop = tirx.min(builder.end * per_task, iterations).astype(nest.loop_var.ty.dtype)
-    share = tirx.For(nest.loop_var, start, stop - start, tirx.ForKind.SERIAL, nest.body)
-    func = tirx.PrimFunc([*buffers, builder.begin, builder.end], share).with_attr("s_tir", True)
+def _stage(buffers: list[ir.Var], nest: tirx.For, depth: int, elements: int) -> Stage:
+    """Tasks share the outer loops and pieces of the next. So no index is divided within a task."""
+    loops = [nest]
+    while len(loops) < depth:
+        loops.append(loops[-1].body)
+    extents: list[Size] = [size_of(loop.extent) for loop in loops]
+    each = elements / math.prod(map(typical, extents))  # in one iteration of the last of them
+    while len(loops) > 1 and is_fixed(extents[-1]) and each * extents[-1] <= _TASK_ELEMENTS:
+        each *= extents.pop()
+        loops.pop()
+    while len(loops) > 1 and each * typical(extents[-1]) <= _TASK_ELEMENTS / 4:
+        each *= typical(extents.pop())
+        loops.pop()
+    *outer, cut = loops
+    piece = ceil_div(typical(extents[-1]), math.ceil(each * typical(extents[-1]) / _TASK_ELEMENTS))
+    if not is_fixed(extents[-1]):
+        piece = math.ceil(_TASK_ELEMENTS / each)
+    grid = (*extents[:-1], ceil_div(extents[-1], piece))
+
+    kind = cut.loop_var.ty.dtype
+    places = [*(loop.loop_var for loop in outer), tirx.Var("start", kind), tirx.Var("stop", kind)]
+    share = tirx.For(
+        cut.loop_var, places[-2], places[-1] - places[-2], tirx.ForKind.SERIAL, cut.body
+    )
+    func = tirx.PrimFunc([*buffers, *places], share).with_attr("s_tir", True)
     func = tvm.transform.Sequential(LOWERING)(tvm.IRModule({"main": func}))["main"]
-    *lowered, builder.begin, builder.end = func.params
-    for buffer in lowered:
+    builder, lowered = Builder(), list(func.params)
+    for buffer in lowered[: len(buffers)]:
         builder.emit(tirx.DeclBuffer(buffer, data=builder.pointer(str(buffer.dtype))))
-    builder.emit(with_slots_read(func.body, builder))
-    return builder.finish(ceil_div(iterations, per_task))
+    with builder.loop(builder.begin, builder.end) if outer else contextlib.nullcontext() as task:
+        *at, first = unravel(task, grid) if outer else [builder.begin]
+        stop = tirx.min((first + 1 if outer else builder.end) * piece, extents[-1])
+        for place, value in zip(lowered[len(buffers) :], [*at, first * piece, stop], strict=True):
+            builder.emit(tirx.Bind(place, builder.kept(value.astype(place.ty.dtype))))
+        builder.emit(with_slots_read(func.body, builder))
+    return builder.finish(math.prod(grid))

@@ -2,6 +2,7 @@
 
 from tvm import tirx
 
+from ...ir.extents import maximum
 from ...ir.tensor import Tensor
 from ..builder import Builder, index
 from ..epilogue import Epilogue, EpilogueWriter
@@ -16,11 +17,14 @@ def mapping(source: Tensor, epilogue: Epilogue, unit: VectorUnit) -> Kernel:
     memory = builder.argument(source.dtype)
     writer = EpilogueWriter(builder, epilogue)
     vectors, rest = divmod(source.size, width)
-    tasks = max(1, ceil_div(vectors, _TASK_VECTORS))
+    tasks = maximum(1, ceil_div(vectors, _TASK_VECTORS))
     stop = tirx.min(builder.end * _TASK_VECTORS, vectors)
     with builder.loop(builder.begin * _TASK_VECTORS, stop) as at:
         writer.write(index(0), at * width, memory.load(at * width, width))
     if rest:
         with builder.when(builder.end >= tasks):
-            writer.write(index(0), vectors * width, memory.load(vectors * width, rest))
+            for at, lanes in builder.pieces(rest, width):
+                writer.write(
+                    index(0), at + vectors * width, memory.load(at + vectors * width, lanes)
+                )
     return Kernel("widen", (builder.finish(tasks),))

@@ -2,6 +2,7 @@
 
 from tvm import tirx
 
+from ...ir.extents import Size
 from ...ir.tensor import stored_as
 from ..builder import Builder, index, interleave, splat, unravel, within
 from ..epilogue import EpilogueWriter
@@ -20,7 +21,7 @@ def interleave_planes(spec: Planes, unit: VectorUnit) -> Kernel:
         image, row = unravel(task, (images, rows))
         y, start = builder.let(row - top), builder.let(task * (columns * channels))
 
-        def pad(first: int, stop: int) -> None:
+        def pad(first: Size, stop: Size) -> None:
             for at, lanes in builder.pieces((stop - first) * channels, unit.lanes):
                 builder.store(writer.output, start + first * channels + at, splat(fill, lanes))
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ...ir.tensor import Tensor
 from ..kernel import PRECISION_OF, ceil_div
+from ..parameters import at_typical
 from ..space import Space
 from . import winograd
 from .convolution import Convolution, product_of, row_bytes
@@ -24,6 +25,7 @@ _PARTS, _UNROLLS = (1, 2, 4, 8), (1, 2, 4, 8)
 
 
 def product_space(spec: Convolution, unit: VectorUnit) -> Space:
+    spec = at_typical(spec)
     window = f"conv {spec.window} groups {spec.groups}" if spec.window.size else "matmul"
     instruction = spec.dot.name + (f" x{spec.dot.steps}" if spec.dot.steps > 1 else "")
     default = _by_rule(spec, unit)

@@ -1,9 +1,12 @@
-"""TopK and non-maximum suppression. Both keep a heap, so neither sorts more than it needs."""
+"""TopK, sorting and non-maximum suppression. All keep a heap, so none sorts more than it needs."""
 
+import math
 from collections.abc import Callable
 
 from tvm import tirx
 
+from ...ir.extents import Size
+from ...ir.extents import most as upper_bound
 from ...ir.tensor import Tensor
 from ..builder import Builder, Expr, Index, Memory, index
 from ..kernel import Kernel, Stage
@@ -30,11 +33,11 @@ def _ranks_before(values: Memory, largest: bool) -> Order:
 class _Heap:
     """Of at most `room` positions, with the one on top that is `above` all others."""
 
-    def __init__(self, builder: Builder, memory: Memory, room: int, above: Order) -> None:
+    def __init__(self, builder: Builder, memory: Memory, room: Size, above: Order) -> None:
         self.builder, self.memory, self.depth, self.above = (
             builder,
             memory,
-            room.bit_length(),
+            upper_bound(room).bit_length(),
             above,
         )
 
@@ -69,17 +72,40 @@ def top_k(result: Tensor, rows: Tensor, unit: VectorUnit, *, largest: bool) -> K
     """The positions of each row's best, in order. The worst so far is on top of the heap."""
     builder, length, count = Builder(), rows.shape[-1], result.shape[-1]
     source, output = builder.argument(rows.dtype), builder.argument("int64")
-    with builder.loop(builder.begin, builder.end) as row:
-        before, kept = _ranks_before(source.after(row * length), largest), output.after(row * count)
-        heap = _Heap(builder, kept, count, lambda i, j: before(j, i))
-        with builder.loop(0, count) as at:
-            builder.store(kept, at, at)
-        heap.build(index(count))
-        with builder.loop(count, length) as at, builder.when(before(at, kept.load(0))):
-            heap.sink(at, 0, index(count))
-        with builder.loop(0, count - 1) as step:
-            builder.store(kept, count - 1 - step, heap.pop(count - step))
-    return Kernel("top k", (builder.finish(rows.size // length),))
+    with builder.loop(builder.begin, builder.end) as row, builder.when(index(count) > 0):
+        before = _ranks_before(source.after(row * length), largest)
+        _select(builder, output.after(row * count), count, length, before)
+    return Kernel("top k", (builder.finish(math.prod(rows.shape[:-1])),))
+
+
+def _select(builder: Builder, kept: Memory, count: Size, length: Size, before: Order) -> None:
+    heap = _Heap(builder, kept, count, lambda i, j: before(j, i))
+    with builder.loop(0, count) as at:
+        builder.store(kept, at, at)
+    heap.build(index(count))
+    with builder.loop(count, length) as at, builder.when(before(at, kept.load(0))):
+        heap.sink(at, 0, index(count))
+    with builder.loop(0, count - 1) as step:
+        builder.store(kept, count - 1 - step, heap.pop(count - step))
+
+
+def sort_rows(result: Tensor, rows: Tensor, unit: VectorUnit) -> Kernel:
+    """The positions of a matrix's rows in ascending order, by their first element that differs."""
+    builder, (length, width) = Builder(), rows.shape
+    source, output = builder.argument(rows.dtype), builder.argument("int64")
+
+    def before(i: Expr, j: Expr) -> Expr:
+        i, j, column = builder.let(i), builder.let(j), builder.register(index(0))
+        with builder.loop(1, width) as step:
+            a, b = (source.load(row * width + step - 1) for row in (i, j))
+            with builder.when(tirx.all(tirx.EQ(column.load(0), step - 1), tirx.EQ(a, b))):
+                builder.assign(column, step)
+        first = builder.let(column.load(0))
+        return _ranks_before(source.after(first), largest=False)(i * width, j * width)
+
+    with builder.when(index(length) > 0):
+        _select(builder, output, length, length, before)
+    return Kernel("sort", (builder.finish(1),))
 
 
 def _overlap_exceeds(a: list[Expr], b: list[Expr], limit: Expr) -> Expr:

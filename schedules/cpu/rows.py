@@ -5,35 +5,37 @@ through all of its passes.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tvm import tirx
 
+from ...ir.extents import is_fixed, typical
 from ...ir.tensor import Tensor
 from .. import elementwise
 from ..builder import Builder, Expr, Memory, cast, first_lanes, index, lane_range, lanes_of, splat
 from ..epilogue import BroadcastOperand, Operand, Result, Step, Value
-from ..kernel import Kernel, ceil_div
+from ..kernel import Kernel, ceil_div, round_up
 from ..specs import REDUCTIONS, SPREAD, RowProgram
 from .instructions import VectorUnit
 
 _BOOLEANS = ("greater", "isnan", "less")
 _TASK_ELEMENTS = 2048
 
-# Takes an output's number, a column, and the values from there on.
-Store = Callable[[int, Expr, Expr], None]
+# Takes an output's number, a column, the values from there on, and their count unless all exist.
+Store = Callable[[int, Expr, Expr, Expr | None], None]
 
 
 def rowwise(program: RowProgram, outputs: tuple[Tensor, ...], unit: VectorUnit) -> Kernel:
     builder, rows = Builder(), math.prod(program.shape[:-1])
     writer = RowWriter(builder, program, unit)
     memories = [builder.argument(output.dtype.replace("bool", "uint8")) for output in outputs]
-    per_task = ceil_div(_TASK_ELEMENTS, program.shape[-1])
+    per_task = ceil_div(_TASK_ELEMENTS, typical(program.shape[-1]))
     with builder.loop(builder.begin * per_task, tirx.min(builder.end * per_task, rows)) as row:
 
-        def store(number: int, column: Expr, value: Expr) -> None:
+        def store(number: int, column: Expr, value: Expr, count: Expr | None) -> None:
             value = cast(value, "uint8") if outputs[number].dtype == "bool" else value
-            builder.store(memories[number], row * outputs[number].shape[-1] + column, value)
+            at = row * outputs[number].shape[-1] + column
+            builder.store_first(memories[number], at, value, count)
 
         writer.write(row, store)
     return Kernel("rows", (builder.finish(ceil_div(rows, per_task)),))
@@ -47,12 +49,13 @@ class RowWriter:
 
     def __init__(self, builder: Builder, program: RowProgram, unit: VectorUnit) -> None:
         self._builder, self._program, self._length = builder, program, program.shape[-1]
-        self._width = unit.lanes * (4 if self._length >= 8 * unit.lanes else 1)
+        self._lanes = unit.lanes
+        self._width = unit.lanes * (4 if typical(self._length) >= 8 * unit.lanes else 1)
         self._operands = [BroadcastOperand(builder, x, program.shape) for x in program.operands]
         self._steps = {Result(number): step for number, step in enumerate(program.steps, 1)}
         self._levels: dict[Value, int] = {}
         self._is_wide: dict[Value, bool] = {Result(0): True}
-        self._is_wide |= {Operand(at): x.columns > 1 for at, x in enumerate(self._operands)}
+        self._is_wide |= {Operand(at): x.columns != 1 for at, x in enumerate(self._operands)}
         self._kept: dict[Value, Memory] = {}  # for a later pass
         for result, step in self._steps.items():
             level = max(self._levels.get(argument, 0) for argument in step.arguments)
@@ -70,7 +73,7 @@ class RowWriter:
                 if self._steps[value].operation in _BOOLEANS:
                     self._keep_earlier(self._steps[value].arguments, level)
                 else:
-                    self._kept[value] = self._builder.local(self._length)
+                    self._kept[value] = self._builder.local(round_up(self._length, self._lanes))
 
     def write(self, row: Expr, store: Store, given: Memory | None = None) -> None:
         self._row, self._given = row, given
@@ -85,7 +88,7 @@ class RowWriter:
                     self._scalars[result] = self._apply(step, index(0), 1, level, {})
             for number, output in enumerate(self._program.outputs):
                 if self._levels[output] == level and not self._is_wide[output]:
-                    store(number, index(0), self._scalars[output])
+                    store(number, index(0), self._scalars[output], None)
             self._pass(level, store)
 
     def _pass(self, level: int, store: Store) -> None:
@@ -102,7 +105,7 @@ class RowWriter:
             r: splat(tirx.const(start, "float32"), width) for r, (_, start, _) in reductions.items()
         }
         totals = {result: builder.register(start) for result, start in starts.items()}
-        for column, lanes in builder.pieces(self._length, width):
+        for column, lanes, count in self._pieces():
             known: dict[Value, Expr] = {}
             for result in due:
                 value = self._value(result, column, lanes, level, known)
@@ -110,9 +113,13 @@ class RowWriter:
                     builder.store(self._kept[result], column, value)
             for number, output in enumerate(self._program.outputs):
                 if output in due:
-                    store(number, column, known[output])
+                    store(number, column, known[output], count)
             for result, (combine, _, argument) in reductions.items():
                 value = splat(self._value(argument, column, lanes, level, known), lanes)
+                if count is not None:
+                    places = tirx.Ramp(tirx.const(0, "int32"), tirx.const(1, "int32"), lanes)
+                    exists = places < splat(count.astype("int32"), lanes)
+                    value = tirx.Select(exists, value, lane_range(starts[result], 0, lanes))
                 value = first_lanes([value, starts[result]], width) if lanes < width else value
                 builder.assign(totals[result], combine(totals[result].load(0), value))
         for result, (combine, _, _) in reductions.items():
@@ -122,6 +129,16 @@ class RowWriter:
                     combine(lane_range(total, 0, half), lane_range(total, half, 2 * half))
                 )
             self._scalars[result] = total
+
+    def _pieces(self) -> Iterator[tuple[Expr, int, Expr | None]]:
+        """A rest that varies is one vector, of which only so many lanes exist."""
+        builder, length, lanes = self._builder, self._length, self._lanes
+        rest = 0 if is_fixed(length) else length % lanes
+        for column, width in builder.pieces(length - rest, self._width, lanes):
+            yield column, width, None
+        if rest:
+            with builder.when(index(rest) > 0):
+                yield index(length - rest), lanes, index(rest)
 
     def _apply(
         self, step: Step, column: Expr, lanes: int, level: int, known: dict[Value, Expr]

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from tvm import tirx
 
 from ...ir.algorithm import Algorithm
+from ...ir.extents import is_fixed, most
 from ...ir.tensor import Tensor
 from ..builder import Builder, Expr, index, splat, unravel, within
 from ..kernel import Kernel, Stage, ceil_div
+from .copying import collect
 from .instructions import VectorUnit
-from .ranking import suppress, top_k
+from .ranking import sort_rows, suppress, top_k
 
 CALL_BACK = "call back"  # the label of that kernel
 _TASK_ELEMENTS = 4096
@@ -50,14 +52,15 @@ def accumulate(
     (whole, rest), strips = divmod(inner, width), ceil_div(inner, width)
     with builder.loop(builder.begin, builder.end) as task:
         block, strip = map(builder.let, unravel(task, (outer, strips)))
-        for lanes, condition in ((whole and width, strip < whole), (rest, strip >= whole)):
-            if not lanes:
+        for size, condition in ((whole and width, strip < whole), (rest, strip >= whole)):
+            if not size:
                 continue
-            with builder.when(condition):
+            with builder.when(condition), builder.loop(0, 1 if is_fixed(size) else size) as lane:
+                lanes = size if is_fixed(size) else 1
                 total = builder.register(splat(tirx.const(int(multiplies), result.dtype), lanes))
                 with builder.loop(0, extent) as step:
                     row = block * extent + (extent - 1 - step if reverse else step)
-                    at, before = row * inner + strip * width, builder.let(total.load(0))
+                    at, before = row * inner + strip * width + lane, builder.let(total.load(0))
                     after = _COMBINE["mul" if multiplies else "add"](before, source.load(at, lanes))
                     builder.assign(total, after)
                     builder.store(output, at, before if exclusive else total.load(0))
@@ -68,7 +71,10 @@ def scatter(
     result: Tensor, _: Tensor, rows: Tensor, updates: Tensor, unit: VectorUnit, *, reduction: str
 ) -> Kernel:
     """Copies the data, then combines each update with its row, in order."""
-    dtype, width = result.dtype.replace("bool", "uint8"), updates.size // rows.size
+    dtype, width = (
+        result.dtype.replace("bool", "uint8"),
+        math.prod(updates.shape[len(rows.shape) :]),
+    )
 
     def stage(copies: bool) -> Stage:
         builder = Builder()
@@ -86,7 +92,7 @@ def scatter(
                 builder.fail()
             with builder.when(within(row, result.size // width)):
                 columns = (builder.begin * share, tirx.min(builder.end * share, width))
-                with builder.loop(*columns if width > share else (0, width)) as column:
+                with builder.loop(*columns if most(width) > share else (0, width)) as column:
                     old, update = (
                         output.load(row * width + column),
                         new.load(number * width + column),
@@ -115,7 +121,7 @@ def call_back(result: Tensor, _: Tensor, function: Tensor, unit: VectorUnit) -> 
     builder = Builder()
     source, address, output = map(builder.argument, (result.dtype, function.dtype, result.dtype))
     arguments = (address.load(0), source.address(0), output.address(0), index(result.size))
-    succeeded = builder.let(tirx.call_extern("int32", "rt_call_back", *arguments))
+    succeeded = builder.let(tirx.call_extern("int32", "rt_call_back", *arguments, builder.sizes()))
     with builder.when(tirx.NE(succeeded, tirx.const(1, "int32"))):
         builder.fail()
     return Kernel(CALL_BACK, (builder.finish(1),))
@@ -123,6 +129,6 @@ def call_back(result: Tensor, _: Tensor, function: Tensor, unit: VectorUnit) -> 
 
 def sequential(spec: Algorithm, unit: VectorUnit) -> Kernel:
     templates: list[Callable[..., Kernel]]
-    templates = [accumulate, call_back, nonzero, scatter, suppress, top_k]
+    templates = [accumulate, call_back, collect, nonzero, scatter, sort_rows, suppress, top_k]
     template = next(template for template in templates if template.__name__ == spec.name)
     return template(spec.result, *spec.operands, unit, **dict(spec.settings))

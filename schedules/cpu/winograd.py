@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from tvm import tirx
 
+from ...ir.extents import Size, is_fixed, maximum, minimum, typical
 from ...ir.tensor import Tensor
 from ..builder import Builder, Expr, Index, constant_like, index, ravel, splat, unravel, within
 from ..elementwise import widen
@@ -19,7 +20,7 @@ from .accumulators import Accumulators, Weights
 from .convolution import Convolution
 from .cost import choose_knobs, product_cycles
 from .instructions import VectorUnit
-from .tiling import Knobs, Product, block_widths, even_rows
+from .tiling import Cover, Knobs, Product, block_widths
 
 _OUT, _IN = 4, 6  # The sides of a patch of the output and of the source.
 _POSITIONS = _IN * _IN
@@ -39,7 +40,7 @@ def applies(spec: Convolution) -> bool:
     return is_plain and spec.groups == 1 and spec.dot.activation == "float32"
 
 
-def patch_count(spec: Convolution) -> int:
+def patch_count(spec: Convolution) -> Size:
     images, height, width, _ = spec.epilogue.output.shape
     return images * ceil_div(height, _OUT) * ceil_div(width, _OUT)
 
@@ -78,7 +79,9 @@ def winograd(spec: Convolution, knobs: Knobs, unit: VectorUnit) -> Kernel:
     """Takes the operands of `convolution`, so that several shapes share one copy of the weights."""
     template = _Template(spec, knobs, unit)
     label = f"winograd {template.knobs.rows}x{template.width} {spec.dot.name}"
-    transformed = Tensor((_POSITIONS, template.plane), "float32")
+    # Even chunks are filled up with fewer patches than there are chunks.
+    filled = template.plane if is_fixed(template.plane) else template.room
+    transformed = Tensor((_POSITIONS, filled), "float32")
     return Kernel(
         label, (template.source_stage(), template.product_stage()), (transformed,), spec.dot.weight
     )
@@ -108,11 +111,17 @@ class _Template:
         images, height, width, self.filters = spec.epilogue.output.shape
         self.grid = (images, ceil_div(height, _OUT), ceil_div(width, _OUT))
         self.patches, self.knobs, self.chunk = patch_count(spec), knobs, knobs.chunk
-        self.chunks = ceil_div(self.patches, self.chunk)
+        if not is_fixed(self.patches) and self.chunk >= typical(self.patches):
+            self.chunk = max(self.chunk, _MOST_PATCHES)  # It may grow with the image.
+        self.most_chunk, self.chunks = self.chunk, ceil_div(self.patches, self.chunk)
+        if not is_fixed(self.patches):
+            self.chunk = minimum(maximum(ceil_div(self.patches, self.chunks), 1), self.chunk)
         self.width, self.unit = self.knobs.vectors * unit.lanes, unit
         self.pitch = round_up(spec.channels, unit.lanes)
         # The extra line keeps the positions out of each other's cache sets.
         self.plane = self.chunks * self.chunk * self.pitch + CACHE_LINE // 4
+        self.room = (self.patches + self.chunks) * self.pitch + CACHE_LINE // 4
+        self.rows = Cover(self.chunk, knobs.rows)
 
     def _start(self) -> Builder:
         self.builder = builder = Builder()
@@ -167,7 +176,7 @@ class _Template:
     def product_stage(self) -> Stage:
         builder, blocks = self._start(), ceil_div(self.filters, self.width)
         self.block_plane = self.spec.channels * self.width + CACHE_LINE // 4
-        self.sums_plane = self.chunk * self.width + CACHE_LINE // 4
+        self.sums_plane = self.most_chunk * self.width + CACHE_LINE // 4
         self.block, self.sums = (
             builder.local(_IN * self.block_plane),
             builder.local(_POSITIONS * self.sums_plane),
@@ -214,7 +223,7 @@ class _Template:
         builder, position, channels = self.builder, y * _IN + x, self.spec.channels
         start = builder.let(position * self.plane + chunk * (self.chunk * self.pitch))
         weights = Weights(self.block, builder.let(x * self.block_plane), self.width, self.lanes)
-        for tile, first, rows in even_rows(builder, self.chunk, self.knobs.rows):
+        for tile, first, rows in self.rows.each(builder):
             lines = [
                 self.transformed.after(start + (first + at) * self.pitch) for at in range(rows)
             ]
@@ -226,9 +235,9 @@ class _Template:
                     self.sums, position * self.sums_plane + (first + at) * self.width, row
                 )
 
-    def _prefetch(self, block: Expr, position: Expr, tile: Index) -> tuple[Expr, int]:
+    def _prefetch(self, block: Expr, position: Expr, tile: Index) -> tuple[Expr, Size]:
         """Each tile fetches its share of the next block's weights."""
-        tiles, channels = ceil_div(self.chunk, self.knobs.rows), self.spec.channels
+        tiles, channels = self.rows.count, self.spec.channels
         stride = ceil_div(Tensor((9, self.width), self.spec.dot.weight).nbytes, _POSITIONS * tiles)
         done = (position * tiles + tile) * (channels * stride)
         following = self.weights.address((block + 1) * (9 * channels * self.width))

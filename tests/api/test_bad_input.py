@@ -79,12 +79,12 @@ def test_external_weights_are_read_and_missed(refuses, tmp_path):
 def test_all_unsupported_operators_are_listed_at_once(refuses):
     text = """g (float[N,2] x, bool p) => (float d, int64[2,?] z) {
         a = my.Thing(x)
-        z = Unique(a)
+        z = my.Other(a)
         d = If(p) <
             then_branch = t () => (float u) { u = Det(x) },
-            else_branch = e () => (float v) { v = RandomNormal<shape=[1]>() }>
+            else_branch = e () => (float v) { v = my.Last() }>
     }"""
-    listed = r"my\.Thing \(node 'a'\).*Unique \(node 'z'\).*Det.*RandomNormal.*Export"
+    listed = r"my\.Thing \(node 'a'\).*my\.Other \(node 'z'\).*Det.*my\.Last.*Export"
     refuses(listed, model(text), shapes={"x": (2, 2)})
 
 

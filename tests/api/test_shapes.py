@@ -185,10 +185,6 @@ def test_a_file_of_rows_gives_a_batch_of_one_and_photos_their_crop(tmp_path):
 
 
 def test_too_many_shapes_are_refused(tmp_path):
-    with pytest.raises(tvmprec.Error, match="over 32 different shapes"):
-        tvmprec.compile(
-            encoder(), tmp_path / "m.so", calibration=(tokens(1, n) for n in range(1, 99))
-        )
     with pytest.raises(tvmprec.Error, match="at most 32"):
         tvmprec.compile(
             encoder(), tmp_path / "m.so", shapes=[{"x": (n, 1, 64)} for n in range(1, 99)]

@@ -17,11 +17,11 @@ DENSE = "g (float[1,8] x) => (float[1,4] y) { y = MatMul(x, w) }"
 
 @pytest.fixture
 def refuses(tmp_path):
-    def attempt(message, source):
+    def attempt(message, source, **options):
         tracemalloc.start()  # It sees NumPy's arrays.
         try:
             with pytest.raises(tvmprec.Error, match=message):
-                tvmprec.compile(source, tmp_path / "model.so")
+                tvmprec.compile(source, tmp_path / "model.so", **options)
             assert tracemalloc.get_traced_memory()[1] < 20e6
         finally:
             tracemalloc.stop()
@@ -128,20 +128,32 @@ def loop(body, given="x", result="y", trips="n"):
 @pytest.mark.parametrize(
     ("body", "trips", "message"),
     [
-        (loop("outy = Relu(iny)"), 2**40, "over 2048 trips"),
-        (loop("outy = Identity(iny)", trips='""'), 0, "over 2048 trips"),
-        (loop(loop("outouty = Relu(inouty)", "iny", "outy")), 2000, "unroll to over 20000"),
-        (loop("outy = Relu(iny)", trips="k"), 0, "trip count.*run time"),
+        (loop("outy = Relu(iny)"), 2**40, "max_length is 2048"),
+        (loop("outy = Identity(iny)", trips='""'), 0, "max_length is 2048"),
         (loop("outy = Add(iny, z) z = Relu(outy)"), 1, "cycle"),
         (loop("outy = Add(iny, y)"), 1, "cycle"),
         (loop("outy = Add(iny, k)"), 1, r"'y' \(Loop\) is not valid: in its node 'outy'"),
     ],
-    ids=["long", "endless", "nested", "unknown", "cycle inside", "cycle through", "ill-typed"],
+    ids=["long", "endless", "cycle inside", "cycle through", "ill-typed"],
 )
 def test_loops_past_their_limits(refuses, body, trips, message):
     refuses(
         message, model(f"g (float[2] x, int64 k) => (float[2] y) {{ {body} }}", n=trips, yes=True)
     )
+
+
+@pytest.mark.parametrize(
+    ("body", "trips", "message"),
+    [
+        (loop("outy = Relu(iny)"), 3000, "over 2048 trips"),
+        (loop(loop("outouty = Relu(inouty)", "iny", "outy")), 2000, "unroll to over 20000"),
+        (loop("outy = Relu(iny)", trips="k"), 0, "trip count.*run time.*for a CPU"),
+    ],
+    ids=["long", "nested", "unknown"],
+)
+def test_loops_that_cuda_cannot_unroll(refuses, body, trips, message):
+    source = model(f"g (float[2] x, int64 k) => (float[2] y) {{ {body} }}", n=trips, yes=True)
+    refuses(message, source, target="cuda-sm80")
 
 
 def test_subgraphs_nested_too_deep(refuses, tmp_path):
@@ -214,9 +226,13 @@ def test_a_git_lfs_pointer_is_named(refuses, tmp_path):
 
 
 @pytest.mark.parametrize("body", ["y = Range(one, n, one)", "y = ConstantOfShape(sizes)"])
-def test_a_length_found_at_run_time_is_no_unsupported_operator(refuses, body):
+def test_on_cuda_a_length_found_at_run_time_is_refused(refuses, body):
     source = model(f"g (int64 n, int64[1] sizes) => (y) {{ {body} }}", one=1)
-    refuses("^Node 'y'.*length that depends on '(n|sizes)'.*run time.*fixed length", source)
+    refuses(
+        "^Node 'y'.*length that depends on '(n|sizes)'.*run time.*fixed length",
+        source,
+        target="cuda-sm80",
+    )
 
 
 def test_refusals_are_a_few_lines(refuses):

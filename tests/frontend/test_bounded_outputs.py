@@ -67,6 +67,6 @@ def test_outputs_have_their_real_lengths(tmp_path):
     ],
     ids=lambda case: case.op,
 )
-def test_what_would_read_the_padding_is_refused(case, tmp_path):
+def test_on_cuda_what_would_read_the_padding_is_refused(case, tmp_path):
     with pytest.raises(tvmprec.Error, match=rf"\({case.op}\) is not supported.*run.time"):
-        tvmprec.compile(build([case], 17, detections(1)), tmp_path / "model.so")
+        tvmprec.compile(build([case], 17, detections(1)), tmp_path / "model.so", target="cuda-sm80")

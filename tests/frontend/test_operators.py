@@ -308,7 +308,10 @@ def _inputs_of(opset):
         (op("BatchNormalization", "x", *NORM, training_mode=1, outputs=3), "training_mode"),
         (resize([2.0, 2.0], x="bytes", mode="linear"), "integers"),
         (op("RoiAlign", "x", np.ones((1, 4)), [0], sampling_ratio=65), "sampling_ratio"),
-        (op("Reshape", "a", op("Reshape", "long", [-1])), "run time"),
+        (
+            op("Slice", "a", [0], [1], [0], op("Gather", op("Reshape", "long", [-1]), [2])),
+            "run time",
+        ),
         (op("Reshape", "a", [4, 4]), "not valid"),
         (op("Add", "a", "x"), "not valid"),
         (conv(2, 3, 1, 1), "not valid"),

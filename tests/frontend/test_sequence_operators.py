@@ -61,10 +61,10 @@ def test_many_steps_share_their_kernels_and_weights(tmp_path):
     assert "matmul" in projection.kernel and "matmul" in steps.kernel
 
 
-def test_too_many_steps_are_refused(tmp_path):
+def test_too_many_steps_to_unroll_are_refused(tmp_path):
     source = build([recurrent("RNN")], 17, {"x": np.zeros((2049, 1, 6), "float32")})
     with pytest.raises(tvmprec.Error, match=r"RNN.*over 2048 steps"):
-        tvmprec.compile(source, tmp_path / "model.so")
+        tvmprec.compile(source, tmp_path / "model.so", target="cuda-sm80")
 
 
 TOKENS = {

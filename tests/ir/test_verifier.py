@@ -47,7 +47,7 @@ def test_a_sound_module_has_no_problem():
         (twice("a", "a"), {}, "'a' names 2 variables"),
         (twice("a", "b"), {"a": Source(layer="a")}, "'b' is in no layer"),
         (twice("a", "b"), {"a": Source("lost")}, "'lost', which is no node"),
-        (lambda bind: bind(relax.op.unique(X), "y"), {}, "'y' has no static shape"),
+        (lambda bind: bind(relax.op.unique(X), "y"), {}, "'y' has no known shape"),
         (lambda bind: bind(relax.op.exp(WEIGHT.call()), "y"), {}, "exactly one product"),
         (product(replace(WEIGHT, group=(2, 1))), {}, "for each group"),
         (product(replace(WEIGHT, bits=4)), {}, "over 4 bits"),

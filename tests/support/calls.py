@@ -67,12 +67,12 @@ def assert_matches(onnx_model, samples, folder):
     assert not wrong, "\n".join(wrong)
 
 
-def same(got, want):
+def same(got, want, float32_tolerance=1e-5):
     if (got.shape, got.dtype) != (want.shape, want.dtype):
         return False
     if got.dtype.kind != "f":
         return np.array_equal(got, want)
-    tolerance = 1e-5 if got.dtype == "float32" else 1e-12
+    tolerance = float32_tolerance if got.dtype == "float32" else 1e-12
     return np.allclose(got, want, tolerance, tolerance, equal_nan=True)
 
 

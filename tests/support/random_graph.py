@@ -8,15 +8,26 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tests.support import graphs
+from tvmprec import Dim
 
 MOST_ELEMENTS = 200_000
 
 
-class RandomGraph:
-    """Each step takes a tensor and gives another, or None if it does not apply."""
+class Varying(int):
+    """An axis's size, with the one that it has when the inputs have their second sizes."""
 
-    def __init__(self, seed, mask=-np.inf):
-        self.mask = mask
+    second = None
+
+
+class RandomGraph:
+    """Each step takes a tensor and gives another, or None if it does not apply.
+
+    With `has_ranges`, shapes are inferred at two sizes, and a step that fits only one is dropped.
+    """
+
+    def __init__(self, seed, mask=-np.inf, has_ranges=False):
+        self.mask, self.has_ranges = mask, has_ranges
+        self.second_types, self.ranges, self.axis_names = {}, {}, {}
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.nodes, self.constants, self.inputs = [], [], []
         self.types, self.data, self.floats = {}, {}, []
@@ -28,17 +39,41 @@ class RandomGraph:
             side = pick(1, 5, 8, 14, 28)
             shape = [pick(1, 1, 2), pick(1, 3, 8, 20, 64), side, pick(side, side, 9)]
             steps += [self.conv] * 7 + [self.pool] * 2
-            x = pick(self.conv, self.conv, self.pad)(self.input(shape))
+            x = pick(self.conv, self.conv, self.pad)(self.input(self.with_ranges(shape, 0, 2, 3)))
         else:
             shape = [*pick([], [1], [1], [2]), pick(1, 7, 16, 50, 197), pick(8, 24, 64, 100, 192)]
             steps += [self.linear, self.attention, self.attention, self.norm] * 2
-            x = self.input(shape)
+            x = self.input(self.with_ranges(shape, *range(len(shape) - 1)))
         for _ in range(self.random.randint(4, 12)):
             source = x if self.chance(0.85) else pick(*self.floats)
-            result = pick(*steps)(source)
+            result = self.attempt(pick(*steps), source)
             if result and math.prod(self.shape(result)) <= MOST_ELEMENTS:
                 x = result
         self.last = self.op("Neg", x) if x in self.inputs else x
+
+    def with_ranges(self, shape, *axes):
+        for axis in axes if self.has_ranges else ():
+            if self.chance(0.75) or (axis == axes[-1] and not self.ranges):
+                # From 5, windows fit. A size of 1 would pass for an axis to broadcast along.
+                low = 5 if axis > 1 else 1
+                shape[axis] = size = Varying(max(shape[axis], low + 1))
+                size.second = size + 2 + 4 * axis
+                self.axis_names[size, size.second] = name = f"axis{axis}"
+                high = size.second + self.pick(0, 1, 9)
+                self.ranges[name] = Dim(low, high, self.pick(None, low, size, high))
+        return shape
+
+    def attempt(self, step, x):
+        counts = len(self.nodes), len(self.floats)
+        try:
+            return step(x)
+        except onnx.shape_inference.InferenceError:
+            if not self.has_ranges:
+                raise
+            del self.nodes[counts[0] :], self.floats[counts[1] :]
+
+    def named_shape(self, x):
+        return [self.axis_names.get((n, getattr(n, "second", None)), n) for n in self.shape(x)]
 
     def model(self):
         extra = [x for x in self.floats if x not in self.inputs and self.chance(0.08)]
@@ -46,6 +81,11 @@ class RandomGraph:
         ports = [
             [helper.make_value_info(x, self.types[x]) for x in xs] for xs in (self.inputs, outputs)
         ]
+        if self.has_ranges:
+            ports = [
+                [helper.make_tensor_value_info(x, 1, self.named_shape(x)) for x in self.inputs],
+                [helper.make_tensor_value_info(x, 1, None) for x in outputs],
+            ]
         graph = helper.make_graph(self.nodes, "random", *ports, self.constants)
         return helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 17)])
 
@@ -66,7 +106,20 @@ class RandomGraph:
         return self.random.random() < probability
 
     def shape(self, x):
-        return [dim.dim_value for dim in self.types[x].tensor_type.shape.dim]
+        shape = []
+        dims = (types[x].tensor_type.shape.dim for types in (self.types, self.second_types))
+        for first, second in zip(*dims, strict=True):
+            shape.append(first.dim_value if first == second else Varying(first.dim_value))
+            if first != second:
+                shape[-1].second = second.dim_value
+        return shape
+
+    def is_fixed(self, *sizes):
+        return not any(isinstance(n, Varying) for n in sizes)
+
+    def copied(self, sizes):
+        """For the leading axes of a Reshape."""
+        return [n if self.is_fixed(n) else 0 for n in sizes]
 
     def axis(self, x):
         rank = len(self.shape(x))
@@ -74,7 +127,10 @@ class RandomGraph:
 
     def input(self, shape):
         name = f"x{len(self.inputs)}"
+        shape = [n if self.is_fixed(n) or (n, n.second) in self.axis_names else 1 for n in shape]
         self.types[name] = helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, shape)
+        second = [getattr(n, "second", n) for n in shape]
+        self.second_types[name] = helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, second)
         self.inputs.append(name)
         self.floats += [name] if shape else []
         return name
@@ -84,6 +140,7 @@ class RandomGraph:
         array = array.astype("float32") if array.dtype.kind == "f" else array
         self.data[name] = tensor = numpy_helper.from_array(array, name)
         self.types[name] = helper.make_tensor_type_proto(tensor.data_type, array.shape)
+        self.second_types[name] = self.types[name]
         self.constants.append(tensor)
         return name
 
@@ -93,7 +150,8 @@ class RandomGraph:
         node = helper.make_node(op, inputs, [name], f"{op}_{name}", **attributes)
         data = {x: self.data[x] for x in inputs if x in self.data}
         schema = onnx.defs.get_schema(op, 17)
-        self.types |= onnx.shape_inference.infer_node_outputs(schema, node, self.types, data)
+        for types in (self.types, self.second_types):
+            types |= onnx.shape_inference.infer_node_outputs(schema, node, types, data)
         self.nodes.append(node)
         if self.types[name].tensor_type.elem_type == onnx.TensorProto.FLOAT and self.shape(name):
             self.floats.append(name)
@@ -122,7 +180,7 @@ class RandomGraph:
 
     def conv(self, x):
         shape, pick = self.shape(x), self.pick
-        if len(shape) not in (3, 4):
+        if len(shape) not in (3, 4) or not self.is_fixed(shape[1]):
             return None
         channels, rank = shape[1], len(shape) - 2
         groups = pick(1, 1, 1, channels, math.gcd(channels, 4))
@@ -187,7 +245,8 @@ class RandomGraph:
         else:
             parts = [self.linear(x, width) for _ in range(3)]
         q, k, v = (
-            self.swapped(self.op("Reshape", y, [*batch, heads, depth]), -2, -3) for y in parts
+            self.swapped(self.op("Reshape", y, [*self.copied(batch), heads, depth]), -2, -3)
+            for y in parts
         )
         if self.chance(0.4):
             axis = self.pick(-2, -3)
@@ -208,7 +267,7 @@ class RandomGraph:
             scores = self.op("Add", scores, self.input([self.pick(1, n) for n in shape[-3:]]))
         y = self.op("MatMul", self.op("Softmax", scores, axis=-1), v)
         y = self.swapped(y, -2, -3)
-        return self.op("Reshape", y, [*self.shape(y)[:-2], -1])
+        return self.op("Reshape", y, [*self.copied(self.shape(y)[:-2]), -1])
 
     def activation(self, x):
         op = self.pick(
@@ -249,6 +308,8 @@ class RandomGraph:
     def norm(self, x):
         shape = self.shape(x)
         kind = self.pick("layer", "layer", "batch", "centre")
+        if not self.is_fixed(shape[-1], *shape[1:2] * (kind == "batch")):
+            return None
         if kind == "batch" and len(shape) > 1:
             numbers = self.numbers.uniform(0.5, 1.5, (4, shape[1])) * [
                 [self.pick(1, -1)],
@@ -283,12 +344,16 @@ class RandomGraph:
         extent, step = self.shape(x)[axis], source.choice([1, 1, 2, -1, -2])
         start = source.choice([0, source.randrange(extent)])
         stop = source.choice([extent, source.randint(start + 1, extent)])
+        if not self.is_fixed(extent):  # It may not come out empty.
+            start, stop = (0, 999 if stop == extent else stop) if step > 0 else (-1, -999)
+            return self.op("Slice", x, [start], [stop], [axis], [step])
         start, stop = (start, stop) if step > 0 else (stop - 1, start - 1 - extent)
         return self.op("Slice", x, [start], [stop], [axis], [step])
 
     def gather(self, x):
         axis, rank = self.random.randrange(len(self.shape(x))), len(self.shape(x))
         extent, size = self.shape(x)[axis], self.pick(() if rank > 1 else 1, 1, 9)
+        extent = extent if self.is_fixed(extent) else 1
         indices = self.numbers.integers(-extent, extent, size)
         return self.op("Gather", x, indices, axis=self.pick(axis, axis - rank))
 
@@ -305,6 +370,10 @@ class RandomGraph:
     def reshape(self, x):
         shape, at = self.shape(x), self.random.randrange(len(self.shape(x)))
         if len(shape) < 4 and self.chance(0.5):
-            factor = math.gcd(shape[at], self.pick(1, 2, 4))
-            return self.op("Reshape", x, [*shape[:at], factor, -1, *shape[at + 1 :]])
-        return self.op("Reshape", x, [*shape[:at], -1, *shape[at + 2 :]])
+            factor = math.gcd(shape[at], self.pick(1, 2, 4)) if self.is_fixed(shape[at]) else 1
+            if not self.is_fixed(*shape[at + 1 :]):
+                return None
+            return self.op("Reshape", x, [*self.copied(shape[:at]), factor, -1, *shape[at + 1 :]])
+        if not self.is_fixed(*shape[at + 2 :]):
+            return None
+        return self.op("Reshape", x, [*self.copied(shape[:at]), -1, *shape[at + 2 :]])

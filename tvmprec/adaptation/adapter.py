@@ -177,4 +177,5 @@ class Adapter:
             shapes={tensor.name: tensor.shape for tensor in self._network.declared},
             precision=self._request.precision,
             overrides=self._request.overrides,
+            max_length=None,
         )

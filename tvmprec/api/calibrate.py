@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..data.samples import Data, check_exists, samples, started
-from ..frontend.source import ModelSource, Shapes, check_source
+from ..frontend.source import ModelSource, Shapes, check_max_length, check_source
 from ..precision.plan import check_overrides
 from ..precision.statistics import Statistics
+from ..runtime.dims import MAX_LENGTH
 from ..support.cache import caching
 from ..support.progress import show_progress
 
@@ -19,6 +20,7 @@ def calibrate(
     shapes: Shapes | Sequence[Shapes] | None = None,
     overrides: Mapping[str, str] | None = None,
     cache: bool = True,
+    max_length: int = MAX_LENGTH,
 ) -> Statistics:
     """Statistics to save, merge, or pass to `compile` as its calibration.
 
@@ -26,6 +28,7 @@ def calibrate(
     """
     check_source(model)
     check_overrides(overrides)
+    check_max_length(max_length)
     check_exists(data)
     # These import TVM, which takes seconds, so a mistake in the arguments is refused first.
     from ..calibration.collection import collect_statistics
@@ -40,7 +43,13 @@ def calibrate(
     ):
         examples = Examples(data, Path(scratch))
         layered = read_layers(
-            model, progress, shapes=shapes, examples=examples, precision="int8", overrides=overrides
+            model,
+            progress,
+            shapes=shapes,
+            examples=examples,
+            precision="int8",
+            overrides=overrides,
+            max_length=int(max_length),
         )
         stream = started(screened(samples(examples.data, *layered.input_sets)))
         return collect_statistics(layered, stream)

@@ -6,6 +6,7 @@ from ..data.samples import Data, check_exists, samples, started
 from ..frontend.source import ModelSource, check_source
 from ..precision.plan import ForeignPlan, Plan
 from ..runtime.info import read_info, read_plan_json
+from ..schedules.targets import find_target
 from ..support.cache import caching
 from ..support.errors import Error
 from ..support.files import PathLike
@@ -36,11 +37,14 @@ def compare(
     from ..reporting.document import write_report
 
     stream = started(without_nan(samples(inputs, *(each.inputs for each in info.variants))))
-    shapes = [{x.name: x.shape for x in each.inputs} for each in info.variants]
+    shapes = [{x.name: x.axes for x in each.inputs} for each in info.variants]
     outputs = [x.name for x in info.outputs]
+    max_length = None if find_target(info.target).gpu else info.max_length
     with caching(cache), show_progress() as progress:
         try:
-            layered = read_layers(model, progress, shapes=shapes, outputs=outputs, plan=plan)
+            layered = read_layers(
+                model, progress, shapes=shapes, outputs=outputs, plan=plan, max_length=max_length
+            )
         except ForeignPlan:
             raise Error(
                 f"{str(library)!r} was compiled from another model. Name that one."

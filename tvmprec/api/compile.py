@@ -12,6 +12,7 @@ from ..frontend.source import ModelSource, Shapes
 from ..precision.options import Quantization
 from ..precision.plan import Plan
 from ..precision.statistics import Statistics
+from ..runtime.dims import MAX_LENGTH
 from ..runtime.info import Layer
 from ..runtime.loader import check_threads
 from ..schedules.targets import find_target
@@ -61,6 +62,7 @@ def compile(
     prefix: str = "tvmprec",
     dump_ir: PathLike | None = None,
     cache: bool = True,
+    max_length: int = MAX_LENGTH,
 ) -> Report:
     """Compile an ONNX model to the library `output`, and write its header beside it."""
     machine = find_target(target)
@@ -69,7 +71,7 @@ def compile(
     check_threads(threads)
     options = checked_options(
         model, precision, calibration, shapes, overrides, (max_error, metric, max_drop), plan,
-        quantization, outputs,
+        quantization, outputs, max_length,
     )  # fmt: skip
     # Asking for a GPU's name starts its driver, so that is done only where a log may need it.
     lookup = Lookup(logs, machine.name, this_machine(threads, bool(machine.gpu and logs)))
@@ -111,7 +113,7 @@ def compile(
             write_report(draft, built, chosen, layered.layers, measured[0], statistics, name)
         files.write(built, header(info), chosen, scratch)
         size = built.stat().st_size
-    shapes = [{x.name: x.shape for x in variant.inputs} for variant in info.variants]
+    shapes = [{x.name: x.axes for x in variant.inputs} for variant in info.variants]
     return Report(
         files.library,
         files.header,

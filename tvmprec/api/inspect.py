@@ -5,7 +5,9 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
+from ..frontend.source import Shapes, check_max_length, check_source
 from ..runtime.checksum import verify
+from ..runtime.dims import MAX_LENGTH
 from ..runtime.elf import is_elf
 from ..runtime.info import read_info
 from ..support.errors import Error, InternalError
@@ -13,20 +15,21 @@ from ..support.files import PathLike
 from ..support.interrupts import keeping_interrupts
 
 
-def inspect(path: PathLike, *, shapes: dict[str, tuple[int, ...]] | None = None) -> dict[str, Any]:
+def inspect(
+    path: PathLike, *, shapes: Shapes | None = None, max_length: int = MAX_LENGTH
+) -> dict[str, Any]:
     """Plain data, as JSON would hold it. `shapes` lets a dynamic model's tensors be listed."""
     if not is_elf(path):
-        return json.loads(json.dumps(_describe_model(path, shapes)))
+        return json.loads(json.dumps(_describe_model(path, shapes, max_length)))
     info = read_info(path)
     verify(path)
     return json.loads(info.to_json())
 
 
-def _describe_model(path: PathLike, shapes: dict[str, tuple[int, ...]] | None) -> dict[str, Any]:
+def _describe_model(path: PathLike, shapes: Shapes | None, max_length: int) -> dict[str, Any]:
+    check_source(path)
+    check_max_length(max_length)
     # Imported here, so that libraries can be inspected where there is only NumPy.
-    from ..frontend.source import check_source
-
-    check_source(path)  # before TVM is imported
     from ..frontend import importer, model, weights
     from ..frontend.flatten import FlatGraph
 
@@ -44,9 +47,11 @@ def _describe_model(path: PathLike, shapes: dict[str, tuple[int, ...]] | None) -
     }
     try:
         with keeping_interrupts():
-            tensors = importer.inner_tensors(proto, model.resolve_inputs(proto, shapes), outputs)
+            tensors = importer.inner_tensors(
+                proto, model.resolve_inputs(proto, shapes), outputs, max_length
+            )
     except InternalError:
         raise
     except Error as error:
         return described | {"refusal": str(error)}
-    return described | {"tensors": list(map(asdict, tensors))}
+    return described | {"tensors": [tensor.as_json() for tensor in tensors]}

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from tvm import tirx
 
+from ..export.c_text import c_struct, c_table
 from ..export.link import Engine
 from ..export.program import Program
-from ..export.source import c_struct, c_table
 from ..ir.algorithm import Algorithm
+from ..ir.extents import is_fixed
 from ..ir.packing import Packing
 from ..ir.tensor import Tensor
 from ..lowering.backend import PackedConv, Weighted
@@ -36,7 +37,16 @@ from .cpu_products import launch_packed, launch_product, packed_convolution
 from .cpu_windows import launch_window
 from .kernel_cache import KernelCache
 
-_RUNTIME = ("cpu.h", "cpu_stages.h", "pool.h", "cpu.c", "cpu_engine.c", "pool.c")
+_RUNTIME = (
+    "cpu.h",
+    "cpu_stages.h",
+    "pool.h",
+    "sizes.h",
+    "cpu.c",
+    "cpu_engine.c",
+    "pool.c",
+    "sizes.c",
+)
 
 
 class CpuBackend:
@@ -119,7 +129,11 @@ def _stages_source(program: Program, symbols: Mapping[str, str]) -> str:
     calls = (call for routine in program.routines for call in routine.calls)
     calling_back = {call.stage for call in calls if call.label == CALL_BACK}
     rows = [
-        c_struct(kernel=f"call_{name}", tasks=stage.tasks, calls_back=int(name in calling_back))
+        c_struct(
+            kernel=f"call_{name}",
+            tasks=stage.tasks if is_fixed(stage.tasks) else 0,
+            calls_back=int(name in calling_back),
+        )
         for name, stage in program.stages.items()
     ]
     own_bytes = max((stage.own_bytes for stage in program.stages.values()), default=0)
@@ -139,8 +153,10 @@ def _stages_source(program: Program, symbols: Mapping[str, str]) -> str:
 def _thunk(name: str, symbol: str, pointers: int) -> str:
     passed = "".join(f"p[{at}], " for at in range(pointers))
     return (
-        f"int32_t {symbol}({'void *, ' * pointers}const void *, int32_t *, int64_t, int64_t);\n"
+        f"int32_t {symbol}({'void *, ' * pointers}const void *, const int64_t *, int32_t *,\n"
+        "    int64_t, int64_t);\n"
         f"static void call_{name}(void *const *p, const void *parameters, int32_t *own,\n"
         "    int64_t begin, int64_t end) {\n"
-        f"  {symbol}({passed}parameters, own, begin, end);\n}}"
+        "  const rt_context *context = parameters;\n"
+        f"  {symbol}({passed}context->block, context->sizes, own, begin, end);\n}}"
     )

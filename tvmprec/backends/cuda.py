@@ -7,9 +7,9 @@ from typing import cast
 
 from tvm import tirx
 
+from ..export.c_text import c_struct, c_table, embedded
 from ..export.link import Engine
 from ..export.program import Call, Program
-from ..export.source import c_struct, c_table, embedded
 from ..ir.algorithm import Algorithm
 from ..ir.graph import tensor_of
 from ..ir.packing import Packing
@@ -165,6 +165,7 @@ def _largest_buffers(calls: Sequence[Call]) -> dict[str, list[int]]:
     sizes: dict[str, list[int]] = {}
     for call in calls:
         own = [buffer.nbytes for buffer in call.arguments]
+        assert call.stage is not None  # A GPU's program has only kernels.
         sizes[call.stage] = list(map(max, own, sizes.get(call.stage, own)))
     return sizes
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..ir.extents import Extent, Function, Symbol
 from ..ir.tensor import Tensor
 from ..schedules.cuda.builder import GpuStage
 from ..schedules.kernel import Kernel, Stage
@@ -18,7 +19,9 @@ from .versions import code_version
 # Gives the code of a stage under a symbol: an object file, or CUDA source.
 Generator = Callable[[str, Any], bytes]
 
-_STORED_TYPES = {kind.__name__: kind for kind in (Kernel, Stage, GpuStage, Tensor)}
+_STORED_TYPES = {
+    kind.__name__: kind for kind in (Kernel, Stage, GpuStage, Tensor, Extent, Function, Symbol)
+}
 
 
 @dataclass(frozen=True)

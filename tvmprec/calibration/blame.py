@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ..data.samples import Sample, copied
+from ..ir.extents import typical
 from ..ir.graph import tensor_of
 from ..pipeline.model import LayeredModel
 from ..precision.channels import planned_gains, selections
@@ -16,6 +17,7 @@ from ..precision.plan import Plan
 from ..runtime.info import LibraryInfo
 from ..schedules.targets import find_target
 from ..support.errors import Error
+from .probe import repeatable_run
 from .switchboard import Mix, Switchboard, switchboard
 
 _MOST_OF_IT = 0.5
@@ -46,12 +48,12 @@ class Suspects:
         self._board, self._lowered, self._runs = board, lowered, runs
         self.names = list(lowered)
         used = samples[: max(1, runs // len(lowered))]
-        self._pairs = [(sample, self._mix([]).run(sample)) for sample in used]
+        self._pairs = [(sample, repeatable_run(self._mix([]), sample)) for sample in used]
 
     def results(self, lowered: Collection[str]) -> Iterator[tuple[Sample, Sample]]:
         """For each sample, the outputs with these layers lowered, and with none."""
         mix = self._mix(lowered)
-        return ((mix.run(sample), exact) for sample, exact in self._pairs)
+        return ((repeatable_run(mix, sample), exact) for sample, exact in self._pairs)
 
     def shares(self) -> dict[str, Share]:
         """With too few runs for each layer alone, the worst group of neighbours is halved."""
@@ -117,7 +119,9 @@ def suspects(
     if not lowered:
         yield None
         return
-    stored = sum(tensor_of(x).size for layer in model.layers.values() for x in layer.results)
+    stored = sum(
+        typical(tensor_of(x).size) for layer in model.layers.values() for x in layer.results
+    )
     work = sum(layer.operations for layer in info.layers) + _WORK_TO_STORE_A_VALUE * stored
     runs = max(_FEWEST_RUNS, math.floor(_MOST_WORK / max(work, 1)))
     with switchboard(model, plan, lowered, find_target(info.target)) as board:

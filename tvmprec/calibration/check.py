@@ -22,6 +22,7 @@ from .host import on_host
 from .options import ModelOptions
 from .output_errors import OutputErrors
 from .planning import Settled
+from .probe import repeatable_run
 from .references import Reference
 
 _LIMIT = 0.1
@@ -88,9 +89,9 @@ def _runs(
             load(library) if is_own else on_host(model, plan, rounded_for=target)
         )
         for x in model.progress.track(references, "Measuring the error"):
-            want = exact.run(x.sample) if x.outputs is None else x.outputs
+            want = repeatable_run(exact, x.sample) if x.outputs is None else x.outputs
             try:
-                yield x.sample, real.run(x.sample), want
+                yield x.sample, repeatable_run(real, x.sample), want
             except Error as failure:
                 yield x.sample, failure, want
 

@@ -10,11 +10,11 @@ from ..data.samples import Sample, shapes_text
 from ..pipeline.building import build_probe
 from ..pipeline.model import LayeredModel
 from ..precision.statistics import Statistics, TensorStatistics
+from ..runtime.info import variant_for
 from ..support.errors import Error
 from ..support.ranks import Workers
 from .host import EXACT
 from .observers import Axes, Observer, SentProbe, observations
-from .probe import InputShapes
 from .references import References
 
 
@@ -33,35 +33,38 @@ def collect_statistics(
 
     `references` is offered each sample with its outputs.
     """
-    variants = {each.input_shapes: each for each in model.variants}
-    axes = {
-        shapes: {x.name: each.layers.channel_axis(x) for x in each.layers.observed()}
-        for shapes, each in variants.items()
-    }
-    tensors = {name: TensorStatistics() for observed in axes.values() for name in observed}
-    names, count = [x.name for x in model.inputs], 0
-    met: set[Hashable] = set()  # Shapes without their batch, which changes no range.
+    variants, sets = model.variants, model.input_sets
+    axes = [
+        {x.name: each.layers.channel_axis(x) for x in each.layers.observed()} for each in variants
+    ]
+    tensors = {name: TensorStatistics() for observed in axes for name in observed}
+    names, count = [x.name for x in sets[0]], 0
+    met: set[Hashable] = set()
 
-    def tasks(workers: Workers[Observer]) -> Iterator[tuple[InputShapes, Sample]]:
+    def kind(number: int) -> Hashable:
+        """A variant's shapes without their batch, which changes no range."""
+        return tuple(x.axes[1:] for x in sets[number])
+
+    def tasks(workers: Workers[Observer]) -> Iterator[tuple[int, Sample]]:
         nonlocal count
         built = set()
         for sample in model.progress.track(samples, "Running samples"):
-            count, shapes = count + 1, tuple(sample[name].shape for name in names)
-            met.add(tuple(shape[1:] for shape in shapes))
-            if not axes[shapes] and references is None:
+            count, number = count + 1, variant_for(sets, [sample[name].shape for name in names])
+            met.add(kind(number))
+            if not axes[number] and references is None:
                 continue
-            if shapes not in built:
-                built.add(shapes)
-                probe = _probe(variants[shapes], axes[shapes])
+            if number not in built:
+                built.add(number)
+                probe = _probe(number, variants[number], axes[number])
                 workers.each(Observer.learn, [probe] * workers.size)
                 del probe  # It holds a copy of the weights.
-            yield shapes, sample
+            yield number, sample
 
     with model.progress.step("Calibrating"), Workers(Observer, None) as workers:
         for observed in observations(workers, tasks(workers), references):
             for name, seen in observed.items():
                 tensors[name].absorb(seen)
-    unmet = [x for shapes, x in variants.items() if tuple(s[1:] for s in shapes) not in met]
+    unmet = [x for number, x in enumerate(variants) if kind(number) not in met]
     if unmet:
         listed = " or ".join(shapes_text(variant.inputs) for variant in unmet[:3])
         more = f" or {len(unmet) - 3} more" if len(unmet) > 3 else ""
@@ -73,7 +76,7 @@ def collect_statistics(
     return Statistics(model.digest, count, tensors)
 
 
-def _probe(model: LayeredModel, axes: Axes) -> SentProbe:
+def _probe(number: int, model: LayeredModel, axes: Axes) -> SentProbe:
     with tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch:
         path, (shown,) = build_probe(replace(model, others=[]), EXACT, list(axes), Path(scratch))
-        return SentProbe(model.input_shapes, path.read_bytes(), shown, axes)
+        return SentProbe(number, path.read_bytes(), shown, axes)

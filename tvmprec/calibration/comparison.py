@@ -22,7 +22,7 @@ from .blame import WorstSamples, culprits, suspects
 from .clipping import Clipping
 from .host import EXACT, on_host, probing, release_memory
 from .output_errors import OutputErrors
-from .probe import in_memory_order, side_by_side
+from .probe import in_memory_order, repeatable_run, side_by_side
 from .timing import least_seconds
 
 _MOST_FOR_RANKING = 8
@@ -86,10 +86,12 @@ def measure(
             with lowered.running(sample) as first, exact.running(sample) as second:
                 for name, got, want in side_by_side(first, second):
                     tensors.add({name: got}, {name: want})
+                    if not want.size:
+                        continue
                     clipping.add(name, want)
                     if name in statistics:
                         statistics[name].add(*in_memory_order(want, None))
-                worst.offer(sample, outputs.add(real.run(sample), second.outputs()))
+                worst.offer(sample, outputs.add(repeatable_run(real, sample), second.outputs()))
 
     errors, clipped = tensors.relative(), clipping.fractions()
     with suspects(model, plan, info, worst.samples) as found:

@@ -48,7 +48,6 @@ def probing(
     """Every shape of the model must have the `observed` tensors."""
     with tempfile.TemporaryDirectory(prefix="tvmprec-") as scratch:
         path, observations = build_probe(model, plan, observed, Path(scratch), rounded_for)
-        shapes = (variant.input_shapes for variant in model.variants)
         release_memory(path)
         with load(path) as loaded:
-            yield Probe(loaded, dict(zip(shapes, observations, strict=True)))
+            yield Probe(loaded, observations)

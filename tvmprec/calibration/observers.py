@@ -14,7 +14,7 @@ from ..ir.observation import Observation
 from ..precision.statistics import TensorStatistics
 from ..runtime.loader import Model, load
 from ..support.ranks import Workers, team
-from .probe import InputShapes, Probe, in_memory_order
+from .probe import Probe, in_memory_order
 from .references import References
 
 Axes = Mapping[str, int | None]  # each observed tensor's channel axis
@@ -25,7 +25,7 @@ Seen = dict[str, TensorStatistics]
 class SentProbe:
     """A probe for one set of shapes, in a form that can go to another rank."""
 
-    shapes: InputShapes
+    variant: int
     library: bytes
     observations: Sequence[Observation]
     axes: Axes
@@ -35,18 +35,20 @@ class Observer:
     """It keeps the histograms, which add up exactly in any order, and gives the rest back."""
 
     def __init__(self, _: None) -> None:
-        self._probes: dict[InputShapes, tuple[Probe, Axes]] = {}
+        self._probes: dict[int, tuple[Probe, Axes]] = {}
         self._totals: Seen = defaultdict(TensorStatistics)
 
     def learn(self, sent: SentProbe) -> None:
-        probe = Probe(load_sent(sent.library), {sent.shapes: sent.observations})
-        self._probes[sent.shapes] = probe, sent.axes
+        probe = Probe(load_sent(sent.library), [sent.observations])
+        self._probes[sent.variant] = probe, sent.axes
 
-    def observe(self, task: tuple[InputShapes, Sample]) -> tuple[Seen, Sample]:
+    def observe(self, task: tuple[int, Sample]) -> tuple[Seen, Sample]:
         """Also gives the model's outputs."""
         (probe, axes), summaries = self._probes[task[0]], {}
         with probe.running(task[1]) as run:
             for name, values in run:
+                if not values.size:
+                    continue
                 seen = TensorStatistics()
                 seen.add(*in_memory_order(values, axes[name]))
                 self._totals[name].counts += seen.counts
@@ -59,7 +61,7 @@ class Observer:
 
 def observations(
     workers: Workers[Observer],
-    tasks: Iterable[tuple[InputShapes, Sample]],
+    tasks: Iterable[tuple[int, Sample]],
     references: References | None = None,
 ) -> Iterator[Seen]:
     """Absorbed in this order, they give the same float sums on any number of ranks."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..data.samples import Data, check_exists
-from ..frontend.source import ModelSource, Shapes, check_source
+from ..frontend.source import ModelSource, Shapes, check_max_length, check_source
 from ..precision.options import Quantization
 from ..precision.plan import Plan, check_overrides, check_precision
 from ..precision.statistics import Statistics
@@ -55,6 +55,7 @@ class ModelOptions:
     plan: Plan | None
     quantization: Quantization | None
     outputs: list[str] | None
+    max_length: int
 
 
 def checked_options(
@@ -67,6 +68,7 @@ def checked_options(
     plan: Plan | PathLike | None,
     quantization: Quantization | None,
     outputs: Sequence[str] | None,
+    max_length: int,
 ) -> ModelOptions:
     """Refuses all that can be refused without reading the model. `limits` are those of `Bound`."""
     check_precision(precision, "The precision", ("auto",))
@@ -76,10 +78,20 @@ def checked_options(
     saved, names = _saved_plan(plan, precision, quantization), _output_names(outputs)
     check_source(model)
     check_overrides(overrides)
+    check_max_length(max_length)
     if not isinstance(calibration, Statistics | None):
         check_exists(calibration)
     return ModelOptions(
-        model, precision, calibration, shapes, overrides, bound, saved, quantization, names
+        model,
+        precision,
+        calibration,
+        shapes,
+        overrides,
+        bound,
+        saved,
+        quantization,
+        names,
+        int(max_length),
     )
 
 

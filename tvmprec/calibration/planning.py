@@ -51,6 +51,8 @@ def settle(
             options.model, progress, shapes=options.shapes, examples=examples,
             outputs=options.outputs, precision=options.precision,
             overrides=options.overrides, plan=options.plan,
+            calibrated=source.tensors if isinstance(source, Statistics) else (),
+            max_length=None if target.gpu else options.max_length,
         )  # fmt: skip
     kept = _SAMPLES_FOR_TUNING if keep_samples else 0
     evidence = Evidence(model, examples.data if examples else source, kept, _screen(options, model))

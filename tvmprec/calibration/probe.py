@@ -3,31 +3,46 @@
 import ctypes
 import math
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from queue import SimpleQueue
+from typing import Protocol
 
 import numpy as np
 
 from ..data.samples import Sample
 from ..ir.observation import ADDRESS, OBSERVER, Observation
+from ..runtime.info import variant_for
 from ..runtime.loader import Model
 
-InputShapes = tuple[tuple[int, ...], ...]
-Observations = Mapping[InputShapes, Sequence[Observation]]
+# The tensor, its copy, its size, and the values of the symbols.
+_Hook = ctypes.CFUNCTYPE(
+    ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64)
+)
 
-_Hook = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+
+class _Runs(Protocol):
+    def seed(self, seed: int) -> None: ...
+
+    def run(self, inputs: Sample) -> Sample: ...
+
+
+def repeatable_run(model: _Runs, sample: Sample) -> Sample:
+    """Two libraries of one model can be compared only on the same random numbers."""
+    model.seed(0)
+    return model.run(sample)
 
 
 class Probe:
-    def __init__(self, model: Model, observations: Observations) -> None:
+    def __init__(self, model: Model, observations: Sequence[Sequence[Observation]]) -> None:
+        """Each variant has its own `observations`."""
         self._model, self._observations = model, observations
-        self._names = [x.name for x in model.inputs if x.name != OBSERVER]
+        self._sets = [[x for x in each.inputs if x.name != OBSERVER] for each in model.variants]
 
     @contextmanager
     def running(self, sample: Sample) -> Iterator["ProbeRun"]:
-        shapes = tuple(sample[name].shape for name in self._names)
-        run = ProbeRun(self._model, self._observations[shapes], sample)
+        number = variant_for(self._sets, [sample[x.name].shape for x in self._sets[0]])
+        run = ProbeRun(self._model, self._observations[number], sample)
         try:
             yield run
         finally:
@@ -61,7 +76,7 @@ class ProbeRun:
             if isinstance(event, BaseException):
                 raise event
             if isinstance(event, int):
-                seen = next(self._observations)
+                seen = next(self._observations).in_run(self._sizes)
                 yield seen.name, seen.restored(_array_at(event, seen.shape, seen.dtype))
             else:
                 self._outputs = event
@@ -80,11 +95,12 @@ class ProbeRun:
 
     def _run(self, model: Model, inputs: Sample) -> None:
         try:
-            self._events.put(model.run(inputs))
+            self._events.put(repeatable_run(model, inputs))
         except BaseException as error:
             self._events.put(error)
 
-    def _pause(self, source: int, *_: int) -> int:
+    def _pause(self, source: int, _: int, __: int, sizes: Sequence[int]) -> int:
+        self._sizes = sizes
         self._events.put(source)
         return int(self._goes_on.get())
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ..data.samples import Sample, byte_size, copied
+from ..runtime.dims import MOST_VARIANTS
 
 _MOST_BYTES = 1 << 27
 # Its multiples fill the unit interval evenly, and fall in step with no period of the data.
@@ -20,7 +21,7 @@ class Reference:
 
 
 class References:
-    """The first sample of each shape stays, however large it is."""
+    """The first sample of each of the first shapes stays, however large it is."""
 
     def __init__(self, most: int) -> None:
         self._most, self._count = most, 0
@@ -30,9 +31,10 @@ class References:
 
     def offer(self, sample: Sample, outputs: Sample | None = None) -> None:
         number, shapes = self._count, tuple(x.shape for x in sample.values())
-        rank = number * _GOLDEN_RATIO % 1 if shapes in self._shapes else 0.0
+        is_first = shapes not in self._shapes and len(self._shapes) < MOST_VARIANTS
+        rank = 0.0 if is_first else number * _GOLDEN_RATIO % 1
         self._count += 1
-        self._shapes.add(shapes)
+        self._shapes.update([shapes] * is_first)
         if rank >= self._worst_rank:
             return
         # A loader may fill the same arrays again.

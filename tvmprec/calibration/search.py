@@ -20,6 +20,7 @@ from ..support.errors import Error
 from .collection import collect_statistics
 from .host import on_host
 from .options import Bound
+from .probe import repeatable_run
 from .references import References
 from .switchboard import Switchboard, switchboard
 
@@ -39,7 +40,9 @@ class SearchResult:
 class _Judge:
     def __init__(self, bound: Bound, exact: Any, held_out: Sequence[Sample]) -> None:
         self._bound, self._samples = bound, held_out
-        self.references = [] if bound.metric else [exact.run(sample) for sample in held_out]
+        self.references = (
+            [] if bound.metric else [repeatable_run(exact, sample) for sample in held_out]
+        )
         self._score = self._scored(exact) if bound.metric else 0.0
         if not math.isfinite(self._score):
             raise Error(f"The metric is {self._score} in fp32. It must return a finite number.")
@@ -52,7 +55,7 @@ class _Judge:
             return self._score - score <= self._bound.max_drop, measured
         error = PooledError()
         for sample, reference in zip(self._samples, self.references, strict=True):
-            error.add(model.run(sample), reference)
+            error.add(repeatable_run(model, sample), reference)
         worst = max(error.relative().values())
         measured = f"the error is {worst:.3g} on {len(self._samples)} held-out samples"
         return max(error.relative(_STANDARD_ERRORS).values()) <= (

@@ -17,6 +17,7 @@ from ..runtime.loader import Model
 from ..schedules.targets import Target
 from ..support.progress import Progress
 from .host import on_host
+from .probe import repeatable_run
 
 # Large models use fewer samples, so that ranking their layers takes about this long.
 _RANKING_SECONDS = 100
@@ -37,6 +38,9 @@ class Mix:
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
         return self._model.run({**inputs, **self._switches})
 
+    def seed(self, seed: int) -> None:
+        self._model.seed(seed)
+
 
 class Switchboard:
     def __init__(self, model: Model, variants: Sequence[LayerChoice], progress: Progress) -> None:
@@ -48,14 +52,14 @@ class Switchboard:
     def sensitivities(self, samples: Sequence[Sample]) -> dict[LayerChoice, dict[str, float]]:
         """Each output's relative error when one layer alone is lowered."""
         exact, start = self.mix(), time.perf_counter()
-        references = [exact.run(sample) for sample in samples]
+        references = [repeatable_run(exact, sample) for sample in samples]
         each = (time.perf_counter() - start) / len(samples) * len(self._variants)
         affordable = max(_FEWEST_SAMPLES, int(_RANKING_SECONDS / max(each, 1e-9)))
         pairs, errors = list(zip(samples, references, strict=True))[:affordable], {}
         for variant in self.progress.track(self._variants, "Measuring each layer"):
             mix, error = self.mix([variant]), PooledError()
             for sample, reference in pairs:
-                error.add(mix.run(sample), reference)
+                error.add(repeatable_run(mix, sample), reference)
             errors[variant] = error.relative()
         return errors
 

@@ -1,13 +1,17 @@
 """Times a compiled library. It imports no TVM."""
 
+import itertools
+import operator
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..data.samples import Data, Sample, samples
-from ..runtime.info import Layer, TensorInfo
+from ..data.samples import Data, Sample, samples, shapes_text
+from ..runtime.info import Layer, TensorInfo, variant_for
 from ..runtime.loader import load
+from ..support.errors import Error, quoted, shape_text
 from ..support.files import PathLike
 
 _FEWEST_RUNS, _MOST_RUNS = 3, 10_000
@@ -33,12 +37,13 @@ def time_library(
     seconds: float = 1.0,
     inputs: Data | None = None,
     peaks: bool = False,
+    shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> Timing:
     with load(library, threads) as model:
-        default = {tensor.name: made_up(tensor) for tensor in model.inputs}
-        choices = {tuple(x.shape for x in each.inputs): each for each in model.variants}
-        sets = (variant.inputs for variant in model.variants)
-        sample = default if inputs is None else next(samples(inputs, *sets))
+        sets = [variant.inputs for variant in model.variants]
+        sample = (
+            _made_up_sample(sets, shapes or {}) if inputs is None else next(samples(inputs, *sets))
+        )
         model.run(sample)  # Pages the weights in.
         totals, parts, end = [], [], time.perf_counter() + seconds
         for run in range(_MOST_RUNS):
@@ -49,7 +54,7 @@ def time_library(
             totals.append(time.perf_counter() - start)
             parts.append(model.layer_seconds())
         medians = dict(zip((x.name for x in model.layers), np.median(parts, 0), strict=True))
-        ran = choices[tuple(sample[x.name].shape for x in model.inputs)]
+        ran = model.variants[variant_for(sets, [sample[x.name].shape for x in model.inputs])]
         layers = [(layer, float(medians[layer.name])) for layer in ran.layers]
         rates = zip(model.layers, model.layer_peaks(), strict=True) if peaks else ()
         reached = {layer.name: rate for layer, rate in rates if rate}
@@ -67,8 +72,35 @@ def least_seconds(library: PathLike, sample: Sample) -> float:
     return min(times)
 
 
-def made_up(tensor: TensorInfo) -> np.ndarray:
+def _made_up_sample(
+    sets: Sequence[Sequence[TensorInfo]], shapes: Mapping[str, Sequence[int]]
+) -> Sample:
+    """An input with no shape follows those that share its axes."""
+    names = [x.name for x in sets[0]]
+    if not isinstance(shapes, Mapping) or not set(shapes) <= set(names):
+        raise Error(f"`shapes` is {shapes!r}. Give {{input: shape}} for some of {quoted(names)}.")
+    try:
+        given = {name: tuple(map(operator.index, shape)) for name, shape in shapes.items()}
+    except TypeError:
+        raise Error("A run has one shape. Give whole numbers, not ranges.") from None
+    for inputs in sorted(sets, key=lambda each: bool(given) and any(x.dims for x in each)):
+        if all(x.takes(given[x.name]) for x in inputs if x.name in given):
+            pairs = (zip(x.labels, given.get(x.name, ()), strict=False) for x in inputs)
+            sizes = dict(itertools.chain(*pairs))
+            return {x.name: made_up(x, given.get(x.name) or _following(x, sizes)) for x in inputs}
+    asked = ", ".join(f"{name!r} {shape_text(shape)}" for name, shape in given.items())
+    raise Error(f"The library does not take {asked}. It takes {'; '.join(map(shapes_text, sets))}.")
+
+
+def _following(tensor: TensorInfo, sizes: Mapping[int | None, int]) -> list[int]:
+    labels = tensor.labels or [None] * len(tensor.shape)
+    pairs = zip(labels, tensor.typical_shape, strict=True)
+    return [n if label is None else sizes.get(label, n) for label, n in pairs]
+
+
+def made_up(tensor: TensorInfo, shape: Sequence[int] | None = None) -> np.ndarray:
     """Zero is a valid index into anything."""
+    shape = tensor.typical_shape if shape is None else shape
     if np.dtype(tensor.dtype).kind != "f":
-        return np.zeros(tensor.shape, tensor.dtype)
-    return np.random.default_rng(0).standard_normal(tensor.shape).astype(tensor.dtype)
+        return np.zeros(shape, tensor.dtype)
+    return np.random.default_rng(0).standard_normal(shape).astype(tensor.dtype)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from ..precision.options import CHOICES
-from ..support.errors import brief
+from ..runtime.dims import MAX_LENGTH, Dim
+from ..support.errors import Error, brief
 from . import adapting, commands
 
 _DATA = "an .npz or .npy file, a folder of them, or a folder of images"
@@ -30,18 +31,25 @@ class _Version(argparse.Action):
         parser.exit()
 
 
-def _numbers(text: str, kind: type) -> tuple:
+def _numbers(text: str, kind: Callable[[str], object]) -> tuple:
     return tuple(kind(part) for part in re.split(r"[\sxX\u00d7,]+", text.strip("[]() ")) if part)
 
 
-def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+def _axis(text: str) -> int | Dim:
+    low, dots, high = text.partition("..")
+    return Dim(int(low), int(high)) if dots else int(text)
+
+
+def _shape(text: str) -> tuple[str, tuple[int | Dim, ...]]:
     name, _, extents = text.rpartition("=")
     try:
         if name:
-            return name, _numbers(extents, int)
+            return name, _numbers(re.sub(r"\s*\.\.\s*", "..", extents), _axis)
+    except Error as error:
+        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not like pixels=1x3x224x224")
+    raise argparse.ArgumentTypeError(f"{text!r} is not like pixels=1x3x224x224 or ids=1..16x1..512")
 
 
 def _override(text: str) -> tuple[str, str]:
@@ -91,7 +99,8 @@ def parser() -> argparse.ArgumentParser:
         help=f"{_DATA}, or saved statistics; repeat it to merge",
     )
     calibrate.add_argument("-o", "--output", required=True, metavar="STATISTICS.npz")
-    _model_options(calibrate)
+    _size_options(calibrate)
+    _override_option(calibrate)
 
     run = command("run", "Run a library on samples", "library")
     run.add_argument("--inputs", required=True, metavar="DATA", help=_DATA)
@@ -101,13 +110,14 @@ def parser() -> argparse.ArgumentParser:
     bench.add_argument("--profile", action="store_true", help="show each layer")
     bench.add_argument("--seconds", type=float, default=2.0, help="how long to run (default: 2)")
     bench.add_argument("--inputs", metavar="DATA", help="run its first sample, not random values")
+    _shape_option(bench, "of the random values (default: the typical one)")
     for each in (run, bench):
         each.add_argument("--threads", type=int, default=0, metavar="N", help="default: all cores")
 
     inspect = command("inspect", "Describe an ONNX model or a library", "file")
     inspect.add_argument("--json", action="store_true")
     inspect.add_argument("--tensors", action="store_true", help="list a model's inner tensors")
-    _shape_option(inspect)
+    _size_options(inspect)
 
     compare = command("compare", "Find the layers that cause a library's error", "model", "library")
     compare.add_argument("--inputs", required=True, metavar="DATA", help=_DATA)
@@ -115,7 +125,8 @@ def parser() -> argparse.ArgumentParser:
 
     adapt = command("adapt", "Re-estimate batch norm, or fine-tune, to a new ONNX file", "model")
     adapting.add_options(adapt, _DATA)
-    _model_options(adapt)
+    _shape_option(adapt, "of one sample")
+    _override_option(adapt)
 
     for each in (adapt, calibrate, run, bench, compare):
         _image_options(each)
@@ -129,19 +140,31 @@ def parser() -> argparse.ArgumentParser:
     return root
 
 
-def _shape_option(command: argparse.ArgumentParser) -> None:
+def _shape_option(command: argparse.ArgumentParser, summary: str) -> None:
     command.add_argument(
         "--shape",
         type=_shape,
         action="append",
         default=[],
         metavar="NAME=1x3x224x224",
-        help="repeat a name for several shapes in one library",
+        help=summary,
     )
 
 
-def _model_options(command: argparse.ArgumentParser) -> None:
-    _shape_option(command)
+def _size_options(command: argparse.ArgumentParser) -> None:
+    _shape_option(
+        command, "an axis may be a range, as in 1..512; repeat a name for a list of shapes"
+    )
+    command.add_argument(
+        "--max-length",
+        type=int,
+        default=MAX_LENGTH,
+        metavar="N",
+        help=f"of a length or trip count that the graph does not bound (default: {MAX_LENGTH})",
+    )
+
+
+def _override_option(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--override",
         type=_override,
@@ -185,7 +208,8 @@ def _request_options(command: argparse.ArgumentParser) -> None:
     )
     add("--calibration", metavar="DATA", help=f"{_DATA}, or saved statistics")
     add("--target", default="native", metavar="T", help="default: native")
-    _model_options(command)
+    _size_options(command)
+    _override_option(command)
     add("--max-error", type=float, metavar="E", help="for auto: each output's relative L2 error")
     add("--plan", metavar="FILE", help="a saved plan, in place of precision and calibration")
     add("--tensor", action="append", metavar="NAME", help="output these tensors instead")

@@ -49,7 +49,7 @@ def _request(arguments: Namespace) -> dict[str, Any]:
     options = _given(arguments, Quantization)
     if "percentile" in options:
         options.setdefault("ranges", "percentile")
-    plain = ("precision", "target", "max_error", "plan", "logs", "threads", "cache")
+    plain = ("precision", "target", "max_error", "plan", "logs", "threads", "cache", "max_length")
     return {name: getattr(arguments, name) for name in plain} | {
         "calibration": arguments.calibration and data_of(arguments, arguments.calibration),
         "shapes": shapes_of(arguments),
@@ -100,6 +100,7 @@ def calibrate_command(arguments: Namespace) -> None:
             data_of(arguments, path),
             shapes=shapes,
             overrides=overrides,
+            max_length=arguments.max_length,
             cache=arguments.cache,
         )
 
@@ -130,6 +131,7 @@ def bench_command(arguments: Namespace) -> None:
         seconds=arguments.seconds,
         inputs=inputs,
         peaks=arguments.profile,
+        shapes=dict(arguments.shape),
     )
     if arguments.profile:
         tables.print_profile(timing)
@@ -140,7 +142,11 @@ def bench_command(arguments: Namespace) -> None:
 
 
 def inspect_command(arguments: Namespace) -> None:
-    described = tvmprec.inspect(arguments.file, shapes=next(iter(shapes_of(arguments)), None))
+    described = tvmprec.inspect(
+        arguments.file,
+        shapes=next(iter(shapes_of(arguments)), None),
+        max_length=arguments.max_length,
+    )
     if arguments.json:
         print(json.dumps(described, indent=1))
     elif "layers" in described:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..precision.error import decibels
 from ..reporting.wording import clipped_text, out_of_range_text, share_text
-from ..runtime.info import Layer
+from ..runtime.info import Layer, TensorInfo
 from ..support.errors import quoted, shape_text
 
 if TYPE_CHECKING:
@@ -123,7 +123,7 @@ def _print_tensors(described: dict[str, Any], sides: Sequence[str]) -> None:
             side.removesuffix("s"),
             x["name"],
             x["dtype"],
-            "?" if x["shape"] is None else shape_text(x["shape"]),
+            "?" if x["shape"] is None else shape_text(TensorInfo.from_json(x).axes),
         ]
         for side in sides
         for x in described[side]

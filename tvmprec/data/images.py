@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..runtime.dims import Dim, ends, usual
 from ..runtime.info import TensorInfo
 from ..support.errors import Error, quoted, shape_text
 from ..support.files import PathLike
@@ -81,8 +82,11 @@ def image_samples(images: Images, inputs: Sequence[TensorInfo]) -> Iterator[dict
             "or leave out the options for images."
         )
     tensor, channels_first = _image_input(inputs)
-    shape = tensor.shape if len(tensor.shape) == 4 else (1, *tensor.shape)
-    batch, channels, *size = shape if channels_first else (shape[0], shape[3], *shape[1:3])
+    axes = tensor.axes if len(tensor.shape) == 4 else (1, *tensor.axes)
+    first, second, *sides = axes if channels_first else (axes[0], axes[3], *axes[1:3])
+    batch, channels, size = usual(first), usual(second), _size_within(images, sides)
+    shape = (batch, channels, *size) if channels_first else (batch, *size, channels)
+    shape = shape[-len(tensor.shape) :]
     if {np.size(images.mean), np.size(images.std)} - {1, channels}:
         raise Error(
             f"Input {tensor.name!r} has {channels} channels. Give "
@@ -105,10 +109,18 @@ def image_samples(images: Images, inputs: Sequence[TensorInfo]) -> Iterator[dict
         pixels = np.broadcast_to(pixels, (*size, channels))
         pending.append(np.moveaxis(pixels, -1, 0) if channels_first else pixels)
         if len(pending) == batch:
-            yield {tensor.name: np.reshape(pending, tensor.shape)}
+            yield {tensor.name: np.reshape(pending, shape)}
             pending = []
     if pending:  # The last batch is filled by repeating its photos.
-        yield {tensor.name: np.resize(np.array(pending), tensor.shape)}
+        yield {tensor.name: np.resize(np.array(pending), shape)}
+
+
+def _size_within(images: Images, sides: Sequence[int | Dim]) -> list[int]:
+    """Along a range, photos get the size that is asked for, or else the typical one."""
+    asked = images.resize if images.crop is None else images.crop
+    if asked is None:
+        return list(map(usual, sides))
+    return [int(np.clip(n, *ends(side))) for n, side in zip(_pair(asked), sides, strict=True)]
 
 
 def _image_input(inputs: Sequence[TensorInfo]) -> tuple[TensorInfo, bool]:

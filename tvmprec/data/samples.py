@@ -8,7 +8,6 @@ import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
@@ -237,7 +236,7 @@ def _best_fit(
             if len(found) == 1:
                 counts[at] = found.pop()
     if not counts:
-        given = shapes_text(replace(x, shape=arrays[x.name].shape) for x in variants[0])
+        given = shapes_text(TensorInfo(x.name, x.dtype, arrays[x.name].shape) for x in variants[0])
         raise Error(
             f"{subject} has {given}. Give it one of the model's sets of shapes: "
             f"{'; '.join(map(shapes_text, variants))}."
@@ -246,7 +245,7 @@ def _best_fit(
 
 
 def shapes_text(inputs: Iterable[TensorInfo]) -> str:
-    return ", ".join(f"{tensor.name!r} {shape_text(tensor.shape)}" for tensor in inputs)
+    return ", ".join(f"{tensor.name!r} {shape_text(tensor.axes)}" for tensor in inputs)
 
 
 def _cut(subject: str, arrays: _Arrays, inputs: Sequence[TensorInfo]) -> Iterator[Sample]:
@@ -270,25 +269,29 @@ def _cut(subject: str, arrays: _Arrays, inputs: Sequence[TensorInfo]) -> Iterato
                 )
             except DAMAGED_FILE as error:
                 raise _unreadable(subject, error) from None
-            sample[tensor.name] = _typed(subject, part, tensor).reshape(tensor.shape)
+            part = _typed(subject, part, tensor)
+            rank = len(tensor.shape)
+            sample[tensor.name] = part.reshape((1, *part.shape)[part.ndim + 1 - rank :])
         yield sample
 
 
 def _rows_and_count(subject: str, shape: tuple[int, ...], tensor: TensorInfo) -> tuple[int, int]:
     """How much of axis 0 makes one sample, and how many samples there are."""
-    wanted = tensor.shape
-    if shape == wanted or (1, *shape) == wanted:
+    if tensor.takes(shape) or tensor.takes((1, *shape)):
         return math.prod(shape[:1]), 1
-    if shape and shape[1:] == wanted:
+    if shape and tensor.takes(shape[1:]):
         return 1, shape[0]
-    if shape and wanted and shape[1:] == wanted[1:]:
-        if shape[0] % wanted[0]:
+    batch = tensor.typical_shape[0] if tensor.shape else 0
+    # A single axis that varies is a sequence, which would mean something else in pieces.
+    is_batched = len(shape) > 1 or not tensor.dims
+    if shape and batch and is_batched and tensor.takes((batch, *shape[1:])):
+        if (rest := shape[0] % batch) and not tensor.takes((rest, *shape[1:])):
             raise Error(
                 f"{subject} has {shape[0]} rows of {tensor.name!r}, which do not divide into the "
-                f"model's batches of {wanted[0]}. Add or drop some."
+                f"model's batches of {batch}. Add or drop some."
             )
-        return wanted[0], shape[0] // wanted[0]
+        return batch, -(-shape[0] // batch)
     raise Error(
         f"{subject} gives {tensor.name!r} the shape {shape_text(shape)}, but the model takes "
-        f"{shape_text(wanted)}. Give that shape, or several of them stacked along axis 0."
+        f"{shape_text(tensor.axes)}. Give that shape, or several of them stacked along axis 0."
     )

@@ -1,9 +1,12 @@
 """The program: kernel calls on buffers, as plain data. It is all that the exporter reads."""
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 import numpy as np
 
+from ..ir.control import Requirement
+from ..ir.extents import Shape, Size, Symbol
 from ..schedules.kernel import Stage
 from ..schedules.parameters import ParameterBlock
 
@@ -12,7 +15,7 @@ from ..schedules.parameters import ParameterBlock
 class Buffer:
     """A constant if it has data, else a block of the arena, or a part of such a block."""
 
-    nbytes: int
+    nbytes: Size
     data: np.ndarray | None = None
     part_of: "tuple[Buffer, int] | None" = None  # with its offset there
 
@@ -28,9 +31,23 @@ class Buffer:
 Guard = tuple[Buffer, bool]
 
 
+class Action(Enum):
+    """`rt_action` in runtime/c/program.h says what each does."""
+
+    RUN = auto()
+    DEFINE = auto()
+    DRAW = auto()
+    ENTER = auto()
+    TEST = auto()
+    AGAIN = auto()
+    COUNT = auto()
+
+
 @dataclass(frozen=True)
 class Call:
-    stage: str
+    """A loop is the calls from an ENTER and a TEST to their AGAIN."""
+
+    stage: str | None  # if the action is RUN
     arguments: tuple[Buffer, ...]
     layer: str | None
     label: str
@@ -38,6 +55,9 @@ class Call:
     guards: tuple[Guard, ...] = ()  # It is skipped unless all of them hold.
     schedule: str | None = None  # where its knobs came from
     parameters: ParameterBlock = ()
+    action: Action = Action.RUN
+    symbol: Symbol | None = None
+    count: Size | None = None
 
 
 @dataclass(frozen=True)
@@ -55,8 +75,20 @@ class Routine:
     inputs: list[Buffer]
     outputs: list[Buffer] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
-    # The positions of the outputs whose shape is only a bound. Their real shapes end `outputs`.
+    # The positions of the outputs that are padded to their bound. Their real shapes end `outputs`.
     bounded: list[int] = field(default_factory=list)
+    shapes: list[Shape] = field(default_factory=list)  # of the ports, unless all are fixed
+    requirements: list[Requirement] = field(default_factory=list)
+
+    def loops(self) -> list[tuple[int, int]]:
+        """Where each one's ENTER and AGAIN are. An inner loop comes before the one around it."""
+        entered, found = [], []
+        for at, call in enumerate(self.calls):
+            if call.action is Action.ENTER:
+                entered.append(at)
+            elif call.action is Action.AGAIN:
+                found.append((entered.pop(), at))
+        return found
 
 
 @dataclass
@@ -70,4 +102,5 @@ class Program:
     def pointer_counts(self) -> dict[str, int]:
         """How many buffers each stage takes."""
         calls = (call for routine in self.routines for call in routine.calls)
-        return dict.fromkeys(self.stages, 0) | {call.stage: len(call.arguments) for call in calls}
+        counts = {call.stage: len(call.arguments) for call in calls if call.stage}
+        return dict.fromkeys(self.stages, 0) | counts

@@ -1,20 +1,32 @@
 """The program as C tables, and the library's header."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable
 from importlib import resources
 
+from ..ir.control import Requirement
+from ..ir.extents import Shape, is_fixed, least, most, symbols_in
 from ..runtime.elf import CHECKSUM_SECTION, INFO_SECTION, PLAN_SECTION
-from ..runtime.info import LibraryInfo, TensorInfo
+from ..runtime.info import LibraryInfo, TensorInfo, Variant
 from ..runtime.tensors import DTYPE_CODES
 from ..support.errors import shape_text
-from .memory import ALIGNMENT, MemoryPlan
-from .program import Buffer, Program
+from .c_text import c_array, c_string, c_struct, c_table, embedded
+from .expressions import Expressions
+from .memory import MemoryPlan
+from .program import Action, Buffer, Call, Program, Routine
 
 WEIGHTS_FILE, INFO_FILE, PLAN_FILE = "weights.bin", "info.json", "plan.json.z"
 CHECKSUM_FILE = "checksum.bin"
 WEIGHTS_SECTION = ".weights"
-_PLAIN = set(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_ ./:-")
+# With the type of their rows.
+_TABLES = {
+    **{f"{x}s": x for x in ("routine", "port", "call", "argument", "parameter", "guard", "peak")},
+    "requirements": "requirement",
+    "regions": "size",
+    "features": "name",
+    "layers": "name",
+}
 
 
 def runtime_file(name: str, prefix: str) -> str:
@@ -26,7 +38,7 @@ def header(info: LibraryInfo) -> str:
     def line(kind: str, at: int, tensor: TensorInfo) -> str:
         # Neither the start or end of a comment nor a trigraph survives this.
         name = json.dumps(tensor.name).replace("*", r"\u002a").replace("??", r"?\u003f")
-        return f" *   {kind} {at}: {name}, {tensor.dtype}, {shape_text(tensor.shape)}\n"
+        return f" *   {kind} {at}: {name}, {tensor.dtype}, {shape_text(tensor.axes)}\n"
 
     ports = []
     for number, variant in enumerate(info.variants):
@@ -40,58 +52,19 @@ def header(info: LibraryInfo) -> str:
 
 
 def program_source(program: Program, memory: MemoryPlan, info: LibraryInfo) -> str:
-    layers = {layer.name: at for at, layer in enumerate(info.layers)}
-    stages = {name: at for at, name in enumerate(program.stages)}
-    routines: list[str] = []
-    ports: list[str] = []
-    calls: list[str] = []
-    arguments: list[str] = []
-    parameters: list[str] = []
-    guards: list[str] = []
-    for routine, variant in zip(program.routines, info.variants, strict=True):
-        routines.append(
-            c_struct(first_port=len(ports), first_call=len(calls), calls=len(routine.calls))
-        )
-        ports += _ports(variant.inputs, routine.inputs, memory, {})
-        shapes = [
-            TensorInfo("", "int64", (len(variant.outputs[at].shape),)) for at in routine.bounded
-        ]
-        links = {at: len(variant.outputs) + n - at for n, at in enumerate(routine.bounded)}
-        ports += _ports([*variant.outputs, *shapes], routine.outputs, memory, links)
-        for call in routine.calls:
-            calls.append(
-                c_struct(
-                    stage=stages[call.stage],
-                    first_argument=len(arguments),
-                    first_parameter=len(parameters),
-                    first_guard=len(guards),
-                    guards=len(call.guards),
-                    layer=layers.get(call.layer or "", -1),
-                )
-            )
-            guards += [c_struct(offset=memory.offset(b), value=int(x)) for b, x in call.guards]
-            arguments += [
-                c_struct(offset=memory.offset(b), is_weight=int(b.data is not None))
-                for b in call.arguments
-            ]
-            parameters += map(_parameter, call.parameters)
-    peaks = [
-        c_struct(stage=stages[peak.stage], operations=peak.operations)
+    tables = _Tables(program, memory, info)
+    for parts in zip(program.routines, info.variants, memory.regions, strict=True):
+        tables.add_routine(*parts)
+    rows = tables.rows
+    rows["peaks"] = [
+        c_struct(stage=tables.stages[peak.stage], operations=peak.operations)
         if peak
         else c_struct(operations=0)
-        for peak in map(program.peaks.get, layers)
+        for peak in map(program.peaks.get, tables.layers)
     ]
-    tables = {
-        "routines": ("routine", routines),
-        "ports": ("port", ports),
-        "calls": ("call", calls),
-        "arguments": ("argument", arguments),
-        "parameters": ("parameter", parameters),
-        "guards": ("guard", guards),
-        "peaks": ("peak", peaks),
-        "features": ("name", list(map(c_string, info.features))),
-        "layers": ("name", list(map(c_string, layers))),
-    }
+    rows["features"] = list(map(c_string, info.features))
+    rows["layers"] = list(map(c_string, tables.layers))
+    output_axes = max(sum(len(x.shape) for x in variant.outputs) for variant in info.variants)
     return "\n".join(
         [
             '#include "program.h"',
@@ -99,63 +72,117 @@ def program_source(program: Program, memory: MemoryPlan, info: LibraryInfo) -> s
             embedded("rt_info", INFO_FILE, INFO_SECTION),
             embedded("rt_checksum", CHECKSUM_FILE, CHECKSUM_SECTION, "aR"),
             embedded("rt_plan", PLAN_FILE, PLAN_SECTION, ""),
-            *(c_table(name, kind, rows) for name, (kind, rows) in tables.items()),
+            *(c_table(name, kind, rows[name]) for name, kind in _TABLES.items()),
+            tables.sizes.source(),
             f"const int rt_input_count = {len(info.inputs)};",
-            f"const int rt_output_count = {len(info.outputs)};",
+            f"const int rt_output_count = {len(info.outputs)}, rt_output_axes = {output_axes};",
+            f"const int rt_symbol_count = {tables.sizes.symbol_count};",
             f"const size_t rt_arena_bytes = {memory.arena_bytes}u;",
             f"const size_t rt_weight_bytes = {memory.constant_bytes}u;\n",
         ]
     )
 
 
-def c_string(text: str) -> str:
-    return '"' + "".join(chr(b) if b in _PLAIN else f"\\{b:03o}" for b in text.encode()) + '"'
+class _Tables:
+    def __init__(self, program: Program, memory: MemoryPlan, info: LibraryInfo) -> None:
+        self.layers = {layer.name: at for at, layer in enumerate(info.layers)}
+        self.stages = {name: at for at, name in enumerate(program.stages)}
+        self.rows: dict[str, list[str]] = defaultdict(list)
+        self.sizes, self._memory = Expressions(), memory
 
+    def _add(self, table: str, rows: Iterable[str]) -> dict[str, int]:
+        """Gives the fields that point to the new rows."""
+        first = len(self.rows[table])
+        self.rows[table] += rows
+        return {f"first_{table.removesuffix('s')}": first, table: len(self.rows[table]) - first}
 
-def embedded(symbol: str, file: str, section: str, flags: str = "a") -> str:
-    """Without the flag "a", a section is never loaded. "R" keeps one that nothing uses."""
-    lines = [
-        f'.pushsection {section}, "{flags}"',
-        f".globl {symbol}",
-        f".hidden {symbol}",
-        f".balign {ALIGNMENT}",
-        f'{symbol}: .incbin "{file}"',
-        ".byte 0",
-        ".popsection",
-    ]
-    return f"__asm__({json.dumps(chr(10).join(lines))});"
-
-
-def _ports(
-    tensors: Iterable[TensorInfo],
-    buffers: Iterable[Buffer],
-    memory: MemoryPlan,
-    links: dict[int, int],
-) -> list[str]:
-    return [
-        c_struct(
-            name=c_string(t.name),
-            shape=f"(const int64_t[]){{{', '.join(map(str, t.shape or [0]))}}}",
-            rank=len(t.shape),
-            dtype=DTYPE_CODES[t.dtype],
-            offset=memory.offset(b),
-            bytes=b.nbytes,
-            real_shape=links.get(at, 0),
+    def add_routine(self, routine: Routine, variant: Variant, regions: tuple[int, list]) -> None:
+        real = [TensorInfo("", "int64", (len(variant.outputs[x].shape),)) for x in routine.bounded]
+        tensors, inputs = [*variant.inputs, *variant.outputs, *real], len(variant.inputs)
+        links = {inputs + x: len(variant.outputs) + n - x for n, x in enumerate(routine.bounded)}
+        buffers = [*routine.inputs, *routine.outputs]
+        shapes = routine.shapes or [tensor.shape for tensor in tensors]
+        ports = [
+            self._port(*port, is_input=at < inputs, link=links.get(at, 0))
+            for at, port in enumerate(zip(tensors, buffers, shapes, strict=True))
+        ]
+        due, jumps = _requirements_by_call(routine), dict[int, int]()
+        for start, end in routine.loops():
+            jumps |= {start + 1: end - start, end: start + 1 - end}
+        calls = [self._call(x, jumps.get(at, 0), due[at]) for at, x in enumerate(routine.calls)]
+        row = c_struct(
+            first_port=self._add("ports", ports)["first_port"],
+            **self._add("calls", calls),
+            **self._add("requirements", map(self._requirement, due[-1])),
+            **self._add("regions", [str(self.sizes.number(size)) for size in regions[1]]),
+            regions_offset=regions[0],
         )
-        for at, (t, b) in enumerate(zip(tensors, buffers, strict=True))
-    ]
+        self._add("routines", [row])
+
+    def _place(self, buffer: Buffer) -> dict[str, int]:
+        return {"offset": self._memory.offset(buffer), "base": self._memory.base(buffer)}
+
+    def _port(
+        self, tensor: TensorInfo, buffer: Buffer, shape: Shape, is_input: bool, link: int
+    ) -> str:
+        fields: dict[str, str | int] = {}
+        if not is_fixed(*shape):
+            fields["extents"] = c_array("rt_size", list(map(self.sizes.number, shape)))
+        if not is_fixed(*shape) and is_input:
+            symbols = [-1 if is_fixed(n) else n.factor.number for n in shape]
+            fields["symbols"] = c_array("int32_t", symbols)
+            fields["smallest"] = c_array("int64_t", list(map(least, shape)))
+            fields["real_bytes"] = self.sizes.number(buffer.nbytes)
+        return c_struct(
+            name=c_string(tensor.name),
+            shape=c_array("int64_t", tensor.shape),
+            rank=len(tensor.shape),
+            dtype=DTYPE_CODES[tensor.dtype],
+            bytes=most(buffer.nbytes),
+            real_shape=link,
+            **self._place(buffer),
+            **fields,
+        )
+
+    def _call(self, call: Call, jump: int, requirements: list[Requirement]) -> str:
+        guards = (c_struct(**self._place(b), value=int(x)) for b, x in call.guards)
+        parameters = self._add("parameters", map(_parameter, call.parameters))
+        fields: dict[str, str | int] = {"stage": self.stages[call.stage]} if call.stage else {}
+        if call.count is not None:
+            fields["count"] = self.sizes.number(call.count)
+        if call.symbol is not None:
+            self.sizes.number(call.symbol.size)  # The table of sizes needs a place for it.
+            fields |= {"symbol": call.symbol.number, "jump": jump}
+            fields |= self._add("requirements", map(self._requirement, requirements))
+        return c_struct(
+            action=f"RT_{call.action.name}",
+            layer=self.layers.get(call.layer or "", -1),
+            first_parameter=parameters["first_parameter"],
+            **self._add("arguments", (c_struct(**self._place(b)) for b in call.arguments)),
+            **self._add("guards", guards),
+            **fields,
+        )
+
+    def _requirement(self, requirement: Requirement) -> str:
+        shown = ", ".join(str(self.sizes.number(size)) for size in requirement.shown) or "0"
+        message = "%lld".join(
+            part.replace("%", "%%").replace("\0", "") for part in requirement.parts
+        )
+        excess = self.sizes.number(requirement.excess)
+        return c_struct(excess=excess, shown=f"{{{shown}}}", message=c_string(message))
+
+
+def _requirements_by_call(routine: Routine) -> dict[int, list[Requirement]]:
+    """Each is checked as soon as all of its symbols are set. The inputs set theirs at -1."""
+    setting = (Action.DEFINE, Action.COUNT, Action.TEST)
+    set_at = {x.symbol: at for at, x in enumerate(routine.calls) if x.action in setting}
+    due = defaultdict(list)
+    for each in routine.requirements:
+        symbols = symbols_in([each.excess, *each.shown])
+        due[max((set_at[x] for x in symbols if not x.is_input), default=-1)].append(each)
+    return due
 
 
 def _parameter(value: float | int) -> str:
     """Hexadecimal keeps every bit of a float."""
     return c_struct(real=f"{value.hex()}f") if isinstance(value, float) else c_struct(integer=value)
-
-
-def c_struct(**fields: str | int) -> str:
-    """A designated initializer. A string is C text."""
-    return "{" + ", ".join(f".{name} = {value}" for name, value in fields.items()) + "}"
-
-
-def c_table(name: str, kind: str, rows: Sequence[str]) -> str:
-    body = "".join(f"  {row},\n" for row in rows) or "  0\n"  # C has no empty arrays.
-    return f"const rt_{kind} rt_{name}[] = {{\n{body}}};\nconst int rt_{name}_length = {len(rows)};"

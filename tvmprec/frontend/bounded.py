@@ -1,7 +1,7 @@
-"""Tensors whose length along one axis is known only at run time, such as the boxes that survive.
+"""Lengths that the data decides, such as of the boxes that survive, where sizes must be fixed.
 
-They are computed at their largest length, with a count beside them. Only operators that cannot mix
-the padding into the real elements may read them.
+On CUDA such tensors are computed at their largest length, with a count beside them. Only
+operators that cannot mix the padding into the real elements may read them.
 """
 
 import math
@@ -17,7 +17,8 @@ from ..ir.operators import compute
 from ..ir.rewriting import Emitter
 from ..schedules.builder import index, ravel
 from .inference import infer
-from .node import Invalid, Node, Unsupported
+from .node import Node
+from .refusals import Invalid, Unsupported
 from .tensors import unravel
 from .values import ImportedTensor, Length
 

@@ -8,9 +8,11 @@ from typing import TypeAlias
 import numpy as np
 import onnx
 
+from ..ir.extents import is_fixed
 from ..support.errors import shape_text
-from .node import Invalid, Unsupported
-from .sequences import Applier, tensor
+from .refusals import Invalid, Unsupported
+from .sequences import tensor
+from .subgraphs import Inner
 from .values import Entry, ImportedTensor
 
 # A flag that is known only at run time, and the value of it that leads here.
@@ -53,11 +55,11 @@ def _allows(declared: onnx.ValueInfoProto, shape: tuple[int, ...]) -> bool:
         return True
     wanted = [axis.dim_value for axis in declared.type.tensor_type.shape.dim]
     return len(wanted) == len(shape) and all(
-        a <= 0 or a == b for a, b in zip(wanted, shape, strict=True)
+        a <= 0 or a == b or not is_fixed(b) for a, b in zip(wanted, shape, strict=True)
     )
 
 
-def failing_on(inner: Applier, path: Sequence[Choice]) -> ImportedTensor:
+def failing_on(inner: Inner, path: Sequence[Choice]) -> ImportedTensor:
     """True, or a failed run if every choice is made.
 
     The outer choices count, since a branch may be computed although it is not taken.

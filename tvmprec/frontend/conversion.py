@@ -6,31 +6,30 @@ from dataclasses import dataclass, field, replace
 
 import onnx
 
-from ..ir.rewriting import Emitter
+from ..ir.extents import is_fixed, most
 from ..runtime.tensors import DTYPE_CODES
 from ..support.errors import quoted, shape_text
 from . import bounded
 from .branches import Choice
+from .emitter import SizedEmitter
 from .folding import FoldingBudget, fold
-from .inference import Expected
-from .node import Converter, Misfit, Node, RunTimeLength, Unsupported, operator_of
-from .values import HALVES, MOST_ELEMENTS, ImportedTensor, type_of
+from .node import Converter, Node, operator_of
+from .refusals import Misfit, TooLarge, Unsupported
+from .values import HALVES, MOST_ELEMENTS, Expected, ImportedTensor, type_of
 
 # They have no kernel, since their inputs set their result's size.
-SIZED_BY_INPUTS = (
-    *("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow", "MelWeightMatrix"),
-    "Range",
-)
+SIZED_BY_INPUTS = ("BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix")
 # For these ONNX's shape inference rounds differently from its specification, in some opsets.
 _INFERRED_LOOSELY = ("AveragePool", "LpPool", "MaxPool", "Resize", "STFT", "Upsample")
 
 
 @dataclass
 class Conversion:
-    emitter: Emitter
+    emitter: SizedEmitter
     converters: Mapping[str, Converter]
     budget: FoldingBudget = field(default_factory=FoldingBudget)
     unrolled_nodes: int = 0
+    failed_attempts: int = 0  # to convert a loop in one form, before another is tried
     # By the first output of a node: the names of its parts, and the precision of its weights.
     parts: dict[str, dict[str, str]] = field(default_factory=dict)
     stored: dict[str, str] = field(default_factory=dict)
@@ -69,9 +68,7 @@ class Conversion:
         if operator_of(proto) in SIZED_BY_INPUTS:
             pairs = zip(proto.input, operands, strict=True)
             sizes = quoted(name for name, x in pairs if x and not x.is_known)
-            raise RunTimeLength(
-                f"a length that depends on {sizes}, and so is known only at run time"
-            )
+            raise Unsupported(f"a length that depends on {sizes}, and so is known only at run time")
         if operator_of(proto) not in self.converters:
             raise Unsupported("the operator, on inputs that are known only at run time")
         node = Node(proto, opset, operands, self.emitter, serves, self.converters)
@@ -97,9 +94,14 @@ def check_result(node: onnx.NodeProto, imported: ImportedTensor, expected: Expec
     if not imported.is_known:
         if type_of(imported.value).dtype not in DTYPE_CODES:
             raise Unsupported(f"the type {got.dtype}")
-        if got.size > MOST_ELEMENTS or min(got.shape, default=1) < 1:
+        if not is_fixed(*got.shape):
+            if (size := most(got.size)) > MOST_ELEMENTS:
+                raise TooLarge(f"a result of up to {size} elements, which is over {MOST_ELEMENTS}")
+        elif got.size > MOST_ELEMENTS or min(got.shape, default=1) < 1:
             raise Misfit(f"a result of the shape {shape_text(got.shape)}")
-    shape = None if node.op_type in _INFERRED_LOOSELY else expected.shape
+    shape = (
+        None if node.op_type in _INFERRED_LOOSELY or not is_fixed(*got.shape) else expected.shape
+    )
     if shape not in (None, got.shape) or expected.dtype not in (None, got.dtype):
         raise Unsupported(f"ONNX expects {expected}, but the conversion gives {got}")
 

@@ -6,11 +6,12 @@ import onnx
 from onnx import helper
 
 from .inference import type_proto
-from .node import CONVERTERS, Unsupported
+from .node import CONVERTERS
+from .refusals import Unsupported
 from .values import ImportedTensor
 
-# Their graphs are random, or make a tensor whose size is one of their inputs.
-_NEVER = ("Bernoulli", "BlackmanWindow", "HammingWindow", "HannWindow", "Range", "SequenceMap")
+# Their graphs need a length at compile time that is one of their inputs.
+_NEVER = ("BlackmanWindow", "HammingWindow", "HannWindow", "SequenceMap")
 
 
 def can_expand(op_type: str) -> bool:

@@ -1,19 +1,19 @@
 """Computes a node whose inputs are all constant."""
 
-import warnings
-
 import numpy as np
 import onnx
 import tvm
 from onnx import helper
-from onnx.reference import ReferenceEvaluator
 from tvm import relax
 
 from ..ir.graph import Expr
 from ..ir.rewriting import Emitter
+from .emitter import SizedEmitter
+from .evaluation import evaluated
 from .flatten import is_branch
-from .node import CONVERTERS, ONNX_DOMAINS, Node, Unsupported, judged_by_onnx
+from .node import CONVERTERS, ONNX_DOMAINS, Node
 from .optimized import defining_opset, is_fused
+from .refusals import Unsupported
 from .values import MOST_ELEMENTS, Dequantized, ImportedTensor, integers_of
 from .weights import read_weight
 
@@ -72,9 +72,6 @@ def fold(
         return {node.output[0]: read_weight(tensor, MOST_ELEMENTS)}
     if node.op_type in _MISEVALUATED or is_fused(node):
         return _by_converter(node, opset, operands)
-    if node.op_type == "Unsqueeze" and opset < 13 and (data := operands[0]):
-        # The evaluator inserts the axes one by one, which is right only if they ascend from 0.
-        return {node.output[0]: np.expand_dims(data.value, tuple(node.attribute[0].ints))}
     if (
         node.op_type == "Transpose"
         and (data := operands[0])
@@ -82,22 +79,16 @@ def fold(
     ):
         axes = node.attribute[0].ints if node.attribute else reversed(range(weight.steps.ndim))
         return {node.output[0]: Dequantized.of(weight.transposed(tuple(axes)))}
-    opset = defining_opset(node, opset)
-    feeds = {name: x.value for name, x in zip(node.input, operands, strict=True) if x}
-    names = list(filter(None, node.output))
-    inputs, outputs = (
-        list(map(helper.make_empty_tensor_value_info, side)) for side in (feeds, names)
+    arrays = evaluated(
+        node, defining_opset(node, opset), [x.value if x else None for x in operands]
     )
-    graph = helper.make_graph([node], "constant", inputs, outputs)
-    with warnings.catch_warnings(action="ignore"), judged_by_onnx():
-        arrays = ReferenceEvaluator(graph, opsets={node.domain: opset}).run(None, feeds)
-    return dict(zip(names, map(np.asarray, arrays), strict=True))
+    return dict(zip(filter(None, node.output), arrays, strict=True))
 
 
 def _by_converter(
     proto: onnx.NodeProto, opset: int, operands: list[ImportedTensor | None]
 ) -> dict[str, np.ndarray]:
-    emitter = Emitter()
+    emitter = SizedEmitter()
     results = Node(proto, opset, operands, emitter).convert()
     return {
         name: imported.value if imported.is_known else _computed(emitter, imported.value)

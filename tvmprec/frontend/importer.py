@@ -12,10 +12,12 @@ import tvm
 from onnx import helper
 from tvm import ir, relax
 
+from ..ir.control import with_requirements
+from ..ir.extents import least, most
 from ..ir.graph import BOUNDED_ATTRIBUTE, Expr, constant
 from ..ir.passes import show_to_watchers
 from ..ir.provenance import Origin, Source, by_name, with_origins
-from ..ir.rewriting import Emitter
+from ..runtime.dims import Dim
 from ..runtime.info import TensorInfo
 from ..runtime.tensors import DTYPE_CODES
 from ..support.errors import Error, nearest, quoted
@@ -23,12 +25,14 @@ from . import bounded, loops, ops, sequences  # noqa: F401 - `ops` registers the
 from .branches import Unfit
 from .brevity import brief, refusing_briefly
 from .conversion import SIZED_BY_INPUTS, Conversion
+from .emitter import SizedEmitter
 from .expansion import can_expand
 from .flatten import FlatGraph, FlatNode
 from .folding import can_fold
 from .model import declared_inputs, opset_of
 from .node import CONVERTERS, Converter, name_of, operator_of
 from .optimized import is_for_one_machine, plain_operators
+from .ranges import check_satisfiable, symbolic_shapes
 from .scope import READ_ONLY_SHAPES, Scope
 from .values import HALVES, ImportedTensor, widened
 
@@ -40,20 +44,27 @@ def import_model(
     inputs: Sequence[TensorInfo],
     outputs: Sequence[str],
     converters: Mapping[str, Converter] = CONVERTERS,
+    max_length: int | None = None,
 ) -> tvm.IRModule:
-    """`outputs` may name any tensors. The shapes of those with a run-time length follow them."""
-    func = _Importer(model, inputs, outputs, converters).function()
+    """`outputs` may name any tensors.
+
+    Without a `max_length` every size is fixed. Loops are then unrolled, and outputs with a run-time
+    length are padded, and followed by their shapes.
+    """
+    func = _Importer(model, inputs, outputs, converters, max_length).function()
     return show_to_watchers("Import", tvm.IRModule({"main": func}))
 
 
 def inner_tensors(
-    model: onnx.ModelProto, inputs: Sequence[TensorInfo], outputs: Sequence[str]
+    model: onnx.ModelProto, inputs: Sequence[TensorInfo], outputs: Sequence[str], max_length: int
 ) -> list[TensorInfo]:
     """Every tensor that depends on an input, with its inferred type."""
-    importer = _Importer(model, inputs, outputs)
+    importer = _Importer(model, inputs, outputs, CONVERTERS, max_length)
     importer.function()
     return [
-        TensorInfo(name, x.declared.dtype, x.declared.shape)
+        TensorInfo.of(
+            name, x.declared.dtype, [Dim(max(least(n), 0), most(n)) for n in x.declared.shape]
+        )
         for name, x in importer.scope.values.items()
         if isinstance(x, ImportedTensor) and not x.is_known
     ]
@@ -66,7 +77,7 @@ def unsupported_operators(
     known, found = {*weights, ""}, defaultdict(list)
     for flat in nodes:
         node, op_type = flat.proto, operator_of(flat.proto)
-        is_structure = op_type in (*loops.UNROLLED, *sequences.OPERATORS, "If")
+        is_structure = op_type in (*loops.OPERATORS, *sequences.OPERATORS, "If")
         # What a structure gives may turn out constant. If not, its reader is refused later.
         if is_structure or (
             can_fold(node) and (op_type in READ_ONLY_SHAPES or known >= set(flat.reads))
@@ -100,13 +111,17 @@ class _Importer:
         model: onnx.ModelProto,
         inputs: Sequence[TensorInfo],
         outputs: Sequence[str],
-        converters: Mapping[str, Converter] = CONVERTERS,
+        converters: Mapping[str, Converter],
+        max_length: int | None,
     ) -> None:
         self.graph, self.outputs = FlatGraph(model), outputs
         self.output_types = {x.name: x.type.tensor_type.elem_type for x in model.graph.output}
-        self.emitter = Emitter(self.graph.names)
+        self.emitter = SizedEmitter(self.graph.names, max_length)
         self.conversion = Conversion(self.emitter, converters)
-        self.params = [relax.Var(x.name, relax.TensorType(x.shape, x.dtype)) for x in inputs]
+        self.shapes = symbolic_shapes(self.emitter, inputs, declared_inputs(model))
+        self.params = [
+            relax.Var(x.name, relax.TensorType(self.shapes[x.name], x.dtype)) for x in inputs
+        ]
         declared = {value.name: value.dtype for value in declared_inputs(model)}
         values = {
             x.name: self._input(param, x, declared.get(x.name, x.dtype))
@@ -136,7 +151,9 @@ class _Importer:
         self.emitter.sources = {x: Source(n.name, x) for n in origins.values() for x in n.outputs}
         attributes = {"global_symbol": "main", BOUNDED_ATTRIBUTE: json.dumps(list(shapes))}
         result = ir.Tuple([*results, *shapes.values()])
-        return with_origins(self.emitter.function(self.params, result, attributes), origins)
+        func = with_origins(self.emitter.function(self.params, result, attributes), origins)
+        check_satisfiable(self.emitter.requirements)
+        return with_requirements(func, self.emitter.requirements)
 
     def _origins(self) -> dict[str, Origin]:
         origins = []
@@ -151,7 +168,7 @@ class _Importer:
         return by_name([*origins, *self.casts])
 
     def _input(self, param: Expr, tensor: TensorInfo, declared: str) -> ImportedTensor:
-        if 0 in tensor.shape:
+        if 0 in tensor.shape and not tensor.dims:
             return ImportedTensor(np.empty(tensor.shape, declared))
         if tensor.dtype == "float16":
             param = self.emitter.helper(relax.op.astype(param, "float32"), tensor.name)

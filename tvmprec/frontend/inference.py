@@ -1,29 +1,24 @@
 """ONNX's own check of a node, and its opinion of the outputs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from ..ir.extents import is_fixed
 from ..ir.tensor import Tensor
-from .node import ONNX_DOMAINS, judged_by_onnx
+from .node import ONNX_DOMAINS
 from .optimized import defining_opset, is_fused, result_types
-from .values import ImportedTensor
+from .refusals import judged_by_onnx
+from .values import Expected, ImportedTensor
 
 _SHAPE_LIKE_ELEMENTS = 64
 
 
-@dataclass(frozen=True)
-class Expected:
-    dtype: str | None = None
-    shape: tuple[int, ...] | None = None
-
-
 def type_proto(tensor: Tensor) -> onnx.TypeProto:
     code = helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype))
-    return helper.make_tensor_type_proto(code, tensor.shape)
+    return helper.make_tensor_type_proto(code, [n if is_fixed(n) else None for n in tensor.shape])
 
 
 def infer(

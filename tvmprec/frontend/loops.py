@@ -1,28 +1,34 @@
-"""Unrolls Loop and Scan, so the number of trips must be known."""
+"""Loop and Scan. They stay loops, unless only unrolling can convert them or keep shapes fixed."""
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper
 
-from .node import Invalid, Unsupported
-from .sequences import Applier, joined, tensor
+from ..ir.extents import NotFixed, Size, is_fixed, maximum
+from .arithmetic import read_sizes
+from .broadcasting import common_axis
+from .emitter import INT64_RANGE
+from .refusals import Invalid, RunTimeLength, Unsupported
+from .repetition import FEW_TRIPS
+from .rolling import Rolled, is_true
+from .sequences import joined, tensor
+from .subgraphs import Inner
 from .values import Entry, ImportedTensor
 
-UNROLLED = ("Loop", "Scan")
-MOST_TRIPS = 2048
-
-Body = Callable[[Sequence[Entry]], list[Entry]]
-
-
-class Inner(Applier, Protocol):
-    def body(self, proto: onnx.GraphProto, repeats: int) -> Body: ...
+OPERATORS = ("Loop", "Scan")
+MOST_TRIPS = 2048  # when unrolled
+# Without a first condition the specification ignores the later ones, but engines do not.
+_UNASKED_CONDITION = "a condition that turns false in a loop that was given none"
+_Form = Callable[[], Sequence[Entry]]
 
 
-def unroll(
+def convert(
     node: onnx.NodeProto, opset: int, operands: list[Entry | None], inner: Inner
 ) -> Sequence[Entry]:
     attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
@@ -45,14 +51,14 @@ def unroll(
 
 
 def _within_limit(trips: int) -> int:
-    if trips > MOST_TRIPS:
+    if operator.index(trips) > MOST_TRIPS:
         raise Unsupported(f"over {MOST_TRIPS} trips")
     return trips
 
 
 def _known(entry: Entry, what: str) -> int:
     if not tensor(entry).is_known:
-        raise Unsupported(f"{what} that is known only at run time")
+        raise RunTimeLength(f"{what} that is known only at run time")
     return int(tensor(entry).value.item())
 
 
@@ -63,9 +69,61 @@ def _never_breaks(graph: onnx.GraphProto, first: Entry) -> bool:
     return sources.get(result, result) == graph.input[1].name and bool(_known(first, "a condition"))
 
 
+def _in_best_form(
+    inner: Inner, rolled: Rolled, unrolled: _Form, operands: Sequence[Entry | None]
+) -> Sequence[Entry]:
+    given = [x for x in operands if x is not None]
+    is_constant = inner.reads_only_constants and all(
+        isinstance(x, ImportedTensor) and x.is_known for x in given
+    )
+    is_short = is_fixed(rolled.limit) and rolled.limit <= FEW_TRIPS
+
+    def with_fixed_shapes() -> Sequence[Entry]:
+        results = rolled.results(may_grow=False)
+        if rolled.may_end_early and is_fixed(rolled.limit) and results[len(rolled.state) :]:
+            raise Unsupported("a condition that may turn out to be constant")
+        return results
+
+    forms: list[_Form] = [with_fixed_shapes, unrolled]
+    if is_constant or is_short or not all(isinstance(x, ImportedTensor) for x in given):
+        forms = [unrolled]
+    for form in forms:
+        with suppress(Invalid, NotFixed, Unsupported), inner.tentatively():
+            return form()
+    return rolled.results(may_grow=True)
+
+
 def _loop(graph: onnx.GraphProto, operands: list[Entry | None], inner: Inner) -> Sequence[Entry]:
     limit, given = [*operands, None, None][:2]
     state = [[] if x is None else x for x in operands[2:]]
+    if not inner.emitter.is_dynamic:
+        return _unrolled_loop(graph, limit, given, state, inner)
+    true = ImportedTensor(np.array(True))
+    trips: Size = INT64_RANGE[1]
+    if limit is not None:
+        if tensor(limit).declared.size != 1:
+            raise Invalid("its trip count is not one number")
+        trips = maximum(read_sizes(inner.emitter, tensor(limit), inner.serves).item(), 0)
+
+    def step(inner: Inner, trip: ImportedTensor, state: list[Entry]) -> list[Entry]:
+        results = inner.body(graph, 1)([trip, true, *state])
+        if given is None and not is_true(results[0]):
+            raise Unsupported(_UNASKED_CONDITION)
+        return results
+
+    rolled = Rolled(inner, step, trips, true if given is None else given, state)
+    return _in_best_form(
+        inner, rolled, lambda: _unrolled_loop(graph, limit, given, state, inner), operands
+    )
+
+
+def _unrolled_loop(
+    graph: onnx.GraphProto,
+    limit: Entry | None,
+    given: Entry | None,
+    state: list[Entry],
+    inner: Inner,
+) -> Sequence[Entry]:
     trips = None if limit is None else max(0, _known(limit, "a trip count"))
     going = ImportedTensor(np.array(True)) if given is None else given
     body = inner.body(graph, _within_limit(trips or 0) if _never_breaks(graph, going) else 0)
@@ -76,9 +134,8 @@ def _loop(graph: onnx.GraphProto, operands: list[Entry | None], inner: Inner) ->
         going, *results = body(
             [ImportedTensor(np.array(_within_limit(trip + 1) - 1)), going, *state]
         )
-        # Without a first condition the specification ignores the later ones, but engines do not.
         if given is None and trip + 1 != trips and not _known(going, "a condition"):
-            raise Unsupported("a condition that turns false in a loop that was given none")
+            raise Unsupported(_UNASKED_CONDITION)
         state = results[: len(state)]
         scanned.append(results[len(state) :])
     columns = zip(*scanned, strict=True)
@@ -101,23 +158,50 @@ def _scan(
     ways = list(zip(sources, setting("input", len(sources)), strict=True))
     if any(not -len(x.declared.shape) <= axis < len(x.declared.shape) for x, (axis, _) in ways):
         raise Invalid("it scans an axis that its input lacks")
-    lengths = {x.declared.shape[axis] for x, (axis, _) in ways}
-    if len(lengths) != 1:
+    lengths = [x.declared.shape[axis] for x, (axis, _) in ways]
+    if len(set(filter(is_fixed, lengths))) > 1:
         raise Invalid("its scanned inputs differ in length")
-    trips = _within_limit(lengths.pop())
-    body, scanned = inner.body(graph, trips), []
-    for trip in range(trips):
-        slices = [
-            inner.apply("Gather", x, np.array(-1 - trip if backwards else trip), axis=axis)[0]
-            for x, (axis, backwards) in ways
+    trips, outputs = common_axis(lengths), setting("output", len(graph.output) - kept)
+    for length in lengths:
+        inner.emitter.require_equal(length, trips, "lengths of its scanned inputs")
+
+    def slices(inner: Inner, trip: ImportedTensor) -> list[ImportedTensor]:
+        (back,) = inner.apply("Sub", np.array(-1), trip)
+        return [
+            inner.apply("Gather", x, back if way else trip, axis=axis)[0] for x, (axis, way) in ways
         ]
-        results = list(map(tensor, body([*state, *slices])))
-        state = results[:kept]
-        scanned.append(results[kept:])
-    outputs = zip(
-        zip(*scanned, strict=True), setting("output", len(graph.output) - kept), strict=False
-    )
-    return state + [
-        joined(inner, column[::-1] if backwards else column, axis, new_axis=True)
-        for column, (axis, backwards) in outputs
-    ]
+
+    def unrolled() -> list[ImportedTensor]:
+        body, scanned, current = inner.body(graph, _within_limit(trips)), [], state
+        for trip in range(trips):
+            results = list(
+                map(tensor, body([*current, *slices(inner, ImportedTensor(np.array(trip)))]))
+            )
+            current = results[:kept]
+            scanned.append(results[kept:])
+        return current + [
+            joined(inner, column[::-1] if backwards else column, axis, new_axis=True)
+            for column, (axis, backwards) in zip(zip(*scanned, strict=True), outputs, strict=False)
+        ]
+
+    if not inner.emitter.is_dynamic:
+        return unrolled()
+    true = ImportedTensor(np.array(True))
+
+    def step(inner: Inner, trip: ImportedTensor, state: list[Entry]) -> list[Entry]:
+        return [true, *inner.body(graph, 1)([*state, *slices(inner, trip)])]
+
+    def arranged(results: list[Entry]) -> list[Entry]:
+        pairs = zip(results[kept:], outputs, strict=True)
+        return [*results[:kept], *(_arranged(inner, tensor(x), *way) for x, way in pairs)]
+
+    rolled = Rolled(inner, step, trips, true, list(state), finish=arranged)
+    return list(map(tensor, _in_best_form(inner, rolled, unrolled, operands)))
+
+
+def _arranged(inner: Inner, rows: ImportedTensor, axis: int, backwards: int) -> ImportedTensor:
+    if backwards:
+        (rows,) = inner.apply("Slice", rows, *np.array([[-1], [INT64_RANGE[0]], [0], [-1]]))
+    order = list(range(1, rank := len(rows.declared.shape)))
+    order.insert(axis % rank, 0)
+    return inner.apply("Transpose", rows, perm=order)[0]

@@ -11,6 +11,7 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
+from ..runtime.dims import Dim, ends
 from ..runtime.info import TensorInfo
 from ..runtime.tensors import DTYPES
 from ..support.errors import Error, quoted, shape_text
@@ -148,37 +149,62 @@ def resolve_inputs(model: onnx.ModelProto, shapes: Shapes | None) -> list[Tensor
         if value.dtype not in DTYPES.values():
             raise Error(f"Input {value.name!r} has the type {value.dtype}. Export it as float32.")
     given = {v.name: _checked(v, shapes[v.name]) for v in inputs if v.name in shapes}
-    symbols = {
-        axis: extent
+    named = [
+        (axis, extent)
         for value in inputs
         for axis, extent in zip(value.shape or (), given.get(value.name, ()), strict=False)
         if isinstance(axis, str) and axis != "?"
-    }
+    ]
+    ranges = _common_ranges(named)
+    symbols = dict(named) | ranges
+    for value in (x for x in inputs if x.name in given and x.shape):
+        pairs = zip(value.shape or (), given[value.name], strict=True)
+        given[value.name] = tuple(
+            ranges.get(str(k), n) if isinstance(n, Dim) else n for k, n in pairs
+        )
     resolved = {v.name: given[v.name] if v.name in given else _filled(v, symbols) for v in inputs}
     if dynamic := [value for value in inputs if resolved[value.name] is None]:
         raise _dynamic_axes(dynamic, {*symbols})
-    return [TensorInfo(value.name, value.dtype, resolved[value.name] or ()) for value in inputs]
+    return [TensorInfo.of(value.name, value.dtype, resolved[value.name] or ()) for value in inputs]
 
 
-def _filled(value: Declared, symbols: Mapping[str, int]) -> tuple[int, ...] | None:
+def _common_ranges(named: Sequence[tuple[str, int | Dim]]) -> dict[str, Dim]:
+    """Axes of one name are equal in each run, so they take the sizes that all their ranges have."""
+    ranges: dict[str, Dim] = {}
+    for name, dim in named:
+        if isinstance(dim, Dim):
+            other = ranges.get(name, dim)
+            low, high = max(dim.low, other.low), min(dim.high, other.high)
+            if low > high:
+                raise Error(f"The axes named {name!r} have the ranges {other} and {dim}. Give one.")
+            typical = next((n for n in (other.typical, dim.typical) if n is not None), None)
+            ranges[name] = Dim(low, high, None if typical is None else min(max(typical, low), high))
+    return ranges
+
+
+def _filled(value: Declared, symbols: Mapping[str, int | Dim]) -> tuple[int | Dim, ...] | None:
     if value.shape is None or any(isinstance(n, str) and n not in symbols for n in value.shape):
         return None
     return _checked(value, [symbols[n] if isinstance(n, str) else n for n in value.shape])
 
 
-def _checked(value: Declared, given: Sequence[int]) -> tuple[int, ...]:
+def _checked(value: Declared, given: Sequence[int | Dim]) -> tuple[int | Dim, ...]:
     try:
-        shape = tuple(map(operator.index, given))
+        shape = tuple(n if isinstance(n, Dim) else operator.index(n) for n in given)
     except TypeError:
-        raise Error(f"The shape of {value.name!r} must be whole numbers, not {given!r}.") from None
-    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > MOST_ELEMENTS:
+        raise Error(
+            f"The shape of {value.name!r} must be whole numbers or Dims, not {given!r}."
+        ) from None
+    largest = [ends(n)[1] for n in shape]
+    if min(largest, default=0) < 0 or math.prod(filter(None, largest)) > MOST_ELEMENTS:
         raise Error(
             f"Input {value.name!r} has the shape {shape_text(shape)}. "
             f"Give it from 0 to {MOST_ELEMENTS} elements."
         )
     fixed = shape if value.shape is None else value.shape
     if len(fixed) != len(shape) or any(
-        isinstance(want, int) and want != got for want, got in zip(fixed, shape, strict=True)
+        isinstance(want, int) and (want, want) != ends(got)
+        for want, got in zip(fixed, shape, strict=True)
     ):
         raise Error(
             f"The model declares input {value.name!r} as {shape_text(fixed)}, which the shape "

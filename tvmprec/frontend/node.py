@@ -1,5 +1,6 @@
 """One ONNX node, as a converter sees it."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -8,10 +9,14 @@ import numpy as np
 import onnx
 from tvm import relax
 
+from ..ir.extents import Shape, Size, is_fixed, most
 from ..ir.graph import Expr, array_of, constant, dtype_of, is_constant, shape_of
 from ..ir.operators import Element, compute
-from ..ir.rewriting import Emitter
-from ..support.errors import Error, error_text, quoted, shape_text
+from ..support.errors import quoted
+from .arithmetic import read_sizes
+from .broadcasting import broadcast_shape
+from .emitter import SizedEmitter
+from .refusals import Invalid, Misfit, RunTimeLength, Unsupported
 from .values import ImportedTensor, Value, integers_of, widened
 
 # A result is an ImportedTensor only to give it a run-time length.
@@ -22,42 +27,7 @@ _Registered = TypeVar("_Registered", bound=Converter)
 ONNX_DOMAINS = ("", "ai.onnx")
 MICROSOFT = "com.microsoft"
 CONVERTERS: dict[str, Converter] = {}
-
-
-class Unsupported(Error):
-    """A form of an operator that has no correct converter. The importer names the node."""
-
-    way_out = "Export the model without that"
-
-
-class Misfit(Unsupported):
-    """One that no engine could run on inputs of these shapes."""
-
-
-class RunTimeLength(Unsupported):
-    """A size that no shape settles."""
-
-    way_out = "Export the model with a fixed length, or cut it before that node with --tensor"
-
-
-class Invalid(Error):
-    """A node that ONNX does not allow, or whose inputs do not fit it. The importer names it."""
-
-
-@contextmanager
-def judged_by_onnx() -> Iterator[None]:
-    """Around ONNX's own checker or evaluator, which reject a node with errors of any type."""
-    try:
-        yield
-    except Exception as cause:
-        raise Invalid(error_text(cause).rstrip(".")) from cause
-
-
-def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise Invalid(f"the shapes {' and '.join(map(shape_text, shapes))} do not match") from None
+_MOST_SIZES = 64
 
 
 def converts(*op_types: str) -> Callable[[_Registered], _Registered]:
@@ -94,15 +64,16 @@ class Node:
         proto: onnx.NodeProto,
         opset: int,
         operands: Sequence[ImportedTensor | None],
-        emitter: Emitter,
+        emitter: SizedEmitter,
         serves: str | None = None,
         converters: Mapping[str, Converter] = CONVERTERS,
     ) -> None:
         self.op, self.opset, self._operands = proto.op_type, opset, operands
         self.inputs: list[Value | None] = [widened(x.value) if x else None for x in operands]
         self.output_count, self._outputs = len(proto.output), list(proto.output)
+        self._names = list(proto.input)
         self.serves, self._is_inner = serves or next(filter(None, proto.output)), bool(serves)
-        self._emitter, self._converter = emitter, converters[operator_of(proto)]
+        self.emitter, self._converter = emitter, converters[operator_of(proto)]
         # The operator types that read each output, with "" for the graph itself.
         self.readers: list[set[str]] = [{""} if name else set() for name in proto.output]
         self.result_dtype: str | None = None  # of the first output, as the model sees it
@@ -131,15 +102,13 @@ class Node:
         self, proto: onnx.NodeProto, opset: int, operands: Sequence[ImportedTensor | None]
     ) -> list[Expr]:
         """Of another node that does part of this one's work. They are not bound yet."""
-        return Node(proto, opset, operands, self._emitter, self.serves)._results()
+        return Node(proto, opset, operands, self.emitter, self.serves)._results()
 
     def _bound(self, imported: ImportedTensor, name: str) -> ImportedTensor:
         if imported.is_known:
             return imported
         value = (
-            self.emit(imported.value)
-            if self._is_inner
-            else self._emitter.bind(imported.value, name)
+            self.emit(imported.value) if self._is_inner else self.emitter.bind(imported.value, name)
         )
         return ImportedTensor(
             array_of(value) if is_constant(value) else value, None, imported.length
@@ -176,7 +145,7 @@ class Node:
     def weights(self, position: int, axes: tuple[int, ...] | None = None) -> Expr:
         """A product's second operand, perhaps transposed. Quantized weights stay quantized."""
         if weight := integers_of(self.inputs[position]):
-            return self._emitter.weights(
+            return self.emitter.weights(
                 (weight.transposed(axes) if axes else weight).call(), self.serves
             )
         return constant(self.array(position).transpose(axes)) if axes else self.tensor(position)
@@ -198,7 +167,48 @@ class Node:
             self.array(position).tolist() if self.has(position) else self.attribute(name, default)
         )
 
-    def shape(self, position: int = 0) -> tuple[int, ...]:
+    def sizes(self, position: int) -> list[Size]:
+        """The elements of an input that gives lengths or offsets."""
+        if self.is_known(position):
+            return self.array(position).ravel().tolist()
+        if not self.emitter.is_dynamic:
+            raise RunTimeLength(
+                f"a length that depends on {self._names[position]!r}, "
+                "and so is known only at run time"
+            )
+        if most(math.prod(self.shape(position))) > _MOST_SIZES:
+            raise Unsupported(f"over {_MOST_SIZES} sizes in input {position}")
+        imported = self._operands[position]
+        if imported is None or not is_fixed(*imported.declared.shape):
+            self.fit(position, list(map(most, self.shape(position))))
+            imported = ImportedTensor(
+                self.tensor(position), limits=imported.limits if imported else None
+            )
+        return list(read_sizes(self.emitter, imported, self.serves).flat)
+
+    def known_sizes(self, position: int) -> np.ndarray | None:
+        """The elements of an input that follows from shapes alone."""
+        imported = self._operands[position]
+        return imported.sizes if imported else None
+
+    def size_setting(self, name: str, position: int, default: Any = None) -> Any:
+        """A `setting` that may be known only at run time."""
+        if self.has(position) and not self.is_known(position):
+            self.check_rank(position, 1)
+            return self.sizes(position)
+        return self.setting(name, position, default)
+
+    def fit(self, position: int, shape: Sequence[Size]) -> bool:
+        """Whether an input can have this shape. If so, it has it from here on."""
+        own = self.shape(position)
+        pairs = zip(own, shape, strict=False)
+        if len(own) != len(shape) or any(is_fixed(a, b) and a != b for a, b in pairs):
+            return False
+        if own != tuple(shape):
+            self.inputs[position] = self.emitter.fitted(self.tensor(position), shape, self.serves)
+        return True
+
+    def shape(self, position: int = 0) -> Shape:
         value = self.inputs[position]
         return value.shape if isinstance(value, np.ndarray) else shape_of(value)
 
@@ -237,13 +247,13 @@ class Node:
 
     def emit(self, value: Expr) -> Expr:
         """Bind an inner value, which gives it a shape."""
-        return self._emitter.helper(value, self.serves)
+        return self.emitter.helper(value, self.serves)
 
     def emit_part(self, part: str, value: Expr) -> Expr:
         """Bind a value as a layer of its own, which plans and reports call `node (part)`."""
         if self._is_inner:
             return self.emit(value)
-        return self._emitter.bind(value, self._name_of(part))
+        return self.emitter.bind(value, self._name_of(part))
 
     @contextmanager
     def serving(self, part: str) -> Iterator[None]:
@@ -257,7 +267,7 @@ class Node:
 
     def _name_of(self, part: str) -> str:
         if part not in self.parts:
-            self.parts[part] = self._emitter.reserve(f"{self.serves} ({part})")
+            self.parts[part] = self.emitter.reserve(f"{self.serves} ({part})")
         return self.parts[part]
 
     def compute(self, shape: Sequence[int], element: Element, *operands: Expr) -> Expr:

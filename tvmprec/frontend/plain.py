@@ -2,10 +2,12 @@
 
 from onnx import helper
 
+from ..ir.extents import Shape
 from ..ir.graph import Expr, array_of, is_constant, shape_of
 from ..support.errors import shape_text
 from .inference import infer
-from .node import Invalid, Node
+from .node import Node
+from .refusals import Invalid
 from .values import ImportedTensor, Value
 
 _OPSET = 23
@@ -42,9 +44,9 @@ def attributes_of(node: Node, *names: str) -> dict[str, object]:
     return {name: node.attribute(name) for name in names}
 
 
-def shaped(node: Node, position: int, *shapes: tuple[int, ...]) -> Expr:
+def shaped(node: Node, position: int, *shapes: Shape) -> Expr:
     """An input that must have one of these shapes."""
-    if node.shape(position) not in shapes:
+    if node.shape(position) not in shapes and not any(node.fit(position, x) for x in shapes):
         wanted = " or ".join(dict.fromkeys(map(shape_text, shapes)))
         raise Invalid(f"input {position} is {shape_text(node.shape(position))}, not {wanted}")
     return node.tensor(position)

@@ -3,26 +3,32 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
 import onnx
 from onnx import helper
 
+from ..ir.extents import NotFixed, is_fixed, most
 from ..support.errors import Error, as_internal_error, shape_text
-from . import branches, loops, sequences
+from . import arithmetic, branches, loops, sequences
 from .branches import Choice, Found, Unfit
+from .brevity import brief
 from .conversion import Conversion, check_result, is_literal
+from .emitter import SizedEmitter
 from .expansion import can_expand, definition
 from .flatten import FlatGraph, FlatNode, is_branch
 from .folding import MOST_COMPUTED, can_fold
-from .inference import Expected, infer
-from .node import Invalid, Misfit, RunTimeLength, Unsupported, name_of, operator_of
-from .values import MOST_ELEMENTS, Entry, ImportedTensor
+from .inference import infer
+from .node import ONNX_DOMAINS, name_of, operator_of
+from .refusals import Invalid, Misfit, RunTimeLength, Unsupported
+from .subgraphs import Body
+from .values import MOST_ELEMENTS, Entry, Expected, ImportedTensor
 from .weights import read_weight
 
 MOST_UNROLLED_NODES = 20_000
+_MOST_FAILED_ATTEMPTS = 256
 READ_ONLY_SHAPES = ("EyeLike", "Shape", "Size")
 
 
@@ -33,7 +39,7 @@ def _naming(node: onnx.NodeProto, is_inner: bool) -> Iterator[None]:
     try:
         with as_internal_error(f"converting node {label}"):
             yield
-    except (Invalid, Unsupported) as cause:
+    except (Invalid, NotFixed, Unsupported) as cause:
         if is_inner:
             raise type(cause)(f"in its node {label}, {cause}") from None
         if isinstance(cause, Invalid):
@@ -73,6 +79,8 @@ class Scope:
                 continue
             operands = [self.value(name, reader) if name else None for name in node.input]
             captured = {inner: self.value(name, reader) for inner, name in flat.captures.items()}
+            if self.serves is None:
+                self.conversion.emitter.label = brief(f"{name_of(node)!r} ({node.op_type})")
             with _naming(node, self.serves is not None):
                 results = self._attempt(flat, operands, captured)
                 for name in filter(None, node.output):
@@ -126,7 +134,8 @@ class Scope:
         self.conversion.choices = [*outer, *own]
         try:
             if unfit is None:
-                return self._results(flat, operands, captured)
+                with self.conversion.emitter.tentatively() if own else contextlib.nullcontext():
+                    return self._results(flat, operands, captured)
         except (Invalid, Misfit) as cause:
             if not own:
                 raise
@@ -142,8 +151,8 @@ class Scope:
         serves = self.serves or next(filter(None, node.output))
         inner = _Inner(self.conversion, self.opset, captured, serves)
         listed: Sequence[Entry | Unfit]
-        if operator_of(node) in loops.UNROLLED:
-            listed = loops.unroll(node, self.opset, operands, inner)
+        if operator_of(node) in loops.OPERATORS:
+            listed = loops.convert(node, self.opset, operands, inner)
         elif is_branch(node):
             listed = self._branch(flat, found, inner)
         elif sequences.handles(node, operands):
@@ -159,7 +168,7 @@ class Scope:
     ) -> Sequence[Entry | Unfit]:
         node, count = flat.proto, len(flat.proto.output)
         flag = sequences.tensor(operands[0])
-        if flag.declared.size != 1 or flag.declared.dtype != "bool":
+        if most(flag.declared.size) != 1 or flag.declared.dtype != "bool":
             raise Invalid(f"its condition is {flag.declared}, not one bool")
         sides = {True: operands[1 : 1 + count], False: operands[1 + count :]}
         if flag.is_known:
@@ -173,8 +182,12 @@ class Scope:
                 f"these input shapes, so a run that takes it fails: {cause}."
             )
         tensors = [flag, *map(sequences.tensor, [*sides[True], *sides[False]])]
-        if [x.declared for x in tensors[1 : 1 + count]] != [x.declared for x in tensors[-count:]]:
-            raise Unsupported("branches whose results differ in shape or type")
+        for a, b in zip(
+            *([x.declared for x in side] for side in (tensors[1:], tensors[-count:])), strict=False
+        ):
+            is_alike = (a.dtype, len(a.shape)) == (b.dtype, len(b.shape))
+            if a != b and not (is_alike and self.conversion.emitter.is_dynamic):
+                raise Unsupported("branches whose results differ in shape or type")
         types = [Expected(x.declared.dtype) for x in tensors[-count:]]
         results = self._converted(node, tensors, dict(zip(node.output, types, strict=True)))
         return [results.get(name, flag) for name in node.output]
@@ -185,6 +198,9 @@ class Scope:
         if operator_of(node) in READ_ONLY_SHAPES and operands and (first := operands[0]):
             if first.length:
                 raise RunTimeLength("reading a length that is known only at run time")
+            if node.op_type != "EyeLike" and not is_fixed(*first.declared.shape):
+                sizes = arithmetic.of_shape(node, first.declared.shape)
+                return {node.output[0]: self._of_sizes(sizes, "int64", node.output[0])}
             blank = np.zeros((), first.declared.dtype)
             operands = [ImportedTensor(np.broadcast_to(blank, first.declared.shape))]
         expected = infer(node, self.opset, operands)
@@ -211,10 +227,34 @@ class Scope:
             listed = map(sequences.tensor, body(list(filter(None, operands))))
             results = dict(zip(filter(None, node.output), listed, strict=False))
         else:
-            results = self._converted(node, operands, expected)
+            results = self._computed(node, operands, expected)
         for name, imported in results.items():
             check_result(node, imported, expected[name])
         return results
+
+    def _computed(
+        self,
+        node: onnx.NodeProto,
+        operands: list[ImportedTensor | None],
+        expected: dict[str, Expected],
+    ) -> dict[str, ImportedTensor]:
+        """As arithmetic on sizes if it is that, or else by kernels."""
+        if not self.conversion.emitter.is_dynamic or node.domain not in ONNX_DOMAINS:
+            return self._converted(node, operands, expected)
+        listed = arithmetic.computed_sizes(node, self.opset, operands, expected)
+        sizes = dict(zip(expected, listed or (), strict=False))
+        if sizes and all(map(arithmetic.is_plain, sizes.values())):
+            return {n: self._of_sizes(x, expected[n].dtype or "", n) for n, x in sizes.items()}
+        return {
+            name: arithmetic.with_recipe(
+                node, self.opset, operands, name, replace(x, sizes=sizes.get(name))
+            )
+            for name, x in self._converted(node, operands, expected).items()
+        }
+
+    def _of_sizes(self, sizes: np.ndarray, dtype: str, name: str) -> ImportedTensor:
+        emitter = self.conversion.emitter
+        return arithmetic.as_tensor(emitter, sizes, dtype, self.serves or name, bool(self.serves))
 
     def _converted(
         self,
@@ -236,7 +276,32 @@ class _Inner:
     captured: dict[str, Found]
     serves: str
 
-    def body(self, proto: onnx.GraphProto, repeats: int) -> loops.Body:
+    @property
+    def emitter(self) -> SizedEmitter:
+        return self.conversion.emitter
+
+    @property
+    def reads_only_constants(self) -> bool:
+        return all(isinstance(x, ImportedTensor) and x.is_known for x in self.captured.values())
+
+    def in_loop(self) -> "_Inner":
+        return replace(self, serves=self.emitter.loop_name(self.serves))
+
+    @contextlib.contextmanager
+    def tentatively(self) -> Iterator[None]:
+        """Nested loops would multiply their attempts, so those are counted."""
+        conversion, nodes = self.conversion, self.conversion.unrolled_nodes
+        if conversion.failed_attempts > _MOST_FAILED_ATTEMPTS:
+            raise Unsupported("so many nested loops whose shapes change")
+        try:
+            with self.emitter.tentatively():
+                yield
+        except Exception:
+            conversion.unrolled_nodes = nodes
+            conversion.failed_attempts += 1
+            raise
+
+    def body(self, proto: onnx.GraphProto, repeats: int) -> Body:
         """`repeats` is how often it is sure to run."""
         graph = FlatGraph(proto, self.captured)
         inputs = [value.name for value in proto.input]

@@ -13,12 +13,12 @@ import onnx
 from ..data.folders import photos_in
 from ..data.images import Images
 from ..data.samples import Data, array_shapes
+from ..runtime.dims import MOST_VARIANTS, Dim
 from ..runtime.info import TensorInfo
 from ..support.errors import Error, shape_text
 from .brevity import refusing_briefly
 from .model import Declared, Shapes, declared_inputs, resolve_inputs
 
-MOST_VARIANTS = 32
 # What exporters call a dynamic axis 0.
 _BATCH = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)
 _SEQUENCE = re.compile(r"^(?!.*batch).*(seq|time|len|step|frame)|^[tl]$", re.IGNORECASE)
@@ -31,7 +31,7 @@ class Examples:
         self.data, self._scratch = data, scratch
 
     def shapes(self, inputs: Sequence[Declared]) -> list[Shapes]:
-        """In the order of their first use. Whatever cannot be told is left out."""
+        """One for each file or dictionary. Whatever cannot be told is left out."""
         path = Path(self.data) if isinstance(self.data, str | os.PathLike) else None
         if isinstance(self.data, Images):
             return [_image_shapes(self.data, inputs)]
@@ -49,12 +49,7 @@ class Examples:
                 if value.name in arrays
                 and (shape := _sample_shape(value, arrays[value.name], is_whole)) is not None
             }
-            found += [shapes] * (shapes not in found)
-            if len(found) > MOST_VARIANTS:
-                raise Error(
-                    f"The data has over {MOST_VARIANTS} different shapes, which is more than a "
-                    "library holds. Pad the samples to a few shapes."
-                )
+            found.append(shapes)
         if not found and path is not None and photos_in(path):
             return [_image_shapes(Images(path), inputs)]
         return found
@@ -121,6 +116,35 @@ def _image_shapes(images: Images, inputs: Sequence[Declared]) -> Shapes:
     return {inputs[0].name: (batch if isinstance(batch, int) else 1, *shape)} if all(shape) else {}
 
 
+def _from_data(found: list[Shapes]) -> list[Shapes]:
+    """Its distinct shapes, or ranges if a library cannot hold them all."""
+    distinct = list({tuple(shapes.items()): shapes for shapes in found}.values())
+    if len(distinct) <= MOST_VARIANTS:
+        return distinct
+    ranges = {}
+    for name in dict.fromkeys(name for shapes in distinct for name in shapes):
+        own = [shapes[name] for shapes in distinct if name in shapes]
+        if len(set(map(len, own))) > 1:
+            raise Error(f"The samples of {name!r} differ in their number of axes. Give one kind.")
+        ranges[name] = [Dim(*map(int, (axis.min(), axis.max()))) for axis in np.array(own).T]
+    return [ranges]
+
+
+def _with_medians(inputs: list[TensorInfo], found: list[Shapes]) -> list[TensorInfo]:
+    def axis(tensor: TensorInfo, at: int, dim: int | Dim) -> int | Dim:
+        sizes = [
+            x[tensor.name][at] for x in found if len(x.get(tensor.name, ())) == len(tensor.shape)
+        ]
+        if not isinstance(dim, Dim) or dim.typical is not None or not sizes:
+            return dim
+        return Dim(dim.low, dim.high, int(np.clip(np.median(np.array(sizes)), dim.low, dim.high)))
+
+    return [
+        TensorInfo.of(x.name, x.dtype, [axis(x, *each) for each in enumerate(x.axes)])
+        for x in inputs
+    ]
+
+
 @refusing_briefly()
 def resolve_variants(
     model: onnx.ModelProto, shapes: Shapes | Sequence[Shapes] | None, examples: Examples | None
@@ -130,13 +154,18 @@ def resolve_variants(
     if not isinstance(shapes, Mapping | list | tuple | None):
         raise Error("`shapes` must be {input: shape}, or a list of them.")
     if not shapes and is_dynamic and examples is not None:
-        shapes = examples.shapes(inputs)
+        shapes = _from_data(examples.shapes(inputs))
     listed: Iterable[object] = [shapes] if isinstance(shapes, Mapping) else shapes or [{}]
     variants: list[list[TensorInfo]] = []
     for each in listed:
         if not isinstance(each, Mapping):
             raise Error(f"`shapes` holds {each!r}. Give {{input: shape}}, or a list of them.")
         resolved = resolve_inputs(model, each)
+        if examples and any(
+            isinstance(n, Dim) and n.typical is None for x in resolved for n in x.axes
+        ):
+            with warnings.catch_warnings(action="ignore"):  # They are about shapes not given.
+                resolved = _with_medians(resolved, examples.shapes(inputs))
         variants += [resolved] * (resolved not in variants)
         if len(variants) > MOST_VARIANTS:
             raise Error(f"A library holds at most {MOST_VARIANTS} sets of shapes. Give fewer.")

@@ -5,13 +5,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+from ..runtime.dims import Dim
 from ..support.errors import Error
 
 if TYPE_CHECKING:
     import onnx
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto"
-Shapes = Mapping[str, Sequence[int]]
+Shapes = Mapping[str, Sequence[int | Dim]]
+
+
+def check_max_length(max_length: int) -> None:
+    if not hasattr(max_length, "__index__") or not 1 <= max_length < 2**31:
+        raise Error(f"max_length is {max_length!r}. Give a whole number from 1 to 2**31 - 1.")
 
 
 def check_source(source: ModelSource) -> None:

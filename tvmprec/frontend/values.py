@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 import ml_dtypes  # noqa: F401  Teaches NumPy "bfloat16".
 import numpy as np
+import onnx
 
 from ..ir.graph import Expr, tensor_of
 from ..ir.tensor import Tensor
@@ -48,6 +49,10 @@ class ImportedTensor:
     value: Value
     half: str | None = None  # the 16-bit type that the model gives a float32 computed at run time
     length: Length | None = None
+    # Of a small tensor whose elements follow from shapes. See `arithmetic.py`.
+    sizes: np.ndarray | None = None
+    recipe: "Recipe | None" = None
+    limits: tuple[float, float] | None = None  # that the graph sets to its elements
 
     @property
     def is_known(self) -> bool:
@@ -60,8 +65,36 @@ class ImportedTensor:
         return Tensor(tensor.shape, self.half or tensor.dtype)
 
 
+@dataclass(frozen=True)
+class Expected:
+    """ONNX's opinion of an output. It has a shape only if all axes are fixed."""
+
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """How a few integers were computed, in case they turn out to be sizes."""
+
+    node: onnx.NodeProto
+    opset: int
+    operands: list[ImportedTensor | None]
+    output: int
+    depth: int
+
+
+@dataclass(frozen=True, eq=False)
+class Collected:
+    """A sequence that gains a tensor on each trip of a loop. Inside the loop it has no `rows`."""
+
+    before: list[ImportedTensor]
+    rows: ImportedTensor | None
+    after: tuple[ImportedTensor, ...] = ()
+
+
 # A list is an ONNX sequence.
-Entry: TypeAlias = ImportedTensor | list[ImportedTensor]
+Entry: TypeAlias = ImportedTensor | list[ImportedTensor] | Collected
 
 
 def type_of(value: Value) -> Tensor:

@@ -8,10 +8,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from tvm import ir, relax
 
+from .extents import Shape, Size
 from .graph import Expr, Graph, Var, array_of, is_constant, shape_of
+from .strides import Places
 
 _OPERATOR = "relax.fused_attention"
 
@@ -46,8 +47,8 @@ class View:
 
     source: Expr
     members: tuple[Var, ...]  # the operations that it stands for
-    offset: int
-    strides: tuple[int, ...]  # 0 for an axis of one element
+    offset: Size
+    strides: Shape  # 0 for an axis of one element
     scale: float
 
 
@@ -117,26 +118,10 @@ def _view(
 
 
 def _follow(graph: Graph, source: Expr, chain: list[Var]) -> View | None:
-    """Moves each element's position through the chain, and sees whether strides describe them."""
-    places, scale = (
-        np.arange(math.prod(shape_of(source)), dtype="int32").reshape(shape_of(source)),
-        1.0,
-    )
+    places: Places | None = Places.dense(shape_of(source))
     for var in chain:
-        call = graph.values[var]
-        if graph.op(var) == "permute_dims":
-            places = places.transpose(call.attrs.axes and list(map(int, call.attrs.axes)))
-        elif graph.op(var) == "strided_slice":
-            for axis, *bounds in zip(
-                *(map(int, part.fields) for part in call.args[1:]), strict=True
-            ):
-                places = places[(slice(None),) * (axis % places.ndim) + (slice(*bounds),)]
-        elif graph.op(var) == "reshape":
-            places = places.reshape(shape_of(var))
-        else:
-            scale *= _scale(graph, var) or 1
-    steps = [np.diff(places, axis=axis) for axis in range(places.ndim)]
-    if any(step.size and step.min() != step.max() for step in steps):
+        places = places.after(graph, var) if places else None
+    scale = math.prod(_scale(graph, var) or 1.0 for var in chain)
+    if places is None or not places.has_strides:
         return None
-    strides = tuple(int(step.flat[0]) if step.size else 0 for step in steps)
-    return View(source, tuple(chain), int(places.flat[0]), strides, scale)
+    return View(source, tuple(chain), places.offset, places.strides, scale)

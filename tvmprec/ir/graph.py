@@ -11,16 +11,20 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax
 
+from .extents import Shape
 from .provenance import Origin, Source, by_name, origins_of, sources_of
 from .tensor import Tensor
+from .variables import size_of
 
 Expr: TypeAlias = ir.Expr
 Var: TypeAlias = ir.Var
 
 # The nodes that start a layer of their own, though they could have been fused.
 SPLITS_ATTRIBUTE = "tvmprec.splits"
-# The positions of the outputs whose shape is only a bound. Their real shapes follow the outputs.
+# The positions of the outputs that are padded to their bound. Their real shapes follow the outputs.
 BOUNDED_ATTRIBUTE = "tvmprec.bounded"
+# These operators set a symbol, which others use without reading them. So they are never dropped.
+DEFINITIONS = ("define", "loop")
 _SHARED_WITH_NUMPY = ("float16", "float32", "int8", "uint8")
 _array_item = tvm_ffi.get_global_func("ffi.ArrayGetItem")
 
@@ -35,14 +39,14 @@ def tensor_of(value: Expr) -> Tensor:
 
 
 def _read_type(value: Expr) -> Tensor:
-    return Tensor(tuple(map(int, items(value.ty.shape.values))), dtype_of(value))
+    return Tensor(tuple(map(size_of, items(value.ty.shape.values))), dtype_of(value))
 
 
 # Reading a type from TVM is slow. Constants are left out, since the cache would keep them alive.
 _tensor_of_variable = lru_cache(maxsize=1 << 14)(_read_type)
 
 
-def shape_of(value: Expr) -> tuple[int, ...]:
+def shape_of(value: Expr) -> Shape:
     return tensor_of(value).shape
 
 
@@ -69,9 +73,11 @@ def constant(value: object, dtype: object = None) -> Expr:
 
 
 def tensors_in(value: Expr) -> list[Expr]:
-    """The variables and tensor constants that an expression reads, in order."""
+    """The variables and tensor constants that an expression reads, in order, but no extents."""
     if isinstance(value, ir.Var) or is_constant(value):
-        return [value]
+        return [] if type(value.ty) is ir.PrimType else [value]
+    if isinstance(value, relax.ShapeExpr):
+        return []
     if isinstance(value, ir.Call | ir.Tuple):
         parts = value.args if isinstance(value, ir.Call) else value.fields
         return [tensor for part in items(parts) for tensor in tensors_in(part)]
@@ -109,7 +115,7 @@ def typed(value: Expr, shape: Sequence[int], dtype: str) -> Expr:
 _tensor_type = lru_cache(maxsize=1024)(relax.TensorType)
 
 
-def _operator(value: Expr) -> str:
+def operator_of(value: Expr) -> str:
     if not isinstance(value, ir.Call) or not isinstance(op := value.op, ir.Op):
         return ""
     return str(op.name).removeprefix("relax.").removeprefix("nn.")
@@ -134,7 +140,7 @@ class Graph:
         self._operands = {
             var: [own.get(x, x) for x in tensors_in(value)] for var, value in self.values.items()
         }
-        self._ops = {var: _operator(value) for var, value in self.values.items()}
+        self._ops = {var: operator_of(value) for var, value in self.values.items()}
         self.users: dict[Expr, list[Var]] = defaultdict(list)
         for var, operands in self._operands.items():
             for operand in dict.fromkeys(operands):
@@ -155,6 +161,15 @@ class Graph:
     def layers(self) -> dict[str, str]:
         """By variable name. It keeps those that later passes folded away."""
         return {name: x.layer for name, x in self.sources.items() if x.layer is not None}
+
+    @cached_property
+    def loops(self) -> set[str]:
+        """The nodes that run as loops."""
+        return {self.origin(var.name).name for var in self.values if self.op(var) == "loop"}
+
+    @property
+    def has_definitions(self) -> bool:
+        return any(op in DEFINITIONS for op in self._ops.values())
 
     @property
     def splits(self) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from . import kinds
 from .attention import layout_of
+from .extents import is_fixed
 from .graph import Graph, Var, dtype_of, is_constant, shape_of
 
 MayFuse = Callable[[Var, Var], bool]
@@ -167,6 +168,11 @@ class _Grouper:
             var = self.order[-heapq.heappop(waiting)]
             if var != last:
                 is_heavy = graph.op(var) not in kinds.INJECTIVE
+                # Indices that pass through it would need a division at run time.
+                if graph.op(var) == "reshape" and not is_fixed(
+                    *shape_of(var), *shape_of(graph.operands(var)[0])
+                ):
+                    continue
                 if var in members or (heavy and is_heavy) or not self._feeds_only(var, members):
                     continue
                 members.add(var)

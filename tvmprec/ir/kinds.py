@@ -1,6 +1,8 @@
 """Which Relax operations play which role. Every pass asks here."""
 
+from .extents import most
 from .graph import Expr, Graph, Var, dtype_of, is_constant, shape_of
+from .operators import INSIDE
 
 CONVOLUTIONS = {"conv1d", "conv2d", "conv3d"}
 PRODUCTS = CONVOLUTIONS | {"fused_attention", "matmul"}
@@ -53,9 +55,13 @@ ELEMENTWISE = VECTORIZED | {
     *("sign", "sin", "sinh", "straight_through_round", "tan"),
 }
 # Each output element needs a bounded number of input elements.
-INJECTIVE = ELEMENTWISE | (SELECTIONS - MAX_POOLS) | {"pad", "tile", "tril", "triu"}
+INJECTIVE = (
+    ELEMENTWISE | (SELECTIONS - MAX_POOLS) | {"pad", "padded", "sizes", "tile", "tril", "triu"}
+)
+# The engine carries these out itself. See `control.py`.
+CONTROL = {"carried", "define", "draw", "final", "loop"}
 # Anchors with no epilogue.
-_SELF_CONTAINED = ("concat", "fused_attention", "packed_conv", "sequential")
+_SELF_CONTAINED = ("concat", "fused_attention", "packed_conv", "sequential", *CONTROL)
 _SHORTEST_ROW = 8
 _HALVES = ("bfloat16", "float16")
 
@@ -94,7 +100,7 @@ def is_row_reduction(graph: Graph, var: Var) -> bool:
     axes = [attributes.axis] if op == "softmax" else attributes.keepdims and attributes.axis
     return (
         bool(shape and axes)
-        and shape[-1] >= _SHORTEST_ROW
+        and most(shape[-1]) >= _SHORTEST_ROW
         and list(axes) in ([-1], [len(shape) - 1])
     )
 
@@ -127,10 +133,10 @@ def is_branch(graph: Graph, var: Var) -> bool:
 
 
 def is_anchor(graph: Graph, var: Var) -> bool:
-    """A template of its own runs it."""
+    """A template of its own runs it, or the engine does."""
     op = graph.op(var)
     if op == "take":
-        return not is_constant(graph.operands(var)[1])
+        return not is_constant(graph.operands(var)[1]) and graph.values[var].attrs.mode != INSIDE
     if op in POOLS:
         return dtype_of(var) in ("float32", "uint8", *_HALVES)
     if op == "matmul" and dtype_of(var) == "float32":

@@ -11,8 +11,23 @@ from collections.abc import Iterable, Mapping
 from tvm import ir, relax
 
 from ..support.names import claim_name
-from .graph import Expr, Graph, Var, is_constant, items, substitute, tensors_in, with_arguments
+from .extents import is_fixed
+from .graph import (
+    DEFINITIONS,
+    Expr,
+    Graph,
+    Var,
+    is_constant,
+    items,
+    operator_of,
+    substitute,
+    tensor_of,
+    tensors_in,
+    typed,
+    with_arguments,
+)
 from .provenance import Source, with_sources
+from .tensor import Tensor
 
 
 class Emitter:
@@ -25,6 +40,7 @@ class Emitter:
         self._taken = set(reserved)
         self._suffixes: dict[str, int] = defaultdict(int)
         self._values: dict[Var, Expr] = {}
+        self._definitions: list[Var] = []
         self._operands: dict[Var, list[Expr]] = {}  # of the values that are known to need no search
 
     def bind(self, value: Expr, name: str) -> Expr:
@@ -48,7 +64,7 @@ class Emitter:
         self, params: list[Var], result: Expr, attributes: Mapping[str, object] | None = None
     ) -> relax.Function:
         """Bindings that the result does not need are dropped."""
-        needed, bindings = set(tensors_in(result)), []
+        needed, bindings = {*tensors_in(result), *self._definitions}, []
         for var, value in reversed(self._values.items()):
             if var in needed:
                 needed.update(self._operands.get(var) or tensors_in(value))
@@ -73,8 +89,13 @@ class Emitter:
             return self._flatten(value, name, seen)
         if value not in seen:
             flat = self._builder.normalize(self._flatten(value, name, seen))
-            seen[value] = var = relax.Var(name if exact else self._derive(name), flat.ty)
-            self._values[var] = flat
+            var = relax.Var(name if exact else self._derive(name), flat.ty)
+            if (tensor := _with_symbols(var)) is not None:  # TVM writes extents in its own way.
+                flat = typed(flat, tensor.shape, tensor.dtype)
+                var = relax.Var(var.name, flat.ty)
+            seen[value], self._values[var] = var, flat
+            if operator_of(flat) in DEFINITIONS:
+                self._definitions.append(var)
         return seen[value]
 
     def _flatten(self, value: Expr, name: str, seen: dict[Expr, Expr]) -> Expr:
@@ -98,6 +119,14 @@ class Emitter:
                 return derived
 
 
+def _with_symbols(var: Var) -> Tensor | None:
+    try:
+        tensor = tensor_of(var)
+    except (AttributeError, TypeError):  # It is no tensor, or comes from another frontend.
+        return None
+    return None if is_fixed(*tensor.shape) else tensor
+
+
 class Rewriter(Emitter):
     """Builds a function's successor. Subclasses override `rewrite`."""
 
@@ -118,6 +147,8 @@ class Rewriter(Emitter):
         """`result` is in the old variables, and replaces the function's own."""
         for var in self.graph.values:
             self.replaced[var] = self._rebind(var, self.rewrite(var))
+            if self.graph.op(var) in DEFINITIONS:
+                self._definitions.append(self.replaced[var])
         func = self.graph.func
         result = substitute(func.body.body if result is None else result, self.new)
         return self.function(self.graph.params, result, func.attrs)

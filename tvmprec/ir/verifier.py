@@ -9,7 +9,8 @@ from tvm import ir, relax
 from ..support.errors import InternalError, error_text
 from . import kinds
 from .attention import weighting_of
-from .graph import Graph, Var, shape_of
+from .graph import DEFINITIONS, Graph, Var, shape_of
+from .variables import extents_in
 from .weights import QuantizedWeight
 
 
@@ -21,7 +22,7 @@ def verify(name: str, module: tvm.IRModule) -> None:
 
 def problems(module: tvm.IRModule) -> Iterator[str]:
     try:
-        relax.analysis.well_formed(module)
+        relax.analysis.well_formed(_with_extents_declared(module))
     except (RuntimeError, TypeError, ValueError) as cause:
         yield f"the module is not well-formed Relax: {error_text(cause)}"
         return
@@ -30,6 +31,19 @@ def problems(module: tvm.IRModule) -> Iterator[str]:
         yield from _of_names(graph)
         for var in graph.values:
             yield from (f"{var.name!r} {problem}" for problem in _of_value(graph, var))
+
+
+def _with_extents_declared(module: tvm.IRModule) -> tvm.IRModule:
+    """TVM wants each symbol of a shape among a function's parameters."""
+    if "main" not in module or not extents_in(module["main"]):
+        return module
+    func = Graph(module["main"]).func
+    declared = relax.Var("extents", relax.ShapeType(extents_in(func)))
+    module = module.clone()
+    if len(module.functions) > 1:  # Kernels' functions were parts of `main`, and checked there.
+        return tvm.IRModule()
+    module["main"] = relax.Function([*func.params, declared], func.body, attrs=func.attrs)
+    return module
 
 
 def _of_names(graph: Graph) -> Iterator[str]:
@@ -43,13 +57,13 @@ def _of_names(graph: Graph) -> Iterator[str]:
 
 
 def _of_value(graph: Graph, var: Var) -> Iterator[str]:
-    if not graph.users[var] and var not in graph.returned:
+    if not graph.users[var] and var not in graph.returned and graph.op(var) not in DEFINITIONS:
         yield "is never read"
     if isinstance(var.ty, relax.TensorType):
         try:
             shape_of(var)
         except (AttributeError, TypeError):
-            yield "has no static shape"
+            yield "has no known shape"
     # What only converts an input is in no layer, and so reads no layer's result.
     if graph.layer(var) is None and any(
         graph.layer(x) for x in graph.operands(var) if x in graph.values

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..export.program import Buffer, Call, Guard, Peak, Program, Routine
+from ..ir.extents import is_fixed, typical
 from ..ir.graph import Expr
 from ..schedules.kernel import Kernel
 from .backend import Backend
@@ -50,7 +51,7 @@ class Assembler:
         arguments = (*operands, *results, *(Buffer(tensor.nbytes) for tensor in kernel.scratch))
         origin = launch.pick.origin if launch.pick else None
         for at, stage in enumerate(kernel.stages):
-            name, operations = f"kernel{number}_{at}", 0 if at else launch.operations
+            name, operations = f"kernel{number}_{at}", 0 if at else typical(launch.operations)
             self.program.stages[name] = stage
             self.program.routines[-1].calls.append(
                 Call(
@@ -62,6 +63,7 @@ class Assembler:
                     guards,
                     origin,
                     launch.parameters,
+                    count=None if is_fixed(stage.tasks) else stage.tasks,
                 )
             )
         if kernel.multiplies and layer is not None:

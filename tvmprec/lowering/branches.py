@@ -3,7 +3,7 @@
 import tvm
 
 from ..ir import kinds
-from ..ir.graph import Expr, Graph, Var
+from ..ir.graph import DEFINITIONS, Expr, Graph, Var
 
 Condition = tuple[Expr, bool]
 
@@ -13,6 +13,7 @@ def branch_conditions(module: tvm.IRModule) -> dict[Var, list[Condition]]:
     graph = Graph(module["main"])
     position = {var: at for at, var in enumerate([*graph.params, *graph.values])}
     needed_if: dict[Expr, set[Condition]] = {output: set() for output in graph.outputs}
+    needed_if |= {var: set() for var in graph.values if graph.op(var) in DEFINITIONS}
     for var in reversed(graph.values):
         sides = _sides(module, graph, var)
         for operand in graph.operands(var):

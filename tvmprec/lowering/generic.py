@@ -1,13 +1,19 @@
 """Any other fused function, through TVM's own definitions of its operators."""
 
+from typing import Any
+
 import tvm
 import tvm_ffi
 from tvm import ir, relax, te, tirx, topi
 
 from ..ir import kinds
+from ..ir.extents import is_fixed
 from ..ir.graph import Expr, Graph, array_of, dtype_of, is_constant, shape_of, substitute, tensor_of
+from ..ir.operators import INSIDE, Element, values_in
 from ..ir.tensor import stored_as
+from ..ir.variables import as_expr, extents_in
 from ..schedules import elementwise
+from ..schedules.builder import ravel
 from ..schedules.nests import slot_reference
 from ..schedules.parameters import Parameter, Scalar, Slot, unless_zero
 from .backend import Backend
@@ -45,6 +51,8 @@ def lower_generic(graph: Graph, backend: Backend) -> Launch:
     builder = relax.BlockBuilder()
     new: dict[Expr, Expr] = dict(zip(arguments, params, strict=True))
     block: list[float] = []
+    if extents := tuple(extents_in(graph.func)):  # TVM wants them among the parameters.
+        params.append(relax.Var("extents", relax.ShapeType(list(extents))))
     with builder.function("kernel", params, {"Primitive": True}, private=True):
         with builder.dataflow():
             for var, call in graph.values.items():
@@ -56,17 +64,72 @@ def lower_generic(graph: Graph, backend: Backend) -> Launch:
                     new[var] = _emit_extreme(builder, graph, var, new)
                 elif _pads_bytes(graph, var):
                     new[var] = _emit_pad(builder, call, new[call.args[0]], block)
+                elif (element := _own_element(graph, var)) is not None:
+                    operands = [new[x] for x in graph.operands(var)]
+                    new[var] = _emit_elements(builder, var, element, *operands)
                 else:
                     new[var] = builder.emit(substitute(call, lambda x: new.get(x, x)))
+                if extents:
+                    new[var] = _with_our_extents(builder, var, new[var])
             output = builder.emit_output(new[graph.outputs[0]])
         builder.emit_func_output(output)
     module = builder.get()
-    operands = tuple(map(as_argument, arguments))
-    key = tvm_ffi.StructuralKey(module)
+    key = tvm_ffi.StructuralKey(module), extents  # To TVM, one variable is like another.
     results = (tensor_of(graph.outputs[0]),)
     return Launch(
-        key, lambda: backend.generic(_as_loops(module)), operands, results, parameters=tuple(block)
+        key,
+        lambda: backend.generic(_as_loops(module)),
+        tuple(map(as_argument, arguments)),
+        results,
+        parameters=tuple(block),
     )
+
+
+def _emit_elements(
+    builder: relax.BlockBuilder, var: Expr, element: Element, *operands: Expr
+) -> Expr:
+    shape = list(map(as_expr, shape_of(var)))
+
+    def compute(*arguments: Any) -> te.Tensor:
+        *tensors, shape = arguments
+        return te.compute(shape, lambda *at: element(*tensors, *at), "own")
+
+    return builder.emit_te(compute, *operands, shape)
+
+
+def _own_element(graph: Graph, var: Expr) -> Element | None:
+    """Of the operators that TVM has no definition for."""
+    call = graph.values[var]
+    if graph.op(var) == "take" and call.attrs.mode == INSIDE:
+        axis = call.attrs.axis
+        return lambda x, places, *at: x(*at[:axis], places(at[axis]), *at[axis + 1 :])
+    if graph.op(var) not in ("padded", "sizes"):
+        return None
+    values = list(map(as_expr, values_in(call)))
+
+    def size(*at: Expr) -> Expr:
+        flat, result = ravel(at, shape_of(var)), values[-1]
+        for position, value in enumerate(values[:-1]):
+            result = tirx.Select(tirx.EQ(flat, as_expr(position)), value, result)
+        return result
+
+    def padded(x: te.Tensor, fill: te.Tensor, *at: Expr) -> Expr:
+        place = [i - before for i, before in zip(at, values, strict=True)]
+        inside = [tirx.And(i >= 0, i < n) for i, n in zip(place, x.shape, strict=True)]
+        return tirx.if_then_else(tirx.all(*inside), x(*place), fill())
+
+    return size if graph.op(var) == "sizes" else padded
+
+
+def _with_our_extents(builder: relax.BlockBuilder, var: Expr, value: Expr) -> Expr:
+    """TVM writes `n + 2` where we have one variable, and would not take the two for equal."""
+    if value.ty.shape is not None and all(
+        ours.same_as(theirs) or is_fixed(n)
+        for n, theirs in zip(shape_of(var), value.ty.shape.values, strict=True)
+        for ours in [as_expr(n)]
+    ):
+        return value
+    return _emit_elements(builder, var, lambda x, *at: x(*at), value)
 
 
 def _scalar(number: Scalar, dtype: str, block: list[float]) -> Expr:

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ..ir.extents import Size
 from ..ir.graph import Expr, Var, array_of, is_constant
 from ..ir.tensor import Tensor
 from ..schedules.kernel import Kernel
@@ -21,7 +22,7 @@ class Launch:
     build: Callable[[], Kernel]
     operands: "tuple[Var | np.ndarray | Launch, ...]"
     results: tuple[Tensor, ...]
-    operations: int = 0  # multiplications and additions of a product
+    operations: Size = 0  # multiplications and additions of a product
     pick: Pick | None = None  # if its template has knobs
     template: Callable[..., Kernel] | None = None
     settings: tuple[Any, ...] = ()  # the template's arguments
@@ -57,7 +58,7 @@ def launch(
     settings: tuple[Hashable, ...],
     operands: list[Argument],
     *results: Tensor,
-    operations: int = 0,
+    operations: Size = 0,
     pick: Pick | None = None,
     takes_pitch: bool = False,
 ) -> Launch:

@@ -17,6 +17,8 @@ def call_host(assembler: Assembler, routine: Routine, buffers: Sequence[Buffer])
     Each call follows the buffer's last use. Gives the buffers' positions in the order of the calls.
     """
     last_use = {x: at for at, call in enumerate(routine.calls) for x in call.arguments}
+    for start, end in routine.loops():  # What a loop reads is shown once, after it.
+        last_use = {x: end if start <= at <= end else at for x, at in last_use.items()}
     due = defaultdict(list)
     for position, buffer in enumerate(buffers):
         due[last_use.get(buffer, -1)].append(position)

@@ -6,7 +6,9 @@ import numpy as np
 
 from ..ir import kinds
 from ..ir.attention import View, layout_of, weighting_of
+from ..ir.extents import Shape, is_fixed
 from ..ir.graph import Graph, Var, array_of, is_constant, shape_of, tensor_of
+from ..ir.strides import Places
 from ..schedules import specs
 from ..schedules.epilogue import Result, Value
 from ..schedules.specs import SPREAD, RowProgram
@@ -30,13 +32,15 @@ class _RowReader(StepReader):
                 "multiply", [powers, self.add("divide", [1.0, self.add("row_sum", [powers])])]
             )
         if op == "mean":
-            return self.add("divide", [self.add("row_sum", [x]), float(shape_of(source)[-1])])
+            length = shape_of(source)[-1]
+            count = float(length) if is_fixed(length) else length
+            return self.add("divide", [self.add("row_sum", [x]), count])
         return self.add(f"row_{op}", [x])
 
-    def program(self, shape: tuple[int, ...], outputs: list[Var]) -> RowProgram:
+    def program(self, shape: Shape, outputs: list[Var]) -> RowProgram:
         # A uniform constant is read as a number, so the steps alone do not tell a result's width.
         values = [
-            self.add(SPREAD, [self.value(var)]) if shape_of(var)[-1] > 1 else self.value(var)
+            self.add(SPREAD, [self.value(var)]) if shape_of(var)[-1] != 1 else self.value(var)
             for var in outputs
         ]
         results = [value for value in values if isinstance(value, Result)]
@@ -79,14 +83,13 @@ def lower_attention(graph: Graph, attention: Var, backend: Backend) -> Launch:
         return specs.Strided(view.offset, (0,) * (len(shape) - len(view.strides)) + view.strides)
 
     order = range(len(shape)) if found.merge is None else graph.values[found.merge].attrs.axes
-    written = np.empty(result.shape, "uint8").transpose(
-        np.argsort([int(a) % len(shape) for a in order])
-    )
+    dense = Places.dense(result.shape).strides
+    written = tuple(dense[at] for at in np.argsort([int(a) % len(shape) for a in order]))
     spec = specs.Attention(
         strided(found.queries),
         strided(found.keys),
         strided(found.values),
-        specs.Strided(0, written.strides),
+        specs.Strided(0, written),
         depth,
         width,
         reader.program(shape, weighting.outputs),

@@ -1,56 +1,130 @@
 """Gives a fused module's launches their buffers, and lists the calls."""
 
+from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
-from tvm import ir
+import tvm
+from tvm import ir, relax
 
-from ..export.program import Buffer, Routine
-from ..ir.graph import Expr, Graph, Var, array_of, is_constant, tensor_of
+from ..export.program import Action, Buffer, Call, Routine
+from ..ir import control
+from ..ir.control import size_in, symbol_in
+from ..ir.extents import Symbol, is_fixed
+from ..ir.graph import Expr, Graph, Var, array_of, is_constant, shape_of, tensor_of
 from ..support.progress import Progress
 from .assembler import Assembler
+from .nesting import innermost_loops
 from .sites import Site, naming_node
 from .templates import copy_of
 
 
 def add_routine(
     assembler: Assembler,
-    graph: Graph,
+    module: tvm.IRModule,
     sites: Mapping[Var, Site],
     progress: Progress,
     observed: int = 0,
 ) -> tuple[Routine, list[Buffer]]:
     """The last `observed` results are no outputs. Their buffers are given with the routine."""
-    buffers: dict[Expr, Buffer] = {x: Buffer(tensor_of(x).nbytes) for x in graph.params}
-    results: dict[Expr, list[Buffer]] = {}
-    routine = assembler.start_routine(list(buffers.values()))
-
-    def buffer_of(value: Expr) -> Buffer:
-        return assembler.constant(array_of(value)) if is_constant(value) else buffers[value]
-
-    def results_of(var: Var) -> list[Buffer]:
-        if var not in results:
-            into = sites[var].into
-            place = (results_of(into[0])[0], into[1]) if into else None
-            results[var] = [Buffer(x.nbytes, part_of=place) for x in sites[var].launch.results]
-        return results[var]
-
-    for var, value in progress.track(graph.values.items(), "Scheduling kernels"):
-        if isinstance(value, ir.TupleGetItem):
-            buffers[var] = results[value.tuple_value][value.index]
-        elif graph.op(var) == "reshape":
-            buffers[var] = buffer_of(graph.operands(var)[0])
-        elif site := sites.get(var):
-            bound = {operand: buffer_of(x) for operand, x in site.arguments.items()}
-            guards = tuple((buffers[flag], taken) for flag, taken in site.conditions)
-            with naming_node(site.layer):
-                assembler.add(site.launch, bound, site.layer, guards, results_of(var))
-            buffers[var] = results[var][0]
-    count = len(graph.outputs) - observed
-    for output in graph.outputs[:count]:
-        buffer = buffer_of(output)
-        if not buffer.nbytes:
+    graph = Graph(module["main"])
+    writer, bodies = _Writer(assembler, graph, sites), defaultdict(list)
+    for var, loop in innermost_loops(module, graph).items():
+        bodies[loop].append(var)
+    for var in progress.track(bodies[None], "Scheduling kernels"):
+        writer.add(var, bodies)
+    routine, outputs = writer.routine, graph.outputs[: len(graph.outputs) - observed]
+    for output in outputs:
+        buffer, size = writer.buffer_of(output), tensor_of(output).nbytes
+        if not size:
             buffer = Buffer(0)
         elif buffer in routine.inputs or buffer.data is not None:  # Outputs own their memory.
             (buffer,) = assembler.add(copy_of(output, assembler.backend), {output: buffer})
         routine.outputs.append(buffer)
-    return routine, list(map(buffer_of, graph.outputs[count:]))
+    shapes = list(map(shape_of, (*graph.params, *outputs)))
+    routine.shapes = [] if all(is_fixed(*shape) for shape in shapes) else shapes
+    routine.bounded, routine.requirements = graph.bounded, control.requirements_of(graph)
+    return routine, list(map(writer.buffer_of, graph.outputs[len(outputs) :]))
+
+
+class _Writer:
+    def __init__(self, assembler: Assembler, graph: Graph, sites: Mapping[Var, Site]) -> None:
+        self._assembler, self._graph, self._sites = assembler, graph, sites
+        self._buffers: dict[Expr, Buffer] = {x: Buffer(tensor_of(x).nbytes) for x in graph.params}
+        self._results: dict[Expr, list[Buffer]] = {}
+        self.routine = assembler.start_routine(list(self._buffers.values()))
+
+    def buffer_of(self, value: Expr) -> Buffer:
+        is_known = is_constant(value)
+        return self._assembler.constant(array_of(value)) if is_known else self._buffers[value]
+
+    def _results_of(self, var: Var) -> list[Buffer]:
+        if var not in self._results:
+            site = self._sites[var]
+            place = (self._results_of(site.into[0])[0], site.into[1]) if site.into else None
+            self._results[var] = [Buffer(x.nbytes, part_of=place) for x in site.launch.results]
+        return self._results[var]
+
+    def add(self, var: Var, bodies: Mapping[Symbol | None, list[Var]]) -> None:
+        graph, buffers, value = self._graph, self._buffers, self._graph.values[var]
+        op, operands = graph.op(var), graph.operands(var)
+        if isinstance(value, ir.TupleGetItem):
+            buffers[var] = self._results[value.tuple_value][value.index]
+        elif op in ("final", "reshape"):
+            buffers[var] = self.buffer_of(operands[-1])
+        elif op == "define":
+            element = Buffer(
+                8, part_of=(self.buffer_of(operands[0]), 8 * size_in(value, "element"))
+            )
+            self._control(var, Action.DEFINE, element, symbol=symbol_in(value, "symbol"))
+        elif op == "draw":
+            buffers[var] = Buffer(8)
+            self._control(var, Action.DRAW, buffers[var])
+        elif op == "loop":
+            self._loop(var, bodies)
+        elif site := self._sites.get(var):
+            bound = {operand: self.buffer_of(x) for operand, x in site.arguments.items()}
+            # A flag that a loop computes does not exist yet for what was moved ahead of it.
+            guards = tuple((buffers[x], taken) for x, taken in site.conditions if x in buffers)
+            with naming_node(site.layer):
+                self._assembler.add(site.launch, bound, site.layer, guards, self._results_of(var))
+            buffers[var] = self._results[var][0]
+
+    def _control(self, var: Var, action: Action, *arguments: Buffer, **fields: Any) -> None:
+        call = Call(None, arguments, self._graph.layer(var), "", 0, action=action, **fields)
+        self.routine.calls.append(call)
+
+    def _copy(self, var: Var, value: Expr, source: Buffer, target: Buffer) -> None:
+        if not tensor_of(value).nbytes:
+            return
+        copy = copy_of(relax.Var("copied", value.ty), self._assembler.backend)
+        bound = dict.fromkeys(copy.operands, source)
+        self._assembler.add(copy, bound, self._graph.layer(var), results=[target])
+
+    def _loop(self, end: Var, bodies: Mapping[Symbol | None, list[Var]]) -> None:
+        graph, call = self._graph, self._graph.values[end]
+        trip, count = symbol_in(call, "trip"), symbol_in(call, "count")
+        paired = graph.operands(end)[: 2 * size_in(call, "pairs")]
+        pairs = list(zip(paired[::2], paired[1::2], strict=True))
+        for carried, _ in pairs:
+            (first,) = graph.operands(carried)
+            self._buffers[carried] = Buffer(tensor_of(carried).nbytes)
+            self._copy(end, first, self.buffer_of(first), self._buffers[carried])
+        states = [self._buffers[carried] for carried, _ in pairs]
+        self._control(end, Action.ENTER, symbol=trip)
+        self._control(
+            end, Action.TEST, *states[: bool(count)], symbol=trip, count=size_in(call, "limit")
+        )
+        for var in bodies[trip]:
+            self.add(var, bodies)
+        sources = [self.buffer_of(following) for _, following in pairs]
+        for at, (_, following) in enumerate(pairs):
+            if sources[at] in states[:at]:  # That one is about to be overwritten.
+                self._copy(end, following, sources[at], aside := Buffer(sources[at].nbytes))
+                sources[at] = aside
+        for (_, following), source, state in zip(pairs, sources, states, strict=True):
+            if source is not state:
+                self._copy(end, following, source, state)
+        self._control(end, Action.AGAIN, symbol=trip)
+        if trip and count:
+            self._control(end, Action.COUNT, symbol=count, count=trip.size)

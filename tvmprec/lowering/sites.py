@@ -8,6 +8,8 @@ from functools import partial
 import tvm
 from tvm import ir
 
+from ..ir import kinds
+from ..ir.extents import NotFixed, is_fixed
 from ..ir.graph import Expr, Graph, Var
 from ..schedules.kernel import NoKernel
 from ..support.errors import Error, as_internal_error
@@ -36,6 +38,8 @@ def naming_node(layer: str | None) -> Iterator[None]:
     try:
         with as_internal_error(f"making the kernel of node {layer!r}"):
             yield
+    except NotFixed as cause:
+        raise Error(f"Node {layer!r} is not supported: {cause}. {cause.way_out}.") from None
     except NoKernel as cause:
         raise Error(f"Node {layer!r} has no kernel: {cause}.") from None
 
@@ -46,7 +50,7 @@ def lower_sites(module: tvm.IRModule, backend: Backend, progress: Progress) -> d
     sites: dict[Var, Site] = {}
     hosts: dict[str | None, str | None] = {}  # of the layers that joined their producers
     for var, value in progress.track(graph.values.items(), "Choosing kernels"):
-        if isinstance(value, ir.TupleGetItem) or graph.op(var) == "reshape":
+        if isinstance(value, ir.TupleGetItem) or graph.op(var) in ("reshape", *kinds.CONTROL):
             continue
         func, layer = module[value.op], _layer(graph, var)
         arguments = dict(zip(func.params, graph.operands(var), strict=True))
@@ -111,9 +115,11 @@ def _place_parts(graph: Graph, sites: dict[Var, Site], var: Var, backend: Backen
         if value not in sites or not sites[value].launch.takes_pitch:
             continue
         site, (part,) = sites[value], sites[value].launch.results
-        if rows > 1 and part.size != rows * part.shape[-1]:
+        if not is_fixed(*row_bytes[:at]) or (rows != 1 and not is_fixed(*row_bytes)):
             continue
-        pitch = sum(row_bytes) * part.shape[-1] // length if rows > 1 else 0
+        if rows != 1 and part.size != rows * part.shape[-1]:
+            continue
+        pitch = sum(row_bytes) * part.shape[-1] // length if rows != 1 else 0
         placed.append(at)
         sites[value] = replace(
             site, launch=site.launch.with_pitch(pitch), into=(var, sum(row_bytes[:at]))

@@ -6,6 +6,7 @@ import numpy as np
 from tvm import ir, relax
 
 from ..ir import kinds
+from ..ir.extents import is_fixed
 from ..ir.graph import Expr, Graph, Var, array_of, dtype_of, shape_of, tensor_of
 from ..ir.operators import algorithm_of
 from ..ir.tensor import Tensor
@@ -151,8 +152,9 @@ def _batched_matmul(graph: Graph, anchor: Var, backend: Backend) -> Launch:
 
 def _concat(graph: Graph, anchor: Var, backend: Backend) -> Launch:
     parts, result = graph.operands(anchor), tensor_of(anchor)
-    rows = math.prod(result.shape[: graph.values[anchor].attrs.axis])
-    row_bytes = tuple(tensor_of(part).nbytes // rows for part in parts)
+    axis = graph.values[anchor].attrs.axis
+    rows = math.prod(result.shape[:axis])
+    row_bytes = tuple(Tensor(shape_of(part)[axis:], result.dtype).nbytes for part in parts)
     return launch(backend.concatenate, (rows, row_bytes), list(map(as_argument, parts)), result)
 
 
@@ -167,7 +169,7 @@ def _gather(graph: Graph, anchor: Var, backend: Backend) -> Launch:
     row_bytes = Tensor(shape[axis + 1 :], dtype_of(table)).nbytes
     settings = (
         math.prod(shape[:axis]),
-        Parameter(shape[axis]),
+        Parameter(shape[axis]) if is_fixed(shape[axis]) else shape[axis],
         row_bytes,
         tensor_of(indices).size,
         dtype_of(indices),

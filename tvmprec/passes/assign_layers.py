@@ -75,7 +75,8 @@ def _head(graph: Graph, group: list[Var]) -> str:
 def _may_fuse(graph: Graph, starts: set[str], producer: Var, user: Var) -> bool:
     # Attention's queries and keys go to its first product, and its values to its last.
     reader = _nodes(graph, user)[0 if producer in graph.operands(user)[:2] else -1]
-    return reader not in starts or reader == graph.origin(producer.name).name
+    is_first = reader in starts or reader in graph.loops
+    return not is_first or reader == graph.origin(producer.name).name
 
 
 def _is_cut(graph: Graph, var: Var, starts: set[str]) -> bool:

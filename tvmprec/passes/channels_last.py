@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tvm import ir, relax
 
 from ..ir import kinds, windows
+from ..ir.extents import typical
 from ..ir.graph import (
     Expr,
     Graph,
@@ -18,6 +19,7 @@ from ..ir.graph import (
     tensor_of,
     typed,
 )
+from ..ir.operators import is_recast, padded, recast, values_in
 from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
 from ..ir.weights import quantized_weight
@@ -103,7 +105,10 @@ class _Converter(Rewriter):
         return (
             graph.op(old) == "multiply"
             and graph.sole_user(old) is not None
-            and all(1 < tensor_of(x).size < tensor_of(old).size for x in graph.operands(old))
+            and all(
+                1 < typical(tensor_of(x).size) < typical(tensor_of(old).size)
+                for x in graph.operands(old)
+            )
         )
 
     def _composed(self, var: Var) -> Expr:
@@ -121,6 +126,8 @@ class _Converter(Rewriter):
                 return None
             return windows.channels_last_call(call, [self._moved(x, var.ty.ndim) for x in operands])
         if not op or not any(x in self._born_last and x.ty.ndim == var.ty.ndim for x in operands):
+            return None
+        if op in kinds.CONTROL:
             return None
         rank = var.ty.ndim
         if op in kinds.ELEMENTWISE:
@@ -141,6 +148,12 @@ class _Converter(Rewriter):
             return relax.op.strided_slice(
                 source, axes, *call.args[2:], assume_inbound=call.attrs.assume_inbound
             )
+        shape = [shape_of(var)[axis] for axis in _to_last(rank)]
+        if op == "reshape" and is_recast(call):
+            return recast(source, shape)
+        if op == "padded":
+            before = [values_in(call)[axis] for axis in _to_last(rank)]
+            return padded(source, self.new(operands[1]), before, shape)
         if op == "pad":
             widths = [
                 int(call.attrs.pad_width[2 * a + end]) for a in _to_last(rank) for end in (0, 1)

@@ -5,10 +5,13 @@ import math
 from tvm import relax
 
 from ..ir import kinds
+from ..ir.extents import is_fixed
 from ..ir.graph import Expr, Graph, Var, array_of, constant, is_constant, shape_of, substitute
 from ..ir.grouping import find_groups
+from ..ir.operators import sliced
 from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
+from ..ir.variables import size_of
 from ..ir.weights import is_weight
 
 Part = tuple[int, int, int]  # an axis, and where the part starts and stops on it
@@ -27,8 +30,8 @@ def _picked(graph: Graph, var: Var) -> Part | None:
             (int(call.attrs.axis), at, at + 1) if call.attrs.axis is not None and at >= 0 else None
         )
     if graph.op(var) == "strided_slice" and len(call.args[1].fields) == 1:
-        axis, start, _, *step = (int(part.fields[0]) for part in call.args[1:])
-        if step in ([], [1]) and axis >= 0 and start >= 0:
+        axis, start, _, *step = (size_of(part.fields[0]) for part in call.args[1:])
+        if is_fixed(start, shape_of(var)[axis]) and step in ([], [1]) and axis >= 0 and start >= 0:
             return axis, start, start + shape_of(var)[axis]
     return None
 
@@ -40,7 +43,7 @@ def _source_axes(graph: Graph, var: Var, axis: int) -> list[int | None] | None:
     if op in kinds.ELEMENTWISE:
         places = [axis - len(shape) + len(other) for other in shapes]
         return [
-            at if at >= 0 and other[at] > 1 else None
+            at if at >= 0 and other[at] != 1 else None
             for at, other in zip(places, shapes, strict=True)
         ]
     if op == "matmul" and axis == len(shape) - 2 and min(map(len, shapes)) >= 2:
@@ -73,7 +76,7 @@ class _Dropper(Rewriter):
         }
         for var in reversed(graph.values):
             part = next(iter(read[var])) if len(read.get(var, ())) == 1 else None
-            shrinks = part is not None and part[2] - part[1] < shape_of(var)[part[0]]
+            shrinks = part is not None and part[2] - part[1] != shape_of(var)[part[0]]
             # An epilogue shrinks only with its anchor. On its own it would need a kernel.
             follows = part and shrinks and _source_axes(graph, anchors.get(var, var), part[0])
             if part and follows and (axes := _source_axes(graph, var, part[0])):
@@ -104,4 +107,4 @@ class _Dropper(Rewriter):
         axis, start, stop = part
         if is_constant(old):
             return constant(array_of(old).take(range(start, stop), axis))
-        return relax.op.strided_slice(self.new(old), [axis], [start], [stop], [1])
+        return sliced(self.new(old), axis, start, stop)

@@ -6,9 +6,11 @@ import numpy as np
 from tvm import relax
 
 from ..ir import kinds
+from ..ir.extents import is_fixed
 from ..ir.graph import Expr, Graph, Var, array_of, constant, shape_of, substitute
 from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
+from ..ir.strides import Places
 
 _MOST_ELEMENTS = 1 << 24
 
@@ -26,37 +28,50 @@ class _Folder(Rewriter):
     def rewrite(self, var: Var) -> Expr:
         graph = self.graph
         if graph.op(var) == "permute_dims":
-            source, order = self._traced(var, least_transposes=2)
-            if order is not None and np.array_equal(order.ravel(), np.arange(order.size)):
-                return relax.op.reshape(self.new(source), order.shape)
+            source, steps = self._traced(var)
+            places: Places | None = Places.dense(shape_of(source))
+            for step in steps:
+                places = places.after(graph, step) if places else None
+            if self._transposes(steps) >= 2 and places == Places.dense(shape_of(var)):
+                return relax.op.reshape(self.new(source), shape_of(var))
         is_product = graph.op(var) == "matmul" and kinds.has_weights(graph, var)
         folded = self._with_reordered_weights(var) if is_product else None
         return super().rewrite(var) if folded is None else folded
 
-    def _traced(self, value: Expr, least_transposes: int) -> tuple[Expr, np.ndarray | None]:
-        """The tensor that a value only rearranges, and where each element lies in it."""
-        graph, steps = self.graph, []
-        while graph.op(value) in ("permute_dims", "reshape"):
-            steps.append(value)
-            value = graph.operands(value)[0]
-        size = math.prod(shape_of(value))
-        transposes = sum(graph.op(step) == "permute_dims" for step in steps)
-        if transposes < least_transposes or not 0 < size <= _MOST_ELEMENTS:
-            return value, None
-        order = np.arange(size, dtype="int32").reshape(shape_of(value))
-        for step in reversed(steps):
+    def _traced(self, value: Expr) -> tuple[Expr, list[Var]]:
+        """The tensor that a value only rearranges, and the steps that lead from it."""
+        steps: list[Var] = []
+        while self.graph.op(value) in ("permute_dims", "reshape"):
+            steps.insert(0, value)
+            value = self.graph.operands(value)[0]
+        return value, steps
+
+    def _transposes(self, steps: list[Var]) -> int:
+        return sum(self.graph.op(step) == "permute_dims" for step in steps)
+
+    def _order(self, source: Expr, steps: list[Var]) -> np.ndarray | None:
+        """Where each element lies in the source. A batch that varies is followed as one of 2."""
+        graph, shapes = self.graph, list(map(shape_of, (source, *steps)))
+        if not is_fixed(*shapes[0]) and len({shape[:1] for shape in shapes}) == 1:
+            shapes = [(2, *shape[1:]) for shape in shapes]
+        size = math.prod(shapes[0])
+        if not all(is_fixed(*shape) for shape in shapes) or not 0 < size <= _MOST_ELEMENTS:
+            return None
+        order = np.arange(size, dtype="int32").reshape(shapes[0])
+        for step, shape in zip(steps, shapes[1:], strict=True):
             if graph.op(step) == "reshape":
-                order = order.reshape(shape_of(step))
+                order = order.reshape(shape)
             else:
                 axes = graph.values[step].attrs.axes
                 order = order.transpose(axes and [int(axis) for axis in axes])
-        return value, order
+        return order
 
     def _with_reordered_weights(self, product: Var) -> Expr | None:
         """As after flattening a feature map, whose channels are now last."""
         graph, sides = self.graph, self.graph.operands(product)
         read, weights = (kinds.stored(graph, side) for side in sides)
-        source, order = self._traced(read, least_transposes=1)
+        source, steps = self._traced(read)
+        order = self._order(source, steps) if self._transposes(steps) else None
         if order is None or (graph.op(sides[1]) == "quantized_weight" and not self._int8_weights):
             return None
         rows = order.reshape(-1, order.shape[-1])
@@ -64,7 +79,7 @@ class _Folder(Rewriter):
         if rows[0].max() >= rows.shape[1] or (within != rows[0]).any():
             return None
         stored = {
-            read: relax.op.reshape(self.new(source), order.shape),
+            read: relax.op.reshape(self.new(source), shape_of(read)),
             weights: constant(array_of(weights)[np.argsort(rows[0])]),
         }
 

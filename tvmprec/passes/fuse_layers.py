@@ -3,6 +3,7 @@
 import tvm
 from tvm import ir, relax
 
+from ..ir import kinds
 from ..ir.graph import Expr, Graph, Var, is_constant, substitute
 from ..ir.grouping import find_groups
 from ..ir.passes import Pass
@@ -26,7 +27,7 @@ def _fuse(module: tvm.IRModule) -> tvm.IRModule:
 
     for number, group in enumerate(find_groups(graph, same_layer)):
         last = group[-1]
-        if graph.op(last) in ("reshape", ""):
+        if graph.op(last) in ("reshape", "", *kinds.CONTROL):
             replaced[last] = emitter.bind(substitute(graph.values[last], new), last.name)
             continue
         results = [v for v in group if v in graph.returned or not set(graph.users[v]) <= set(group)]
@@ -34,7 +35,10 @@ def _fuse(module: tvm.IRModule) -> tvm.IRModule:
         # The number spares TVM comparing it with each function that differs only in its weights.
         func = func.with_attr({"Primitive": True, "number": number})
         kernel = builder.add_func(func, f"kernel{number}")
-        call = emitter.bind(ir.Call(kernel, list(map(new, arguments))), last.name)
+        # TVM would forget the extents that no parameter has.
+        kind = ir.TupleType([var.ty for var in results]) if results[1:] else results[0].ty
+        call = ir.Call(kernel, list(map(new, arguments)), None, None, None, kind)
+        call = emitter.bind(call, last.name)
         for at, var in enumerate(results):
             replaced[var] = (
                 emitter.bind(ir.TupleGetItem(call, at), var.name) if results[1:] else call

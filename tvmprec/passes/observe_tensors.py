@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
 
 import tvm
 from tvm import ir, relax
 
+from ..ir.extents import Size
 from ..ir.graph import Graph, dtype_of, shape_of
 from ..ir.observation import Observation
 from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
+from ..ir.variables import from_json, to_json
 
 _ATTRIBUTE = "tvmprec.observations"
 
@@ -22,7 +23,14 @@ def ObserveTensors(names: Sequence[str]) -> Pass:
 
 def observations_of(module: tvm.IRModule) -> list[Observation]:
     """One for each of the last results."""
-    return [Observation(**x) for x in json.loads(module["main"].attrs.get(_ATTRIBUTE, "[]"))]
+    return [
+        Observation(name, dtype, _sizes(shape), [(step, _sizes(x)) for step, x in steps])
+        for name, dtype, shape, steps in json.loads(module["main"].attrs.get(_ATTRIBUTE, "[]"))
+    ]
+
+
+def _sizes(stored: list[int | str]) -> list[Size]:
+    return list(map(from_json, stored))
 
 
 def _observe(graph: Graph, names: Sequence[str]) -> relax.Function:
@@ -41,6 +49,6 @@ def _observe(graph: Graph, names: Sequence[str]) -> relax.Function:
                 steps.insert(0, ("transpose", list(map(int, axes))))
             value = graph.operands(value)[0]
         results.append(value)
-        observations.append(Observation(name, dtype_of(value), list(shape_of(value)), steps))
+        observations.append((name, dtype_of(value), shape_of(value), steps))
     func = Rewriter(graph).run(ir.Tuple(results))
-    return func.with_attr(_ATTRIBUTE, json.dumps(list(map(asdict, observations))))
+    return func.with_attr(_ATTRIBUTE, json.dumps(observations, default=to_json))

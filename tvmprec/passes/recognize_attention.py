@@ -4,6 +4,7 @@ from tvm import relax
 
 from ..ir import kinds
 from ..ir.attention import fused_attention
+from ..ir.extents import is_fixed
 from ..ir.graph import Expr, Graph, Var, dtype_of, is_constant, shape_of, substitute
 from ..ir.passes import Pass, function_pass
 from ..ir.provenance import Source
@@ -45,7 +46,10 @@ class _Recognizer(Rewriter):
                 is_whole = edges == [(chain[-1], user)] and left == chain[-1] != right
                 reduces = any(kinds.is_row_reduction(graph, var) for var in chain)
                 keeps_shape = shape_of(left) == shape and shape_of(user)[:-1] == shape[:-1]
-                return chain if is_whole and reduces and keeps_shape else None
+                has_fixed_heads = is_fixed(
+                    shape_of(graph.operands(scores)[0])[-1], shape_of(user)[-1]
+                )
+                return chain if is_whole and reduces and keeps_shape and has_fixed_heads else None
             if not kinds.fits_rows(graph, user, shape) or dtype_of(user) not in ("float32", "bool"):
                 return None
             chain.append(user)

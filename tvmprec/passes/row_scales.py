@@ -1,13 +1,15 @@
 """Quantizes at run time, with a scale for each row of a matrix or each window of a convolution."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tvm import ir
 from tvm.relax import op
 
+from ..ir.extents import is_fixed
 from ..ir.graph import Expr, constant, shape_of
+from ..ir.operators import compute, pick
 from ..precision.ranges import SMALLEST_SCALE, STEPS
 
 
@@ -40,17 +42,26 @@ def quantize_windows(x: Expr, conv: ir.Call) -> tuple[ScaledRows, ir.Call]:
     """
     (batch, _, count), taps = shape_of(conv), shape_of(conv.args[1])[-1]
     (stride,), (dilation,) = map(int, conv.attrs.strides), map(int, conv.attrs.dilation)
-    places = (np.arange(count)[:, None] * stride + np.arange(taps) * dilation).ravel()
 
-    def taken(values: Expr, indices: np.ndarray) -> Expr:
-        return values if taps == stride == 1 else op.take(values, constant(indices), 2, "clip")
+    def positions(place: Callable[[Any, Any], Any]) -> Expr:
+        """For each window and tap."""
+        if is_fixed(count):
+            return constant(place(*np.divmod(np.arange(count * taps), taps)))
+        return compute([count * taps], lambda at: place(at // taps, at % taps))
+
+    def taken(values: Expr, indices: Expr) -> Expr:
+        if taps == stride == 1:
+            return values
+        return op.take(values, indices, 2, "clip") if is_fixed(count) else pick(values, indices, 2)
+
+    places = positions(lambda window, tap: window * stride + tap * dilation)
 
     def of_windows(reduce: Callable[..., Expr]) -> Expr:
         by_tap = op.reshape(taken(reduce(x, [1], True), places), (batch, 1, count, taps))
         return reduce(by_tap, [3])
 
     low, high, total = map(of_windows, (op.min, op.max, op.sum))
-    windows = np.arange(count).repeat(taps)
+    windows = positions(lambda window, _: window)
     rows = _quantized(taken(x, places), low, high, total, lambda each: taken(each, windows))
     return rows, op.nn.conv1d(*conv.args, strides=[taps], groups=conv.attrs.groups)
 

@@ -52,6 +52,10 @@ class _Switcher(Rewriter):
         graph, layer = self.graph, self.graph.layer(var) or ""
         if layer not in self._precisions:
             return super().rewrite(var)
+        if graph.op(var) == "define":  # A symbol has one value, whichever copies run.
+            return substitute(
+                graph.values[var], lambda x: self._copies.get((x, "fp32"), self.new(x))
+            )
         copies = [self._copy(var, layer, p) for p in ("fp32", *self._precisions[layer])]
         result = copies[0]
         if var not in self._leaving:

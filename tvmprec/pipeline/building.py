@@ -16,12 +16,13 @@ from ..lowering.sites import lower_sites
 from ..passes.observe_tensors import observations_of
 from ..precision.halves import with_only_weights_in_fp16
 from ..precision.plan import Plan
+from ..runtime.dims import MAX_LENGTH
 from ..runtime.info import Layer, LibraryInfo, TensorInfo, Variant
 from ..schedules.space import Chooser, by_rule
 from ..schedules.targets import Target, host_target
 from ..support.progress import Progress
 from .library import Library
-from .model import LayeredModel, port_of
+from .model import LayeredModel, inputs_of, port_of
 from .phases import Phase, Settings, run_phases
 from .summaries import describe_layers
 
@@ -73,7 +74,7 @@ def build_library(
     for fused in fuse(model, plan, rounded_for or target):
         fused.add_to(library)
         del fused  # Its weights are packed now, and linking needs the memory.
-    return _link(library, plan, model.progress, prefix)
+    return _link(library, plan, model.progress, prefix, model.max_length or MAX_LENGTH)
 
 
 def build_probe(
@@ -110,18 +111,23 @@ def _add_variant(
 ) -> list[int]:
     """Gives the order in which the last `observed` results are shown to the host."""
     graph, sites = Graph(module["main"]), lower_sites(module, library.backend, progress)
-    routine, shown = add_routine(library.assembler, graph, sites, progress, observed)
-    routine.bounded = graph.bounded
-    inputs = [port_of(param.name, param) for param in graph.params]
+    routine, shown = add_routine(library.assembler, module, sites, progress, observed)
+    inputs = inputs_of(graph)
     order = call_host(library.assembler, routine, shown) if shown else []
     inputs += [TensorInfo(OBSERVER, ADDRESS.dtype, ADDRESS.shape)] if shown else []
+    if shown and routine.shapes:
+        routine.shapes.insert(len(graph.params), ADDRESS.shape)
     results = list(map(port_of, outputs, graph.outputs))
     library.variants.append(Variant(inputs, results, describe(routine)))
     return order
 
 
 def _link(
-    library: Library, plan: Plan, progress: Progress, prefix: str = "tvmprec"
+    library: Library,
+    plan: Plan,
+    progress: Progress,
+    prefix: str = "tvmprec",
+    max_length: int = MAX_LENGTH,
 ) -> tuple[Path, LibraryInfo]:
     with progress.step("Generating code and linking"):
-        return library.link(plan.precision, plan.to_json(), prefix)
+        return library.link(plan.precision, plan.to_json(), prefix, max_length=max_length)

@@ -7,6 +7,7 @@ from ..backends import backend_for
 from ..export.link import Engine, link_library
 from ..export.memory import plan_memory
 from ..lowering.assembler import Assembler
+from ..runtime.dims import MAX_LENGTH
 from ..runtime.info import LibraryInfo, Variant
 from ..schedules.space import Chooser
 from ..schedules.targets import Target
@@ -30,7 +31,12 @@ class Library:
         return self._engines[len(program.stages)]
 
     def link(
-        self, precision: str, plan_json: str, prefix: str = "tvmprec", measurable: bool = False
+        self,
+        precision: str,
+        plan_json: str,
+        prefix: str = "tvmprec",
+        measurable: bool = False,
+        max_length: int = MAX_LENGTH,
     ) -> tuple[Path, LibraryInfo]:
         program = self.assembler.program
         memory = plan_memory(program)
@@ -42,6 +48,7 @@ class Library:
             variants=list(self.variants),
             weight_bytes=memory.constant_bytes,
             arena_bytes=memory.arena_bytes,
+            max_length=max_length,
         )
         engine = self.engine()
         if measurable:

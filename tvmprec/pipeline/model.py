@@ -5,10 +5,13 @@ from dataclasses import dataclass, field, replace
 
 import tvm
 
+from ..ir.control import requirements_of, usual_values
+from ..ir.extents import Shape, Size, is_fixed, least, most, symbols_in, value_of
 from ..ir.graph import Expr, Graph, dtype_of, shape_of
 from ..ir.passes import Pass
 from ..precision.layers import Layers
 from ..precision.plan import LayerPlan, Plan
+from ..runtime.dims import Dim
 from ..runtime.info import TensorInfo
 from ..support.progress import Progress
 
@@ -21,6 +24,7 @@ class LayeredModel:
     pinned: dict[str, str]
     progress: Progress
     others: list["LayeredModel"] = field(default_factory=list)  # the same, for further shapes
+    max_length: int | None = None
     layers: Layers = field(init=False)
 
     def __post_init__(self) -> None:
@@ -28,11 +32,7 @@ class LayeredModel:
 
     @property
     def inputs(self) -> list[TensorInfo]:
-        return [port_of(param.name, param) for param in self.layers.graph.params]
-
-    @property
-    def input_shapes(self) -> tuple[tuple[int, ...], ...]:
-        return tuple(map(shape_of, self.layers.graph.params))
+        return inputs_of(self.layers.graph)
 
     @property
     def variants(self) -> list["LayeredModel"]:
@@ -57,4 +57,18 @@ class LayeredModel:
 
 
 def port_of(name: str, value: Expr) -> TensorInfo:
-    return TensorInfo(name, dtype_of(value), shape_of(value))
+    return TensorInfo(name, dtype_of(value), tuple(map(most, shape_of(value))))
+
+
+def inputs_of(graph: Graph) -> list[TensorInfo]:
+    shapes = list(map(shape_of, graph.params))
+    usual = usual_values(symbols_in(n for x in shapes for n in x), requirements_of(graph))
+
+    def axis(n: Size) -> int | Dim:
+        return n if is_fixed(n) else Dim(least(n), most(n), value_of(n, usual))
+
+    def port(x: Expr, shape: Shape) -> TensorInfo:
+        labels = tuple(None if is_fixed(n) else n.factor.number for n in shape)
+        return replace(TensorInfo.of(x.name, dtype_of(x), list(map(axis, shape))), labels=labels)
+
+    return list(map(port, graph.params, shapes))

@@ -1,8 +1,13 @@
 """From an ONNX model to float32 layers, once for each set of shapes."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+
+import tvm
 
 from ..frontend.digest import digest_of
+from ..frontend.emitter import IN_LOOP
 from ..frontend.importer import import_model
 from ..frontend.model import read_model
 from ..frontend.shapes import Examples, resolve_variants
@@ -11,6 +16,8 @@ from ..ir.graph import Expr, Graph
 from ..passes.merge_projections import mergeable
 from ..precision.overrides import resolve_overrides
 from ..precision.plan import Plan
+from ..runtime.dims import MAX_LENGTH
+from ..support.errors import Error
 from ..support.progress import Progress
 from .model import LayeredModel
 from .phases import Phase, Settings, run_phases
@@ -26,8 +33,13 @@ def read_layers(
     precision: str = "fp32",
     overrides: Mapping[str, str] | None = None,
     plan: Plan | None = None,
+    max_length: int | None = MAX_LENGTH,
+    calibrated: Collection[str] = (),
 ) -> LayeredModel:
-    """Everything that comes before precisions are decided."""
+    """Everything that comes before precisions are decided.
+
+    For `max_length` see `import_model`. `calibrated` names the tensors of stored statistics.
+    """
     with progress.step("Reading the model"):
         model = read_model(source)
         digest, outputs = digest_of(model), outputs or [value.name for value in model.graph.output]
@@ -37,7 +49,11 @@ def read_layers(
         constants: dict[Hashable, Expr] | None = {} if variants[1:] else None
         modules, pins = [], []
         for inputs in variants:
-            module = import_model(model, inputs, outputs)
+            importing = partial(import_model, model, inputs, outputs)
+            module = _with_names(
+                importing, max_length, {*calibrated, *(plan.tensors if plan else ())}
+            )
+            del importing
             if inputs is variants[-1]:
                 del model  # The passes need its memory.
             pins.append(resolve_overrides(overrides, Graph(module["main"]).origins))
@@ -50,8 +66,23 @@ def read_layers(
             settings = Settings(precision, pinned, plan, shared, constants)
             modules[at] = run_phases(modules[at], settings, Phase.MERGE)
     first, *others = (
-        LayeredModel(module, list(outputs), digest, pinned, progress)
+        LayeredModel(module, list(outputs), digest, pinned, progress, max_length=max_length)
         for module, pinned in zip(modules, pins, strict=True)
     )
     first.others = others
     return first
+
+
+def _with_names(
+    importing: Callable[..., tvm.IRModule], max_length: int | None, stored: set[str]
+) -> tvm.IRModule:
+    """Ranges that were stored for unrolled loops, as on CUDA, go by the names of that form."""
+    module = importing(max_length=max_length)
+    if stored and (graph := Graph(module["main"])).has_definitions:
+        names = graph.by_name().keys()
+        if stored - names and not any(f"#{IN_LOOP}" in name for name in stored):
+            with suppress(Error):
+                fixed = importing(max_length=None)
+                if len(stored - Graph(fixed["main"]).by_name().keys()) < len(stored - names):
+                    return fixed
+    return module

@@ -14,7 +14,7 @@ def describe_layers(layers: Layers, plan: Plan, routine: Routine) -> list[Layer]
     """The layers that run, in order. One that needs no kernel is absorbed by a neighbour."""
     calls = defaultdict(list)
     for call in routine.calls:
-        if call.layer is not None:
+        if call.layer is not None and call.stage is not None:
             calls[call.layer].append(call)
     origins = layers.graph.origins
     covered = _covered_nodes(layers.graph, _hosts(layers, set(calls)))
@@ -41,7 +41,7 @@ def _stored_type(layers: Layers, name: str) -> str | None:
     """For a layer that reads no float32 at all."""
     graph, members = layers.graph, dict.fromkeys(layers[name].members)
     dtypes = [dtype_of(x) for var in members for x in graph.operands(var) if x not in members]
-    return None if "float32" in dtypes else dtypes[0]
+    return None if "float32" in dtypes else next(iter(dtypes), "int64")
 
 
 def _hosts(layers: Layers, running: set[str]) -> dict[str, str]:

@@ -118,8 +118,8 @@ class Layers(dict[str, GraphLayer]):
         """Over one axis of positions, as in a speech model. It may have others of length 1."""
         op, shape = self.graph.op(product), shape_of(product)
         if op == "matmul":
-            return len(shape) == 2 and shape[0] > 1
-        return op == "conv1d" or sum(n > 1 for n in shape[2:]) == 1
+            return len(shape) == 2 and shape[0] != 1
+        return op == "conv1d" or sum(n != 1 for n in shape[2:]) == 1
 
     def reduction(self, layer: GraphLayer) -> int:
         """How many products make one element of the result."""
@@ -135,7 +135,7 @@ class Layers(dict[str, GraphLayer]):
         floats = [x for x in read if dtype_of(x) == "float32"]
         outside = [x for x in floats if not is_constant(x) and graph.layer(x) != name]
         products = [var for var in members if kinds.has_weights(graph, var)]
-        if len(products) == 1:  # The steps of a loop have many.
+        if len(products) == 1 and name not in graph.loops:  # An unrolled loop has many.
             (product,) = products
             source, weights = map(graph.viewed, graph.operands(product))
             side = [x for x in outside if x != source]

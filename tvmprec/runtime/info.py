@@ -4,21 +4,65 @@ import json
 import os
 import struct
 import zlib
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ..support.errors import Error
+from .dims import MAX_LENGTH, Dim, ends, usual
 from .elf import INFO_SECTION, PLAN_SECTION, is_elf, read_section
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # It adds ranges and max_length. A library that needs neither is written as 1.
 
 
 @dataclass(frozen=True)
 class TensorInfo:
     name: str
     dtype: str
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # the upper bound of an axis that varies
+    # For an input with ranges: the size or the range of each axis.
+    dims: tuple[int | Dim, ...] | None = field(default=None, repr=False)
+    labels: tuple[int | None, ...] = field(default=(), repr=False, compare=False)
+
+    @staticmethod
+    def of(name: str, dtype: str, axes: Sequence[int | Dim]) -> "TensorInfo":
+        axes = tuple(low if low == high else x for x in axes for low, high in [ends(x)])
+        varies = any(isinstance(axis, Dim) for axis in axes)
+        return TensorInfo(name, dtype, tuple(ends(x)[1] for x in axes), axes if varies else None)
+
+    @property
+    def axes(self) -> tuple[int | Dim, ...]:
+        return self.dims or self.shape
+
+    @property
+    def typical_shape(self) -> tuple[int, ...]:
+        return tuple(map(usual, self.axes))
+
+    def takes(self, shape: Sequence[int]) -> bool:
+        pairs = zip(shape, map(ends, self.axes), strict=False)
+        return len(shape) == len(self.shape) and all(a <= n <= b for n, (a, b) in pairs)
+
+    def as_json(self) -> dict[str, Any]:
+        fields: dict[str, Any] = {"name": self.name, "dtype": self.dtype, "shape": self.shape}
+        if self.dims:
+            fields |= {"ranges": list(map(ends, self.dims)), "typical": self.typical_shape}
+            # Inputs' axes with one label are equal in each run.
+            fields |= {"labels": self.labels} if self.labels else {}
+        return fields
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "TensorInfo":
+        ranges = zip(fields.get("ranges", ()), fields.get("typical", ()), strict=True)
+        axes = [Dim(low, high, typical) for (low, high), typical in ranges] or fields["shape"]
+        tensor = TensorInfo.of(fields["name"], fields["dtype"], axes)
+        return replace(tensor, labels=tuple(fields.get("labels", ())))
+
+
+def variant_for(sets: Sequence[Sequence[TensorInfo]], shapes: Sequence[Sequence[int]]) -> int:
+    """Which set of inputs a library runs for these shapes: a fixed one before one with ranges."""
+    fitting = (at for at, inputs in enumerate(sets) if all(map(TensorInfo.takes, inputs, shapes)))
+    return min(fitting, key=lambda at: any(x.dims for x in sets[at]))
 
 
 @dataclass(frozen=True)
@@ -54,6 +98,7 @@ class LibraryInfo:
     variants: list[Variant]
     weight_bytes: int
     arena_bytes: int
+    max_length: int = MAX_LENGTH
 
     @property
     def inputs(self) -> list[TensorInfo]:
@@ -75,10 +120,15 @@ class LibraryInfo:
     def to_json(self) -> str:
         """The first variant stands at the top level, where a library with only one has it."""
         fields = asdict(self)
+        for plain, variant in zip(fields["variants"], self.variants, strict=True):
+            for side in ("inputs", "outputs"):
+                plain[side] = [tensor.as_json() for tensor in getattr(variant, side)]
         first, *others = fields.pop("variants")
-        return json.dumps(
-            {"format_version": FORMAT_VERSION, **fields, **first, "other_variants": others}
-        )
+        if self.max_length == MAX_LENGTH:
+            del fields["max_length"]
+        has_ranges = any(x.dims for each in self.variants for x in each.inputs)
+        version = 2 if has_ranges or "max_length" in fields else 1
+        return json.dumps({"format_version": version, **fields, **first, "other_variants": others})
 
     @classmethod
     def from_json(cls, text: bytes, name: str) -> "LibraryInfo":
@@ -92,8 +142,7 @@ class LibraryInfo:
 
 def _variant(fields: dict[str, Any]) -> Variant:
     inputs, outputs = (
-        [TensorInfo(t["name"], t["dtype"], tuple(t["shape"])) for t in fields[side]]
-        for side in ("inputs", "outputs")
+        list(map(TensorInfo.from_json, fields[side])) for side in ("inputs", "outputs")
     )
     return Variant(inputs, outputs, [Layer(**layer) for layer in fields["layers"]])
 

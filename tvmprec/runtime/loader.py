@@ -63,7 +63,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 
 
-_HEAD = rb'{"format_version": 1, "target": "([\w-]+)", [^{]*"prefix": "(\w+)"'
+_HEAD = rb'{"format_version": [12], "target": "([\w-]+)", [^{]*"prefix": "(\w+)"'
 
 
 def _target_and_prefix(path: str | os.PathLike[str]) -> tuple[str, str]:
@@ -98,6 +98,8 @@ class Model:
         self._calls = {name: library[f"{prefix}_{name}"] for name in _SIGNATURES}
         for name, (result, *parameters) in _SIGNATURES.items():
             self._calls[name].restype, self._calls[name].argtypes = result, parameters
+        # Older libraries lack this call, and have no random operators either.
+        self._seed = getattr(library, f"{prefix}_seed", None)
         # The file may have been compiled anew since it was read.
         self._json, self._name = self._calls["info"](), repr(os.fspath(path))
         self._inputs: list[Any]
@@ -168,6 +170,15 @@ class Model:
                 outputs[tensor.name] = array = np.empty(result.shape[: result.rank], tensor.dtype)
                 ctypes.memmove(array.ctypes.data, result.data, array.nbytes)
         return outputs
+
+    def seed(self, seed: int) -> None:
+        """Restarts the generator of the model's random operators. A new handle has the seed 0."""
+        if not hasattr(seed, "__index__") or not 0 <= seed < 2**64:
+            raise Error(f"The seed is {seed!r}. Give a whole number from 0 to 2**64 - 1.")
+        with self._lock:
+            handle = self._open_handle()
+            if self._seed is not None:
+                self._seed(_HANDLE(handle), ctypes.c_uint64(operator.index(seed)))
 
     def layer_seconds(self) -> list[float]:
         """What each of `layers` took in the latest run."""

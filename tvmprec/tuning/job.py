@@ -11,6 +11,7 @@ import numpy as np
 from ..backends import backend_for
 from ..calibration.timing import made_up
 from ..data.samples import Sample
+from ..ir.extents import typical
 from ..lowering.sites import lower_sites
 from ..pipeline.building import Fused, fuse
 from ..pipeline.model import LayeredModel
@@ -56,7 +57,7 @@ class Job:
         constants = (
             x for site in sites[0] for x in site.launch.operands if isinstance(x, np.ndarray)
         )
-        widest = max(x.nbytes for site in sites[0] for x in site.launch.results)
+        widest = max(typical(x.nbytes) for site in sites[0] for x in site.launch.results)
         self.bench = Bench(target, threads, sum(x.nbytes for x in constants) + 2 * widest)
 
     def run(self, tuner: Tuner, first: Setting, fleet: Fleet, end: float) -> Outcome:
@@ -120,7 +121,12 @@ class Job:
 
 
 def _inputs(variant: Fused, samples: Sequence[Sample]) -> list[np.ndarray]:
+    """The sample that is nearest to the typical shapes."""
     ports = variant.model.inputs
-    real = (x for x in samples if all(x[port.name].shape == port.shape for port in ports))
-    sample = next(real, None) or {port.name: made_up(port) for port in ports}
+
+    def distance(sample: Sample) -> int:
+        return sum(abs(sample[x.name].size - math.prod(x.typical_shape)) for x in ports)
+
+    real = [x for x in samples if all(port.takes(x[port.name].shape) for port in ports)]
+    sample = min(real, key=distance) if real else {port.name: made_up(port) for port in ports}
     return [sample[port.name] for port in ports]

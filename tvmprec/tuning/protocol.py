@@ -39,7 +39,8 @@ class Request:
         """After `limit` seconds it counts as hung."""
         numbers = [self.threads, self.rounds, int(self.seconds * 1e3), limit, self.reply_bytes]
         arrays = [np.array([*numbers, len(self.inputs), *self.inputs], "<i4")]
-        arrays += [array for inputs in self.inputs.values() for array in inputs]
+        for array in (array for inputs in self.inputs.values() for array in inputs):
+            arrays += [np.array([array.nbytes, *array.shape], "<i8"), array]
         return b"".join(array.tobytes() for array in arrays)
 
     @property

@@ -17,6 +17,7 @@ from ..pipeline.inputs import check_output
 from ..precision.options import Quantization
 from ..precision.plan import Plan
 from ..precision.statistics import Statistics
+from ..runtime.dims import MAX_LENGTH
 from ..runtime.loader import check_threads
 from ..schedules.targets import find_target
 from ..support.cache import caching
@@ -70,6 +71,7 @@ def tune(
     tracker: str | None = None,
     key: str | None = None,
     cache: bool = True,
+    max_length: int = MAX_LENGTH,
 ) -> Tuning:
     """Search for faster kernels, and append what is found to `logs` for `compile` to read."""
     if (
@@ -82,7 +84,7 @@ def tune(
     check_threads(threads)
     options = checked_options(
         model, precision, calibration, shapes, overrides, (max_error, metric, max_drop), plan,
-        quantization, outputs,
+        quantization, outputs, max_length,
     )  # fmt: skip
     chosen, farm = find_target(target), Farm.parse(tracker, key)
     log = Log(logs, chosen.name)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from ..ir.extents import typical
 from ..lowering.backend import Backend
 from ..lowering.launch import Launch
 from ..lowering.sites import Site
@@ -47,7 +48,7 @@ def find_tasks(variants: Iterable[Iterable[Site]]) -> list[Task]:
         for site in sites:
             if site.launch.pick is not None and site.layer is not None:
                 space, launch = site.launch.pick.space, site.launch
-                work = launch.operations or launch.results[0].size
+                work = typical(launch.operations or launch.results[0].size)
                 task = tasks.setdefault(space.workload, Task(space, site.relower, work))
                 task.layers.append((number, site.layer))
     return list(tasks.values())

@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from ..export.program import Buffer
+from ..ir.extents import Symbol, most, symbols_in, value_of
 from ..ir.graph import tensor_of
 from ..ir.tensor import Tensor, stored_as
 from ..lowering.launch import Launch, launch
@@ -125,9 +126,17 @@ class Bench:
 
     def _add_routine(self, library: Library, kernel: Launch) -> list[Tensor]:
         """Weights are as cold as the model leaves them, and activations as warm."""
-        assembler, backend, (result,) = library.assembler, library.backend, kernel.results
-        tensors = {var: tensor_of(var) for var in kernel.variables()}
-        routine = assembler.start_routine([Buffer(x.nbytes) for x in tensors.values()])
+        assembler, backend = library.assembler, library.backend
+        varying = [*map(tensor_of, kernel.variables()), *kernel.results]
+        symbols = sorted(symbols_in(n for x in varying for n in x.shape), key=lambda x: x.number)
+        *operands, result = (_at_typical(x, symbols) for x in varying)
+        tensors = dict(zip(kernel.variables(), operands, strict=True))
+        # An input with no elements gives the kernel's symbols their values.
+        setting = [Tensor((0, *(x.size for x in symbols)), "uint8")] if symbols else []
+        inputs = [*operands, *(_at_typical(x, symbols) for x in setting)]
+        routine = assembler.start_routine([Buffer(x.nbytes) for x in inputs])
+        if symbols:
+            routine.shapes = [x.shape for x in (*operands, *setting, result)]
 
         def sweep(buffer: Buffer) -> None:
             assembler.add(launch(backend.sweep, (buffer.nbytes,), []), {}, results=[buffer])
@@ -138,13 +147,21 @@ class Bench:
             return assembler.add(copy, {"source": buffer})[0]
 
         sweep(Buffer(min(self.model_bytes, _MOST_SWEPT_BYTES)))
-        bound = dict(zip(tensors, map(copied, routine.inputs), strict=True))
+        bound = dict(zip(tensors, map(copied, routine.inputs[: len(tensors)]), strict=True))
         sweep(written := Buffer(result.nbytes))
         assembler.add(kernel, bound, _TIMED.name, results=[written])
         routine.outputs.append(copied(written))
-        ports = [TensorInfo("", stored_as(x.dtype), x.shape) for x in (*tensors.values(), result)]
+        ports = [
+            TensorInfo("", stored_as(x.dtype), tuple(map(most, x.shape)))
+            for x in (*operands, *setting, result)
+        ]
         library.variants.append(Variant(ports[:-1], ports[-1:], [_TIMED]))
-        return list(tensors.values())
+        return inputs
+
+
+def _at_typical(tensor: Tensor, symbols: Sequence[Symbol]) -> Tensor:
+    values = {x.number: x.typical for x in symbols}
+    return Tensor(tuple(max(value_of(n, values), 0) for n in tensor.shape), tensor.dtype)
 
 
 def _made_up(tensor: Tensor) -> np.ndarray:

@@ -12,6 +12,7 @@ from . import (  # noqa: F401
     linear,
     pool,
     qlinear,
+    random,
     recurrent,
     reduce,
     regions,
@@ -20,4 +21,6 @@ from . import (  # noqa: F401
     select,
     shape,
     signal,
+    slicing,
+    unique,
 )

@@ -1,14 +1,22 @@
 """Attention, in the form that RecognizeAttention finds, and rotary embeddings."""
 
+import functools
 import math
 
 import numpy as np
 from tvm import tirx
 from tvm.relax import op
 
+from ...ir.extents import (
+    Shape,
+    is_fixed,
+    least,
+)
 from ...ir.graph import Expr, array_of, constant, is_constant, shape_of
-from ..node import Invalid, Node, Unsupported, broadcast_shape, converts, take
-from ..tensors import concat, in_range, load, reshape, transpose
+from ..broadcasting import broadcast_shape, within
+from ..node import Node, converts, take
+from ..refusals import Invalid, Unsupported
+from ..tensors import concat, filled, in_range, load, reshape, transpose
 
 
 def _heads(node: Node, position: int, count: int | None) -> Expr:
@@ -26,7 +34,7 @@ def _with_past(node: Node, position: int, new: Expr) -> Expr:
     if not node.has(position) or 0 in node.shape(position):
         return new
     past, own = node.shape(position), shape_of(new)
-    if past[:2] + past[3:] != own[:2] + own[3:]:
+    if not node.fit(position, (*own[:2], *past[2:3], *own[3:])):
         raise Invalid("its past keys or values do not fit the new ones")
     return node.emit(concat(node, [node.tensor(position), new], 2))
 
@@ -42,8 +50,14 @@ def _attention(node: Node) -> list[Expr | None]:
         _with_past(node, at + 3, _heads(node, at, node.attribute("kv_num_heads"))) for at in (1, 2)
     )
     (batch, heads, rows, depth), (_, groups, length, width) = shape_of(queries), shape_of(values)
+    if not is_fixed(*shape_of(keys), *shape_of(values), batch):
+        fitted = functools.partial(node.emitter.fitted, serves=node.serves)
+        keys, values = (
+            fitted(keys, (batch, groups, length, depth)),
+            fitted(values, (batch, groups, length, width)),
+        )
     if (
-        heads % groups
+        int(heads) % int(groups)
         or shape_of(values)[0] not in (1, batch)
         or shape_of(keys) != (batch, groups, length, depth)
     ):
@@ -92,19 +106,23 @@ def _without_masked_rows(node: Node, weights: Expr, bias: Expr) -> Expr:
     return node.emit(op.where(masked, node.number(0), weights))
 
 
-def _bias(node: Node, full: tuple[int, ...]) -> tuple[Expr | None, bool]:
+def _bias(node: Node, full: Shape) -> tuple[Expr | None, bool]:
     """Every mask as one term of the scores, and whether it may hide a whole row."""
     batch, _, rows, length = full
     left, right = (node.attribute(f"{side}_window_size", -1) for side in ("left", "right"))
     right = 0 if node.attribute("is_causal", 0) else right
     is_banded = left >= 0 or right >= 0
-    mask = node.tensor(3) if node.has(3) else node.number(np.zeros(length))
+    mask = node.tensor(3) if node.has(3) else filled(node, np.zeros((), node.dtype()), [length])
+    if node.has(3) and not is_fixed(*shape_of(mask), *full):
+        shape = (*within(node.shape(3)[:-1], full[:-1]), node.shape(3)[-1])
+        node.emitter.require(shape[-1] - length, "its mask is longer than its keys")
+        mask = node.emitter.fitted(mask, shape, node.serves)
     *leading, given = shape_of(mask)
     shape = (*leading, length)
-    if given > length or broadcast_shape(shape, full) != full:
+    if least(given - length) > 0 or broadcast_shape(shape, full) != full:
         raise Invalid("its mask does not fit its scores")
     is_flags = node.has(3) and node.dtype(3) == "bool"
-    if not (is_banded or is_flags or node.has(6) or given < length):
+    if not (is_banded or is_flags or node.has(6) or given != length):
         if node.has(3) and node.dtype(3) != node.dtype():
             mask = node.emit(op.astype(mask, node.dtype()))
         return (mask, True) if node.has(3) else (None, False)
@@ -112,7 +130,11 @@ def _bias(node: Node, full: tuple[int, ...]) -> tuple[Expr | None, bool]:
         shape, (batch if node.has(6) else 1, 1, rows if is_banded else 1, length)
     )
     past = node.shape(4)[2] if node.has(4) else 0
-    ends = reshape(node, node.tensor(6), [batch]) if node.has(6) else constant([length], "int64")
+    ends = (
+        reshape(node, node.tensor(6), [batch])
+        if node.has(6)
+        else node.emitter.integers([length], [1])
+    )
 
     def element(terms: Expr, valid: Expr, *at: Expr) -> Expr:
         end, column = load(valid, at[:1]), at[3]
@@ -123,7 +145,7 @@ def _bias(node: Node, full: tuple[int, ...]) -> tuple[Expr | None, bool]:
         hidden, zero = (tirx.const(x, node.dtype()) for x in (-math.inf, 0))
         term = load(terms, at)
         term = tirx.Select(term, zero, hidden) if is_flags else term.astype(node.dtype())
-        term = tirx.if_then_else(column < given, term, hidden) if given < length else term
+        term = tirx.if_then_else(column < given, term, hidden) if given != length else term
         return tirx.Select(tirx.all(*allowed), term, hidden)
 
     return node.compute(shape, element, mask, ends), node.has(3) or node.has(6) or left >= 0
@@ -150,6 +172,11 @@ def _rotary(node: Node) -> Expr:
         return node.emit(take(node.tensor(position), constant(rows), 0))
 
     tables, wanted = [table(1), table(2)], (shape[0], shape[token_axis], half)
+    for at, each in enumerate(tables):
+        if not is_fixed(*wanted) and len(own := shape_of(each)) == 3:
+            tables[at] = node.emitter.fitted(
+                each, (*within(own[:1], wanted[:1]), *wanted[1:]), node.serves
+            )
     if (
         turned % 2
         or turned > depth

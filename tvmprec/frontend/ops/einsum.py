@@ -7,8 +7,16 @@ from dataclasses import dataclass
 
 from tvm.relax import op
 
+from ...ir.extents import (
+    Size,
+    is_fixed,
+    most,
+    typical,
+)
 from ...ir.graph import Expr, array_of, is_constant, shape_of
-from ..node import Invalid, Node, Unsupported, converts
+from ..broadcasting import broadcast_shape, within
+from ..node import Node, converts
+from ..refusals import Invalid, Unsupported
 from ..tensors import matmul, reshape, transpose
 from ..values import MOST_ELEMENTS
 
@@ -35,12 +43,16 @@ def _einsum(node: Node) -> Expr:
     left, arrow, right = node.attribute("equation").replace(" ", "").partition("->")
     texts = zip(left.split(","), node.tensors(), strict=True)
     terms = [_Term(x, _labels(text, len(shape_of(x)))) for text, x in texts]
-    extents: dict[str, int] = {}
+    extents: dict[str, Size] = {}
     for term in terms:
         for label, n in zip(term.labels, shape_of(term.value), strict=True):
-            if n != 1 and extents.get(label, 1) not in (1, n):
+            other = extents.get(label, 1)
+            if 1 not in (n, other) and is_fixed(n, other) and n != other:
                 raise Invalid(f"its operands disagree on the length of {label!r}")
-            extents[label] = max(n, extents.get(label, 1))
+            (extents[label],) = broadcast_shape([other], [n])
+    for at, term in enumerate(terms):
+        shape = within(shape_of(term.value), tuple(extents[x] for x in term.labels))
+        terms[at] = _Term(node.emitter.fitted(term.value, shape, node.serves), term.labels)
     if not arrow:
         counts = Counter(label for term in terms for label in term.labels if len(label) == 1)
         right = "..." + "".join(sorted(label for label, n in counts.items() if n == 1))
@@ -55,7 +67,7 @@ class _Contraction:
     """Axes of one element are left out until the end."""
 
     node: Node
-    extents: dict[str, int]
+    extents: dict[str, Size]
     wanted: list[str]
 
     def of(self, given: list[_Term]) -> Expr:
@@ -63,13 +75,14 @@ class _Contraction:
         terms = [self._summed(term, self._needed(terms, term)) for term in terms]
         while len(terms) > 1:
             pair = min(
-                itertools.combinations(terms, 2), key=lambda x: self._size(self._kept(terms, *x))
+                itertools.combinations(terms, 2),
+                key=lambda x: typical(self._size(self._kept(terms, *x))),
             )
             product = self._product(*pair, self._kept(terms, *pair))
             terms = [product, *(term for term in terms if term not in pair)]
         return self._arranged(terms[0], [[x] for x in self.wanted if x in terms[0].labels])
 
-    def _size(self, labels: set[str] | list[str]) -> int:
+    def _size(self, labels: set[str] | list[str]) -> Size:
         return math.prod(self.extents[label] for label in labels)
 
     def _needed(self, terms: list[_Term], *without: _Term) -> set[str]:
@@ -80,7 +93,7 @@ class _Contraction:
 
     def _plain(self, term: _Term) -> _Term:
         """With each label once, so along the diagonal where it repeats."""
-        labels = [x for x, n in zip(term.labels, shape_of(term.value), strict=True) if n > 1]
+        labels = [x for x, n in zip(term.labels, shape_of(term.value), strict=True) if n != 1]
         value = reshape(self.node, term.value, [self.extents[x] for x in labels])
         distinct = list(dict.fromkeys(labels))
         if distinct != labels:
@@ -108,7 +121,7 @@ class _Contraction:
         )
 
     def _product(self, a: _Term, b: _Term, kept: set[str]) -> _Term:
-        if self._size(kept) > MOST_ELEMENTS:
+        if most(self._size(kept)) > MOST_ELEMENTS:
             raise Unsupported(f"a step with over {MOST_ELEMENTS} elements")
         if is_constant(a.value):  # Weights are packed only on the right.
             a, b = b, a

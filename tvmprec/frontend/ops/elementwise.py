@@ -8,8 +8,9 @@ from tvm.relax import op
 
 from ...ir.graph import Expr, constant
 from ...runtime.tensors import DTYPES
-from ..node import Node, Unsupported, converts
-from ..tensors import broadcast, from_libm
+from ..node import Node, converts
+from ..refusals import Unsupported
+from ..tensors import broadcast, filled, from_libm
 from ..values import HALVES
 
 _DIRECT = {
@@ -61,15 +62,12 @@ def _identity(node: Node) -> Expr:
 
 
 @converts("Dropout")
-def _dropout(node: Node) -> list[Expr | np.ndarray]:
+def _dropout(node: Node) -> list[Expr | None]:
     node.ignore("ratio", "seed")
     if node.has(2) and node.array(2).any():
         raise Unsupported("training mode")
-    return (
-        [node.tensor(), np.broadcast_to(True, node.shape())]
-        if node.opset >= 10
-        else [node.tensor()]
-    )
+    has_mask = node.opset >= 10 and node.wants(1)
+    return [node.tensor(), filled(node, np.array(True), node.shape()) if has_mask else None]
 
 
 @converts("Reciprocal")
@@ -104,12 +102,16 @@ def _cast(node: Node) -> Expr:
 
 
 @converts("IsInf")
-def _is_inf(node: Node) -> Expr | np.ndarray:
+def _is_inf(node: Node) -> Expr:
     signs = [
         s for s, name in ((-1, "negative"), (1, "positive")) if node.attribute(f"detect_{name}", 1)
     ]
     tests = [op.equal(node.tensor(), node.number(sign * math.inf)) for sign in signs]
-    return functools.reduce(op.logical_or, tests) if tests else np.broadcast_to(False, node.shape())
+    return (
+        functools.reduce(op.logical_or, tests)
+        if tests
+        else filled(node, np.array(False), node.shape())
+    )
 
 
 @converts("Clip")

@@ -4,10 +4,14 @@ import numpy as np
 from tvm import tirx
 from tvm.relax import op
 
+from ...ir.extents import (
+    is_fixed,
+)
 from ...ir.graph import Expr, constant, shape_of
-from ..node import Invalid, Node, Unsupported, Value, converts, microsoft
+from ..node import Node, Value, converts, microsoft
 from ..plain import apply, apply_all, attributes_of, inputs_of, shaped, with_bias
-from ..tensors import broadcast, number, transpose
+from ..refusals import Invalid, Unsupported
+from ..tensors import broadcast, filled, number, transpose
 from ..values import Dequantized, integers_of
 
 # Each one's parameters, in the order that FusedConv lists them.
@@ -147,6 +151,9 @@ def _embed_norm(node: Node) -> list[Value]:
         shaped(node, at, (node.shape(at)[0], width))
     if node.has(8):
         shaped(node, 8, (batch, length), (1, length))
+    elif not is_fixed(length):
+        counted = node.compute((1, length), lambda _, at: at.astype("int32"))
+        node.inputs = [*inputs_of(node, (), 8), counted]
     elif length > node.shape(3)[0]:
         raise Invalid(f"it has {length} tokens, but only {node.shape(3)[0]} positions")
     else:
@@ -155,7 +162,7 @@ def _embed_norm(node: Node) -> list[Value]:
     total, *others = [_looked_up(node, *table) for table in tables]
     for other in others:
         total = node.emit(apply(node, "Add", total, other))
-    lengths = np.zeros(batch, "int32")
+    lengths = filled(node, np.zeros((), "int32"), [batch])
     if node.has(7):
         is_word = op.equal(node.tensor(7), constant(1, node.dtype(7)))
         lengths = op.sum(op.astype(is_word, "int32"), [1])

@@ -9,11 +9,17 @@ import numpy as np
 from tvm import tirx
 from tvm.relax import op
 
+from ...ir.extents import (
+    Shape,
+    is_fixed,
+    most,
+)
 from ...ir.graph import Expr, array_of, constant, is_constant, shape_of
 from ...support.errors import shape_text
-from ..node import Invalid, Node, Unsupported, converts, microsoft
+from ..node import Node, converts, microsoft
 from ..plain import apply, inputs_of, shaped
-from ..tensors import concat, reshape, transpose
+from ..refusals import Invalid, Unsupported
+from ..tensors import concat, filled, reshape, transpose
 
 
 def _heads(node: Node, x: Expr) -> Expr:
@@ -30,21 +36,28 @@ def _cut(x: Expr, axis: int, start: int, stop: int) -> Expr:
     return op.strided_slice(x, [axis], [start], [stop], [1])
 
 
-def _mask_term(node: Node, position: int, full: tuple[int, ...]) -> Expr | None:
+def _mask_term(node: Node, position: int, full: Shape) -> Expr | None:
     """What the mask and the order of the tokens add to the scores."""
     (batch, _, rows, length), dtype = full, node.dtype()
     hidden = tirx.const(node.attribute("mask_filter_value", -10000.0), dtype)
-    is_causal = node.attribute("unidirectional", 0) and rows > 1
+    is_causal = node.attribute("unidirectional", 0) and rows != 1
     if not (node.has(position) or is_causal):
         return None
-    mask = node.tensor(position) if node.has(position) else constant([length] * batch, "int32")
+    mask = (
+        node.tensor(position)
+        if node.has(position)
+        else filled(node, np.array(most(length), "int32"), [batch])
+    )
     form = shape_of(mask)
     if node.has(position) and "int" not in node.dtype(position):
         raise Invalid("its mask is not of integers")
     if len(form) == 4 or form == (3 * batch + 2,):
         raise Unsupported(f"a mask of the shape {shape_text(form)}")
     if node.has(position):
-        shaped(node, position, (batch,), (2 * batch,), (batch, length), (batch, rows, length))
+        mask = shaped(
+            node, position, (batch,), (2 * batch,), (batch, length), (batch, rows, length)
+        )
+        form = shape_of(mask)
 
     def element(given: Expr, sample: Expr, _: Expr, row: Expr, column: Expr) -> Expr:
         if len(form) > 1:
@@ -65,6 +78,9 @@ def _mask_term(node: Node, position: int, full: tuple[int, ...]) -> Expr | None:
 def _attend(node: Node, queries: Expr, keys: Expr, values: Expr, mask: int) -> Expr:
     """The heads go in apart, and come out side by side. `mask` is the position of that input."""
     (batch, heads, rows, depth), (*_, length, width) = shape_of(queries), shape_of(values)
+    if not is_fixed(*shape_of(keys), *shape_of(values), batch):
+        keys = node.emitter.fitted(keys, (batch, heads, length, depth), node.serves)
+        values = node.emitter.fitted(values, (batch, heads, length, width), node.serves)
     if shape_of(keys) != (batch, heads, length, depth) or shape_of(values)[:2] != (batch, heads):
         raise Invalid("its queries, keys and values do not fit each other")
     products = apply(node, "MatMul", queries, transpose(node, keys, [0, 1, 3, 2]))

@@ -7,24 +7,36 @@ import numpy as np
 from tvm import tirx
 from tvm.relax import op
 
+from ...ir.extents import (
+    Size,
+    is_fixed,
+    least,
+)
 from ...ir.graph import Expr, constant, shape_of, tensor_of
 from ...ir.operators import sequential
 from ...schedules.builder import index, ravel
-from ..node import Invalid, Misfit, Node, Unsupported, Value, converts, take
-from ..tensors import check_table, in_range, replaced, reshape, transpose, unless
+from ..node import Node, Value, converts, take
+from ..refusals import Invalid, Misfit, Unsupported
+from ..tensors import check_table, filled, in_range, replaced, reshape, transpose, unless
 from ..windows import geometry
 
 
 @converts("Gather")
 def _gather(node: Node) -> Expr:
     axis = node.axis(node.attribute("axis", 0))
-    if node.is_known(1):
-        return take(node.tensor(), constant(in_range(node.array(1), node.shape()[axis])), axis)
-    return take(node.tensor(), node.tensor(1), axis)
+    extent = node.shape()[axis]
+    if not node.is_known(1):
+        return take(node.tensor(), node.tensor(1), axis)
+    indices = node.array(1)
+    if is_fixed(extent) or 0 <= indices.min() <= indices.max() < least(extent):
+        return take(node.tensor(), constant(in_range(indices, least(extent))), axis)
+    # No longer a constant, so each run checks it.
+    copy = node.compute(indices.shape, lambda x, *at: x(*at), node.tensor(1))
+    return take(node.tensor(), copy, axis)
 
 
 def _flat(
-    node: Node, shape: Sequence[int], extents: Sequence[int], place: Callable[..., list[Expr]]
+    node: Node, shape: Sequence[Size], extents: Sequence[Size], place: Callable[..., list[Expr]]
 ) -> Expr:
     """The positions that `place(indices, *at)` gives, or one past the end for a bad one."""
 
@@ -41,9 +53,9 @@ def _element_positions(node: Node) -> Expr:
     axis, shape = node.axis(node.attribute("axis", 0)), node.shape(1)
     node.check_rank(1, len(node.shape()))
     extents = replaced(node.shape(), axis, shape[axis])
-    if any(n > extent for n, extent in zip(shape, extents, strict=True)):
-        raise Invalid("its indices are larger than its data")
-    if not node.is_known(1):
+    for n, extent in zip(shape, extents, strict=True):
+        node.emitter.require(n - extent, "its indices are larger than its data")
+    if not (node.is_known(1) and is_fixed(*node.shape())):
         return _flat(node, shape, node.shape(), lambda i, *at: replaced(at, axis, i(*at)))
     picked = in_range(node.array(1), node.shape()[axis])
     place = replaced(np.indices(shape, sparse=True), axis, picked)
@@ -54,9 +66,10 @@ def _row_positions(node: Node, batch_axes: int) -> tuple[Expr, int]:
     """And how many leading axes they index."""
     *shape, depth = node.shape(1)
     extents = node.shape()[: batch_axes + depth]
-    if len(extents) < batch_axes + depth or tuple(shape[:batch_axes]) != extents[:batch_axes]:
+    shape[:batch_axes] = extents[:batch_axes]
+    if len(extents) < batch_axes + depth or not node.fit(1, [*shape, depth]):
         raise Invalid("its indices do not fit its data")
-    if node.is_known(1):
+    if node.is_known(1) and is_fixed(*extents):
         picked = np.moveaxis(in_range(node.array(1), np.array(extents[batch_axes:])), -1, 0)
         place = [*np.indices(shape, sparse=True)[:batch_axes], *picked]
         return constant(np.ravel_multi_index(place, extents), "int64"), len(extents)
@@ -96,14 +109,14 @@ def _scatter(node: Node) -> Value:
         rows, leading = _row_positions(node, 0)
     else:
         rows, leading = _element_positions(node), len(node.shape())
-    if node.shape(2) != (*shape_of(rows), *node.shape()[leading:]):
+    if not node.fit(2, (*shape_of(rows), *node.shape()[leading:])):
         raise Invalid("its updates do not fit its indices")
     return _scattered(
         node, node.tensor(), rows, node.tensor(2), node.attribute("reduction", "none")
     )
 
 
-def _zeros(node: Node, shape: Sequence[int]) -> Expr:
+def _zeros(node: Node, shape: Sequence[Size]) -> Expr:
     return node.emit(op.broadcast_to(node.number(0), list(shape)))
 
 
@@ -114,9 +127,9 @@ def _unpool(node: Node) -> Expr:
         node.shape()[2:], window.strides, window.size, window.before, window.after, strict=True
     )
     usual = [*node.shape()[:2], *((n - 1) * s + k - a - b for n, s, k, a, b in parts)]
-    if node.shape(1) != node.shape():
+    if not node.fit(1, node.shape()):
         raise Invalid("its indices do not fit its data")
-    shape = node.array(2).tolist() if node.has(2) else usual
+    shape = list(map(node.emitter.length, node.sizes(2))) if node.has(2) else usual
     return _scattered(node, _zeros(node, shape), node.tensor(1), node.tensor())
 
 
@@ -147,9 +160,9 @@ def _columns_to_image(node: Node) -> Expr:
     return transpose(node, cropped, [rank, rank + 1, *range(rank)])
 
 
-def lengths_within(node: Node, position: int, most: int) -> Expr:
+def lengths_within(node: Node, position: int, most: Size) -> Expr:
     """An input of counts from 0 to `most`, as int64."""
-    if node.is_known(position):
+    if node.is_known(position) and is_fixed(most):
         if node.array(position).min() < 0 or node.array(position).max() > most:
             raise Misfit(f"a constant length or position outside 0 to {most}")
         return constant(node.array(position), "int64")
@@ -162,7 +175,7 @@ def _reverse_sequence(node: Node) -> Expr:
     time, batch = (
         node.axis(node.attribute(f"{name}_axis", at)) for at, name in enumerate(("time", "batch"))
     )
-    if node.shape(1) != (node.shape()[batch],) or time == batch:
+    if not node.fit(1, (node.shape()[batch],)) or time == batch:
         raise Invalid("it needs one length for each batch")
 
     def element(x: Expr, lengths: Expr, *at: Expr) -> Expr:
@@ -181,11 +194,12 @@ def _tensor_scatter(node: Node) -> Expr:
     node.require("mode", "linear", "circular")
     axis, shape = node.axis(node.attribute("axis", -2)), node.shape()
     room, count = shape[axis], node.shape(1)[axis]
-    fits = list(node.shape(1)) == replaced(shape, axis, count) and count <= room
-    if not fits or not axis or (node.has(2) and node.shape(2) != shape[:1]):
+    fits = node.fit(1, replaced(shape, axis, count))
+    if not fits or not axis or (node.has(2) and not node.fit(2, shape[:1])):
         raise Invalid("its update does not fit its cache")
+    node.emitter.require(count - room, "its update does not fit its cache")
     if not node.has(2):
-        starts = constant(np.zeros(shape[0], "int64"))
+        starts = filled(node, np.zeros((), "int64"), shape[:1])
     else:
         starts = lengths_within(
             node, 2, 2**62 if node.attribute("mode") == "circular" else room - count
@@ -200,7 +214,8 @@ def _tensor_scatter(node: Node) -> Expr:
 
 @converts("OneHot")
 def _one_hot(node: Node) -> Expr:
-    rank, depth = len(node.shape()) + 1, int(node.array(1).item())
+    rank = len(node.shape()) + 1
+    depth = int(node.array(1).item()) if node.is_known(1) else node.emitter.length(*node.sizes(1))
     axis = node.axis(node.attribute("axis", -1), rank)
     shape = (*node.shape()[:axis], depth, *node.shape()[axis:])
 

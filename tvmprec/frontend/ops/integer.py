@@ -8,7 +8,8 @@ from tvm.relax import op
 
 from ...ir.graph import Expr
 from ...runtime.tensors import DTYPES
-from ..node import Node, Unsupported, converts
+from ..node import Node, converts
+from ..refusals import Unsupported
 from ..tensors import broadcast, from_libm, number, unless
 from ..values import HALVES
 

@@ -1,13 +1,23 @@
 """Convolution and matrix products."""
 
 import math
+import operator
 
 import numpy as np
+from tvm import tirx
 from tvm.relax import op
 
+from ...ir.extents import (
+    Size,
+    is_fixed,
+    minimum,
+)
 from ...ir.graph import Expr, array_of, constant, is_constant, shape_of
-from ..node import Invalid, Node, Unsupported, broadcast_shape, converts, take
-from ..tensors import check_table, reshape, transpose
+from ...ir.variables import as_expr
+from ..broadcasting import broadcast_shape
+from ..node import Node, converts, take
+from ..refusals import Invalid, Unsupported
+from ..tensors import check_table, number, replaced, reshape, transpose
 from ..windows import Geometry, geometry, sliding, split_padding
 
 
@@ -20,7 +30,7 @@ def with_bias(node: Node, result: Expr, position: int = 2) -> Expr:
 
 def check_channels(node: Node, taken: int, given: int) -> None:
     """ONNX's own check misses this, and a wrong `--shape` often leads to it."""
-    if node.shape()[1] != taken:
+    if int(node.shape()[1]) != taken:
         raise Invalid(f"its input has {node.shape()[1]} channels, but its weights take {taken}")
     if node.shape(1)[0] % node.attribute("group", 1):
         raise Invalid("its weights do not divide into its groups")
@@ -47,19 +57,25 @@ def _conv_transpose(node: Node) -> Expr:
         full = (extent - 1) * stride + window.spans[axis] + extra[axis]
         if wanted or node.attribute("auto_pad", "").startswith("SAME"):
             total = full - (wanted[axis - rank] if wanted else extent * stride)
-            split_padding(node, window, axis, max(0, total))
+            split_padding(node, window, axis, max(0, total := int(total)))
             window.after[axis] += min(0, total)
         window.after[axis] -= extra[axis]
+        if not is_fixed(extent):
+            length = full - extra[axis] - window.before[axis] - window.after[axis]
+            node.emitter.require(1 - minimum(length, extent), "it leaves an axis of {}", length)
     has_phases = max(window.strides) > 1 and max(window.dilations) == groups == 1
     if has_phases and node.is_known(1) and (not node.has(2) or node.is_known(2)):
         return _by_phases(node, window)
     return _with_zeros(node, window, groups)
 
 
-def _cropped(x: Expr, first_axis: int, starts: list[int], ends: list[int]) -> Expr:
+def _cropped(x: Expr, first_axis: int, starts: list[Size], ends: list[Size]) -> Expr:
     axes = list(range(first_axis, first_axis + len(starts)))
     is_whole = not any(starts) and ends == [shape_of(x)[axis] for axis in axes]
-    return x if is_whole else op.strided_slice(x, axes, starts, ends, [1] * len(axes))
+    if is_whole or is_fixed(*shape_of(x)):
+        return x if is_whole else op.strided_slice(x, axes, starts, ends, [1] * len(axes))
+    lists = (list(map(as_expr, side)) for side in (starts, ends))
+    return op.strided_slice(x, axes, *lists, [1] * len(axes), assume_inbound=True)
 
 
 def _by_phases(node: Node, window: Geometry) -> Expr:
@@ -94,7 +110,7 @@ def _by_phases(node: Node, window: Geometry) -> Expr:
     batch, *pixels, _ = shape_of(x)
     order = [0, *(1 + at + side for at in range(rank) for side in (0, rank)), 1 + 2 * rank]
     x = transpose(node, reshape(node, x, [batch, *pixels, *strides, filters]), order)
-    x = reshape(node, x, [batch, *np.multiply(pixels, strides), filters])
+    x = reshape(node, x, [batch, *map(operator.mul, pixels, strides), filters])
     return op.permute_dims(_cropped(x, 1, starts, ends), [0, 1 + rank, *range(1, 1 + rank)])
 
 
@@ -125,6 +141,13 @@ def _spread(node: Node, x: Expr, axis: int, stride: int) -> Expr:
     if stride == 1:
         return x
     shape = shape_of(x)
+    if not is_fixed(shape[axis]):
+
+        def element(source: Expr, *at: Expr) -> Expr:
+            value = source(*replaced(at, axis, at[axis] // stride))
+            return tirx.Select(at[axis] % stride > 0, number(value, 0), value)
+
+        return node.compute(replaced(shape, axis, shape[axis] * stride), element, x)
     check_table(shape[axis], stride)
     indices = np.arange(shape[axis] * stride)
     gaps = (indices % stride > 0).reshape(-1, *[1] * (len(shape) - axis - 1))

@@ -4,38 +4,28 @@ import functools
 import math
 
 import numpy as np
-from tvm import te, tirx
+from tvm import ir, te, tirx
 from tvm.relax import op
 
+from ...ir.extents import (
+    is_fixed,
+    least,
+    minimum,
+    most,
+)
 from ...ir.graph import Expr, shape_of
 from ...schedules.builder import index, ravel
-from ..node import Invalid, Misfit, Node, Unsupported, converts
+from ..node import Node, converts
+from ..refusals import Invalid, Misfit, Unsupported
 from ..tensors import check_table, unravel
+from ..values import Value
 from ..windows import Geometry, sliding
 
 
 @converts("AveragePool", "LpPool", "MaxPool")
 def _pool(node: Node) -> Expr | list[Expr]:
-    window, counts = sliding(node, node.attribute("kernel_shape")), []
-    counts_padding = node.attribute("count_include_pad", 0)
-    rounded = math.ceil if node.attribute("ceil_mode", 0) else math.floor
-    for axis, extent in enumerate(node.shape()[2:]):
-        before, after = window.before[axis], window.after[axis]
-        stride, span = window.strides[axis], window.spans[axis]
-        steps = rounded((extent + before + after - span) / stride)
-        if rounded is math.ceil and steps * stride >= extent + before:
-            steps -= 1  # The last window may not start in the padding.
-        window.after[axis] = max(0, steps * stride + span - extent - before)
-        check_table(steps + 1, window.size[axis])
-        taps = (
-            np.arange(steps + 1)[:, None] * stride
-            + np.arange(0, span, window.dilations[axis])
-            - before
-        )
-        low, high = (-before, extent + after) if counts_padding else (0, extent)
-        counts.append(((low <= taps) & (taps < high)).sum(1))
-    if not all(count.size and count.all() for count in counts):
-        raise Misfit("a window that lies wholly in the padding")
+    window = sliding(node, node.attribute("kernel_shape"))
+    counts = [_tap_counts(node, window, axis) for axis in range(len(window.size))]
     taps_count = math.prod(window.size)
     if node.op == "MaxPool":
         node.ignore("storage_order")
@@ -48,10 +38,62 @@ def _pool(node: Node) -> Expr | list[Expr]:
     if node.op == "LpPool":
         return _norm(node, window)
     mean = window.call("avg_pool", node.tensor(), pool_size=window.size, count_include_pad=True)
-    if all((count == n).all() for count, n in zip(counts, window.size, strict=True)):
+    if all(count is None for count in counts):
         return mean
-    check_table(*map(len, counts))
-    return op.multiply(mean, node.number(taps_count / functools.reduce(np.multiply.outer, counts)))
+    if any(isinstance(count, ir.Expr) for count in counts):
+        return op.multiply(mean, _shares(node, window, counts))
+    steps = window.steps(node.shape()[2:])
+    if not is_fixed(*steps):
+        steps = [n if is_fixed(n) else 1 for n in steps]
+    check_table(*steps)
+    columns = [
+        np.full(n, size) if x is None else x
+        for x, n, size in zip(counts, steps, window.size, strict=True)
+    ]
+    return op.multiply(mean, node.number(taps_count / functools.reduce(np.multiply.outer, columns)))
+
+
+def _tap_counts(node: Node, window: Geometry, axis: int) -> Value | None:
+    """How many taps of each window count, unless all do. It pads for the last window too."""
+    extent, before, after = node.shape()[2 + axis], window.before[axis], window.after[axis]
+    stride, span, gap = window.strides[axis], window.spans[axis], window.dilations[axis]
+    low, high = (-before, extent + after) if node.attribute("count_include_pad", 0) else (0, extent)
+    rounds_up = node.attribute("ceil_mode", 0)
+    if not is_fixed(extent):
+        if max(most(before), most(after)) >= span or (gap > least(extent) and most(before + after)):
+            raise Misfit("a window that may lie wholly in the padding")
+        # The last window may not start in the padding.
+        window.after[axis] = minimum(after + (stride - 1) * rounds_up, span - 1)
+        if node.op != "AveragePool" or (low, high) == (-before, extent + window.after[axis]):
+            return None
+
+        def count(step: Expr) -> Expr:
+            taps = (step * stride + tap - before for tap in range(0, span, gap))
+            return sum(tirx.And(i >= low, i < high).astype(node.dtype()) for i in taps)
+
+        return node.compute([window.steps(node.shape()[2:])[axis]], count)
+    steps = (extent + before + after - span + (stride - 1) * rounds_up) // stride
+    if rounds_up and steps * stride >= extent + before:
+        steps -= 1
+    window.after[axis] = max(0, steps * stride + span - extent - before)
+    check_table(steps + 1, window.size[axis])
+    taps = np.arange(steps + 1)[:, None] * stride + np.arange(0, span, gap) - before
+    counts = ((low <= taps) & (taps < high)).sum(1)
+    if not (counts.size and counts.all()):
+        raise Misfit("a window that lies wholly in the padding")
+    return None if (counts == window.size[axis]).all() else counts
+
+
+def _shares(node: Node, window: Geometry, counts: list[Value | None]) -> Expr:
+    """What turns a mean over all taps into one over those that count."""
+    axes = [axis for axis, count in enumerate(counts) if count is not None]
+    tables = [x if isinstance(x, ir.Expr) else node.number(x) for x in counts if x is not None]
+
+    def share(*arguments: Expr) -> Expr:
+        at = arguments[len(axes) :]
+        return math.prod(window.size[a] / x(at[a]) for a, x in zip(axes, arguments, strict=False))
+
+    return node.compute(window.steps(node.shape()[2:]), share, *tables)
 
 
 def _norm(node: Node, window: Geometry) -> Expr:
@@ -59,7 +101,12 @@ def _norm(node: Node, window: Geometry) -> Expr:
     if power <= 0:
         raise Invalid(f"p is {power}")
     powers = op.multiply(x, x) if power == 2 else op.power(op.abs(x), node.number(power))
-    mean = window.call("avg_pool", powers, pool_size=window.size, count_include_pad=True)
+    mean = window.call(
+        "avg_pool",
+        powers if is_fixed(*window.before, *window.after) else node.emit(powers),
+        pool_size=window.size,
+        count_include_pad=True,
+    )
     total = op.multiply(mean, node.number(math.prod(window.size)))
     return op.sqrt(total) if power == 2 else op.power(total, node.number(1 / power))
 
@@ -94,6 +141,12 @@ def global_pool(node: Node) -> Expr:
     size, is_max = list(node.shape()[2:]), "Max" in node.op
     if not 1 <= len(size) <= 3:
         raise Unsupported(f"pooling over {len(size)} axes")
+    if not is_fixed(*size):
+        axes, power = list(range(2, 2 + len(size))), node.attribute("p", 2)
+        if node.op != "GlobalLpPool":
+            return (op.max if is_max else op.mean)(node.tensor(), axes, True)
+        total = op.sum(op.power(op.abs(node.tensor()), node.number(power)), axes, True)
+        return op.power(total, node.number(1 / power))
     ones, zeros = [1] * len(size), [0] * len(size)
     window = Geometry(size, ones, ones, zeros, zeros)
     if node.op == "GlobalLpPool":

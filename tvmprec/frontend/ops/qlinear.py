@@ -7,7 +7,8 @@ import numpy as np
 from tvm.relax import op
 
 from ...ir.graph import Expr
-from ..node import Node, Unsupported, Value, converts, microsoft
+from ..node import Node, Value, converts, microsoft
+from ..refusals import Unsupported
 from .quantized import convert_as, dequantize, dynamic_quantize, integer_product, optional, quantize
 
 

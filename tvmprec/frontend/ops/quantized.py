@@ -14,7 +14,9 @@ from tvm.relax import op
 from ...ir.graph import Expr, constant, dtype_of, shape_of
 from ...ir.weights import QuantizedWeight
 from ...runtime.tensors import DTYPES
-from ..node import CONVERTERS, Misfit, Node, Unsupported, Value, broadcast_shape, converts, take
+from ..broadcasting import broadcast_shape
+from ..node import CONVERTERS, Node, Value, converts, take
+from ..refusals import Misfit, Unsupported
 from ..values import Dequantized
 
 _BYTES = ("int8", "uint8")

@@ -1,21 +1,27 @@
-"""LSTM, GRU and RNN: one product projects every input, and then the steps are unrolled.
+"""LSTM, GRU and RNN: one product projects every input, and then a loop takes the steps.
 
-A step reads its number from a constant, so that all steps share their kernels.
+Where steps are unrolled, each reads its number from a constant, so that all share their kernels.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from tvm import tirx
 from tvm.relax import op
 
+from ...ir.extents import (
+    Size,
+    is_fixed,
+)
 from ...ir.graph import Expr, array_of, constant, is_constant
 from ...ir.operators import Element, compute, with_operands
-from ..node import Invalid, Node, Unsupported, converts
-from ..tensors import concat, matmul, number, reshape, transpose
+from ..node import Node, converts
+from ..refusals import Invalid, Unsupported
+from ..repetition import FEW_TRIPS, Repetition
+from ..tensors import concat, filled, matmul, number, reshape, transpose
 from .index import lengths_within
 
-MOST_STEPS = 2048
+MOST_STEPS = 2048  # when unrolled
 
 _GATES = {"GRU": 3, "LSTM": 4, "RNN": 1}
 _USUAL = {"GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"], "RNN": ["tanh"]}
@@ -67,9 +73,16 @@ def _recurrent(node: Node) -> list[Expr | None]:
     node.require("direction", "forward", "reverse", "bidirectional")
     node.require("layout", 0, 1)
     layer = _Layer(node)
-    runs = [_Direction(layer, at).run() for at in range(layer.directions)]
-    states = [layer.final([run[-1][at] for run in runs]) for at in range(len(runs[0][0]))]
-    return [layer.sequence(runs) if node.wants(0) else None, *states]
+    if layer.is_rolled:
+        node.serves = node.emitter.loop_name(whole := node.serves)
+    rows, finals = zip(
+        *(_Direction(layer, at).run() for at in range(layer.directions)), strict=True
+    )
+    states = [layer.final(list(column)) for column in zip(*finals, strict=True)]
+    results = [layer.sequence(rows) if node.wants(0) else None, *states]
+    if layer.is_rolled:
+        node.serves = whole
+    return results
 
 
 class _Layer:
@@ -81,19 +94,21 @@ class _Layer:
         self.steps, self.batch = node.shape()[1::-1] if self.batch_first else node.shape()[:2]
         self.hidden = node.attribute("hidden_size", node.shape(2)[-1])
         self.width = _GATES[node.op] * self.hidden
+        is_short = is_fixed(self.steps) and self.steps <= FEW_TRIPS
+        self.is_rolled = node.emitter.is_dynamic and not is_short
         self._check()
         self.activations = _activations(node, self.directions)
         self.has_lengths = node.has(4) and not (
-            node.is_known(4) and (node.array(4) == self.steps).all()
+            node.is_known(4) and is_fixed(self.steps) and (node.array(4) == self.steps).all()
         )
-        whole = constant(np.full(self.batch, self.steps, "int64"))
-        self.lengths = lengths_within(node, 4, self.steps) if self.has_lengths else whole
+        unread = constant([0], "int64")
+        self.lengths = lengths_within(node, 4, self.steps) if self.has_lengths else unread
         self.resets_late = node.op == "GRU" and bool(node.attribute("linear_before_reset", 0))
         self.projected = node.emit_part("input", self._projection())
 
     def _check(self) -> None:
         node, hidden = self.node, self.hidden
-        if self.steps > MOST_STEPS:
+        if not self.is_rolled and self.steps > MOST_STEPS:
             raise Unsupported(f"over {MOST_STEPS} steps")
         state = (self.batch, self.directions) if self.batch_first else (self.directions, self.batch)
         shapes = {
@@ -106,7 +121,7 @@ class _Layer:
             7: (self.directions, 3 * hidden),
         }
         for position, shape in shapes.items():
-            if node.has(position) and node.shape(position) != shape:
+            if node.has(position) and not node.fit(position, shape):
                 raise Invalid(f"input {position} has the shape {node.shape(position)}, not {shape}")
 
     def _projection(self) -> Expr:
@@ -134,12 +149,17 @@ class _Layer:
         leading = [self.batch, -1] if self.batch_first else [-1, self.batch]
         return reshape(self.node, joined, [*leading, self.hidden])
 
-    def sequence(self, runs: list[list[list[Expr]]]) -> Expr:
-        node = self.node
-        ordered = [run[::-1] if self.is_backward(at) else run for at, run in enumerate(runs)]
-        parts = [states[0] for step in zip(*ordered, strict=True) for states in step]
+    def sequence(self, rows: Sequence[list[Expr]]) -> Expr:
+        """From each direction's [batch, hidden] of each step, or its one tensor of all steps."""
+        node, parts = self.node, [x for step in zip(*rows, strict=True) for x in step]
         leading = [self.batch, self.steps, -1] if self.batch_first else [self.steps, -1, self.batch]
-        result = reshape(node, concat(node, parts, self.batch_first), [*leading, self.hidden])
+        if not self.is_rolled:
+            joined = concat(node, parts, self.batch_first)
+        else:
+            shape = [self.steps, 1, self.batch, self.hidden]
+            joined = concat(node, [reshape(node, x, shape) for x in parts], 1)
+            joined = transpose(node, joined, [2, 0, 1, 3]) if self.batch_first else joined
+        result = reshape(node, joined, [*leading, self.hidden])
         if not self.has_lengths:
             return result
         time, batch = (1, 0) if self.batch_first else (0, 2)
@@ -162,8 +182,8 @@ class _Direction:
         self.couples = self.node.op == "LSTM" and self.node.attribute("input_forget", 0)
         self.kernels: dict[str, Expr] = {}
 
-    def run(self) -> list[list[Expr]]:
-        """The states after each step, in the order that the steps are taken."""
+    def run(self) -> tuple[list[Expr], list[Expr]]:
+        """Its part of the sequence in the order of time, and its final states."""
         node, layer, hidden = self.node, self.layer, self.hidden
         split = 2 * hidden if node.op == "GRU" and not layer.resets_late else layer.width
         parts = [(0, split), (split, layer.width)][: 1 + (split < layer.width)]
@@ -172,12 +192,28 @@ class _Direction:
             self.extra = self._rows(7, 0, 3 * hidden)
         else:
             self.extra = self._rows(3, 2 * layer.width - hidden, 2 * layer.width)
-        states, history = [self._initial(at) for at in (5, 6)[: 1 + (node.op == "LSTM")]], []
-        step = getattr(self, f"_{node.op.lower()}")
-        for time in range(layer.steps)[:: -1 if layer.is_backward(self.number) else 1]:
-            self.time = constant(time, "int64")
-            history.append(states := step(node.emit(matmul(states[0], self.weights[0])), *states))
-        return history
+        states = [self._initial(at) for at in (5, 6)[: 1 + (node.op == "LSTM")]]
+        is_backward, history = layer.is_backward(self.number), {}
+        if not layer.is_rolled:
+            for time in range(layer.steps)[:: -1 if is_backward else 1]:
+                states = self._step(constant(time, "int64"), 0, states)
+                history[time] = states[0]
+            return [history[time] for time in sorted(history)], states
+        loop = Repetition(node.emitter, node.serves, layer.steps)
+        carried, time = (
+            list(map(loop.carried, states)),
+            layer.steps - 1 - loop.trip if is_backward else loop.trip,
+        )
+        states = self._step(constant(0, "int64"), time, carried)
+        rooms = [loop.collect(states[0], time)] if node.wants(0) else []
+        loop.end(list(zip(carried, states, strict=True)))
+        return list(map(loop.final, rooms)), list(map(loop.final, carried))
+
+    def _step(self, time: Expr, later: Size, states: list[Expr]) -> list[Expr]:
+        """Its number is the sum of a constant and an extent."""
+        self.time, self.later = time, later
+        sums = self.node.emit(matmul(states[0], self.weights[0]))
+        return getattr(self, f"_{self.node.op.lower()}")(sums, *states)
 
     def _rows(self, position: int, start: int, stop: int) -> Expr:
         """Of this direction's part of an input."""
@@ -193,7 +229,7 @@ class _Direction:
     def _initial(self, position: int) -> Expr:
         node, layer = self.node, self.layer
         if not node.has(position):
-            return node.number(np.zeros((layer.batch, self.hidden)))
+            return filled(node, np.zeros((), node.dtype()), (layer.batch, self.hidden))
         state = node.tensor(position)
         if is_constant(state):
             return constant(array_of(state).take(self.number, layer.batch_first))
@@ -213,7 +249,8 @@ class _Direction:
 
         def element(projected: Expr, time: Expr, lengths: Expr, extra: Expr, *rest: Expr) -> Expr:
             *tensors, row, column = rest
-            place = (row, time()) if layer.batch_first else (time(), row)
+            now = time() + self.later
+            place = (row, now) if layer.batch_first else (now, row)
 
             def gate(n: int, more: Expr) -> Expr:
                 x = projected(*place, self.number * layer.width + n * self.hidden + column) + more
@@ -224,7 +261,7 @@ class _Direction:
 
             new = rule(gate, parts(extra), *(parts(x, row) for x in tensors))
             kept = tensors[0](row, column)
-            return tirx.Select(time() < lengths(row), new, kept) if layer.has_lengths else new
+            return tirx.Select(now < lengths(row), new, kept) if layer.has_lengths else new
 
         operands = [layer.projected, self.time, layer.lengths, self.extra, old, *others]
         if name not in self.kernels:

@@ -3,14 +3,18 @@
 import functools
 import math
 
-import numpy as np
 from onnx import TensorProto
 from tvm import tirx
 from tvm.relax import op
 
+from ...ir.extents import (
+    least,
+    maximum,
+)
 from ...ir.graph import Expr, constant, dtype_of, shape_of
-from ..node import Invalid, Node, Unsupported, converts, take
-from ..tensors import check_table, replaced, reshape
+from ..node import Node, converts
+from ..refusals import Invalid, Unsupported
+from ..tensors import replaced, reshape, reversed_along
 from .pool import global_pool
 
 
@@ -63,6 +67,10 @@ def _reduce(node: Node) -> Expr:
         result = op.astype(exact, node.dtype())
     elif "int" in node.dtype() and "Log" in node.op:
         raise Unsupported(f"the type {node.dtype()}")
+    elif node.op == "ReduceMean" and least(count := math.prod(shape[a] for a in axes)) < 1:
+        # ONNX leaves the mean of nothing open. ONNX Runtime and PyTorch's EmbeddingBag give 0.
+        terms = op.astype(node.emitter.integers([maximum(count, 1)]), node.dtype())
+        result = op.divide(op.sum(node.tensor(), axes, True), terms)
     elif node.op == "ReduceMean" and axes == [2, 3] and len(shape) == 4:
         result = global_pool(node)
     else:
@@ -78,12 +86,12 @@ def _first_extreme(x: Expr, is_max: bool, axis: int, keep: bool) -> Expr:
 @converts("ArgMax", "ArgMin")
 def _arg_extreme(node: Node) -> Expr:
     axis, keep = node.axis(node.attribute("axis", 0)), bool(node.attribute("keepdims", 1))
+    node.emitter.require(1 - (extent := node.shape()[axis]), "it searches an axis of {}", extent)
     if not node.attribute("select_last_index", 0):
         return _first_extreme(node.tensor(), node.op == "ArgMax", axis, keep)
-    check_table(extent := node.shape()[axis])
-    flipped = take(node.tensor(), constant(np.arange(extent)[::-1]), axis)
+    flipped = reversed_along(node, node.tensor(), axis)
     found = _first_extreme(flipped, node.op == "ArgMax", axis, keep)
-    return op.subtract(constant(extent - 1, "int64"), found)
+    return op.subtract(node.emitter.integers([extent - 1]), found)
 
 
 def _hardmax(node: Node, x: Expr, axis: int) -> Expr:

@@ -5,9 +5,13 @@ from dataclasses import dataclass
 
 from tvm import te, tirx
 
+from ...ir.extents import (
+    Size,
+)
 from ...ir.graph import Expr
 from ...schedules.builder import index
-from ..node import Invalid, Node, Unsupported, converts
+from ..node import Node, converts
+from ..refusals import Invalid, Unsupported
 from ..repeats import compute_in_steps, step
 from ..tensors import number, transpose
 from .index import lengths_within
@@ -20,7 +24,7 @@ _LONGEST = 2.0**40
 @dataclass(frozen=True)
 class _Axis:
     number: int  # 0 runs down, and 1 across
-    extent: int
+    extent: Size
     bins: int
     scale: float
     shift: float
@@ -35,7 +39,7 @@ class _Axis:
         inside = bounded(x, 0, self.extent - 1)
         low = tirx.floor(inside)
         share = tirx.Select(side > 0, inside - low, 1 - (inside - low))
-        share = tirx.Select(tirx.Or(x < -1, x > self.extent), number(x, 0), share)
+        share = tirx.Select(tirx.Or(x < -1, x > number(x, self.extent)), number(x, 0), share)
         return tirx.min(low.astype("int64") + side, self.extent - 1), share
 
 
@@ -49,8 +53,10 @@ def _roi_align(node: Node) -> Expr:
     if not 0 <= ratio <= _MOST_RATIO:
         raise Unsupported(f"sampling_ratio={ratio}, which must be from 0 to {_MOST_RATIO}")
     (images, channels, *extents), regions = node.shape(), node.shape(1)[0]
-    if (node.shape(1), node.shape(2)) != ((regions, 4), (regions,)):
+    if not (node.fit(1, (regions, 4)) and node.fit(2, (regions,))):
         raise Invalid("it needs four numbers and an image for each region")
+    for extent in extents:
+        node.emitter.require(1 - extent, "it samples an axis of {}", extent)
     size = [node.attribute(f"output_{name}", 1) for name in ("height", "width")]
     axes = [_Axis(at, extents[at], size[at], scale, shift) for at in (0, 1)]
     is_max, image_of = node.attribute("mode") == "max", lengths_within(node, 2, images - 1)

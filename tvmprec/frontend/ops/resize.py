@@ -5,13 +5,19 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from tvm import te
+from tvm import ir, te
 from tvm.relax import op
 
+from ...ir.extents import (
+    is_fixed,
+    minimum,
+)
 from ...ir.graph import Expr, constant, shape_of
 from ...schedules.builder import index
-from ..node import Invalid, Node, Unsupported, converts, take
+from ..node import Node, converts, take
+from ..refusals import Invalid, Unsupported
 from ..tensors import check_table, replaced
+from .resize_varying import resized, sizes_and_scales
 
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
@@ -37,6 +43,9 @@ def _resize(node: Node) -> Expr:
         raise Unsupported("interpolating integers")
     x, shape = node.tensor(), node.shape()
     axes = [node.axis(axis) for axis in node.attribute("axes", range(len(shape)))]
+    is_given = all(node.is_known(at) for at in range(1, len(node.inputs)) if node.has(at))
+    if not (is_given and is_fixed(*shape)):
+        return _with_varying_axes(node, axes)
     extents = np.array([shape[axis] for axis in axes], "float32")
     if node.has(3) and node.array(3).size:
         sizes = node.array(3)
@@ -72,6 +81,27 @@ def _resize(node: Node) -> Expr:
         if flags.any():
             column = constant(flags.reshape(-1, *[1] * (len(shape) - axis - 1)))
             x = op.where(column, node.number(node.attribute("extrapolation_value", 0)), x)
+    return x
+
+
+def _with_varying_axes(node: Node, axes: list[int]) -> Expr:
+    node.require("keep_aspect_ratio_policy", "stretch")
+    if node.attribute("coordinate_transformation_mode") == _CROP:
+        raise Unsupported("cropping where a size varies")
+    x = node.tensor()
+    for axis, (size, scale) in zip(axes, sizes_and_scales(node, axes), strict=True):
+        extent = node.shape()[axis]
+        if size == extent and (scale is None or (isinstance(scale, np.floating) and scale == 1)):
+            continue
+        node.emitter.require(
+            1 - minimum(size, extent), "it resizes an axis of {} to {}", extent, size
+        )
+        if is_fixed(size, extent) and not isinstance(scale, ir.Expr):
+            check_table(size, 4)
+            scale = np.float32(size) / np.float32(extent) if scale is None else scale
+            x = _along(node, x, axis, _sources(node, extent, size, scale), scale)
+        else:
+            x = resized(node, x, axis, size, scale)
     return x
 
 

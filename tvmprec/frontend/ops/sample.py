@@ -13,8 +13,12 @@ from collections.abc import Sequence
 from tvm import tirx
 from tvm.relax import op
 
+from ...ir.extents import (
+    maximum,
+)
 from ...ir.graph import Expr, shape_of
-from ..node import Invalid, Node, Unsupported, converts
+from ..node import Node, converts
+from ..refusals import Invalid, Unsupported
 from ..tensors import number, reshape, unravel
 from ..windows import sliding
 from .linear import check_channels, with_bias
@@ -55,8 +59,8 @@ def _taps(
 
     def position(*arguments: Expr) -> Expr:
         tap = unbounded(*arguments)[0]
-        if padding == "reflection" and extent > 1:
-            period = 2 * extent - 2 * corners
+        if padding == "reflection" and extent != 1:
+            period = maximum(2 * extent - 2 * corners, 1)
             tap = tirx.floormod(tap, period)
             tap = tirx.min(tap, period - (not corners) - tap)
         return tirx.min(tirx.max(tap, 0), extent - 1).astype("int32")
@@ -76,6 +80,8 @@ def _sampled(
 ) -> Expr:
     """As [batch, channel, place]."""
     batches, channels, *extents = shape_of(x)
+    for extent in extents:
+        node.emitter.require(1 - extent, "it samples an axis of {}", extent)
     pairs = zip(places, extents, strict=True)
     tables = [t for along, n in pairs for t in _taps(node, along, n, count, padding, corners)]
 
@@ -105,14 +111,14 @@ def _grid_sample(node: Node) -> Expr:
     (batches, channels, *extents), (_, *size, rank) = node.shape(), node.shape(1)
     if "float" not in node.dtype() or node.dtype(1) != node.dtype():
         raise Unsupported("an input and a grid that are not floats of one type")
-    if rank != len(extents) or count**rank > 64 or node.shape(1)[0] != batches:
+    if rank != len(extents) or count**rank > 64 or not node.fit(1, (batches, *size, rank)):
         raise Unsupported("a grid that does not fit its input, or has too many axes")
     grid = reshape(node, node.tensor(1), [batches, -1, rank])
 
     def places(axis: int) -> Expr:
         def pixel(source: Expr, batch: Expr, at: Expr) -> Expr:
             x, extent = source(batch, at, rank - 1 - axis) + 1, extents[axis]
-            return x * 0.5 * (extent - 1) if corners else (x * extent - 1) * 0.5
+            return x * 0.5 * number(x, extent - 1) if corners else (x * number(x, extent) - 1) * 0.5
 
         return node.compute((batches, math.prod(size)), pixel, grid)
 
@@ -123,8 +129,8 @@ def _grid_sample(node: Node) -> Expr:
 
 @converts("AffineGrid")
 def _affine_grid(node: Node) -> Expr:
-    batches, _, *size = node.array(1).tolist()
-    if node.shape() != (batches, len(size), len(size) + 1):
+    batches, _, *size = map(node.emitter.length, node.sizes(1))
+    if not node.fit(0, (batches, len(size), len(size) + 1)):
         raise Invalid("its matrices do not fit its size")
     corners = node.attribute("align_corners", 0)
 
@@ -147,7 +153,7 @@ def _deformed_conv(node: Node) -> Expr:
     check_channels(node, node.shape(1)[1] * node.attribute("group", 1), node.shape(1)[0])
     (batches, channels, *extents), size = node.shape(), node.shape(2)[2:]
     rank, taps, pixels = len(extents), math.prod(window.size), math.prod(size)
-    if node.shape(2) != (batches, groups * taps * rank, *window.steps(extents)):
+    if not node.fit(2, (batches, groups * taps * rank, *window.steps(extents))):
         raise Invalid("its offsets do not fit its input")
     offsets = reshape(node, node.tensor(2), [batches * groups, taps, rank, *size])
 

@@ -1,14 +1,24 @@
 """Running totals, and operators that choose elements by their values."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 from tvm.relax import op
 
-from ...ir.graph import Expr, constant
-from ...ir.operators import sequential
+from ...ir.extents import (
+    Size,
+    clamped,
+    is_fixed,
+    least,
+    maximum,
+    most,
+)
+from ...ir.graph import Expr, constant, shape_of
+from ...ir.operators import sequential, sliced
 from ...ir.tensor import Tensor
-from ..node import Invalid, Node, Unsupported, Value, converts, take
+from ..node import Node, Value, converts, take
+from ..refusals import Invalid, Unsupported
 from ..tensors import replaced, reshape, transpose
 from ..values import ImportedTensor, Length
 from .index import lengths_within
@@ -31,15 +41,19 @@ def _cumulative(node: Node) -> Expr:
 def _top_k(node: Node) -> list[ImportedTensor]:
     node.ignore("sorted")  # They always are.
     axis, shape, length = node.axis(node.attribute("axis", -1)), node.shape(), None
-    if node.has(1) and not node.is_known(1):
+    if not node.has(1) or node.is_known(1):
+        count = np.asarray(node.setting("k", 1)).item()
+        if not 0 < count <= most(shape[axis]):
+            raise Invalid(f"k is {count}, of {shape[axis]}")
+    elif node.emitter.is_dynamic:
+        (count,) = node.sizes(1)
+    else:
         count, length = (
             shape[axis],
             Length(axis, reshape(node, lengths_within(node, 1, shape[axis]), ())),
         )
-    else:
-        count = np.asarray(node.setting("k", 1)).item()
-    if not 0 < count <= shape[axis]:
-        raise Invalid(f"k is {count}, of {shape[axis]}")
+    node.emitter.require(maximum(-count, count - shape[axis]), "k is {}, of {}", count, shape[axis])
+    count = count if is_fixed(count) else clamped(count, 0, shape[axis])
     order = [*range(axis), *range(axis + 1, len(shape)), axis]
     kind = Tensor((*shape[:axis], *shape[axis + 1 :], count), "int64")
     rows = transpose(node, node.tensor(), order)
@@ -58,10 +72,23 @@ def _count(node: Node, flags: Expr) -> Expr:
     return node.emit(op.sum(op.astype(flags, "int64")))
 
 
-def _positions(node: Node, flags: Expr, size: int) -> tuple[Expr, Expr]:
+def true_positions(node: Node, flags: Expr, size: Size) -> tuple[Expr, Expr]:
     """Of the true ones, followed by zeros. And how many they are."""
     flags = reshape(node, flags, [size])
     return node.emit(sequential("nonzero", Tensor((size,), "int64"), flags)), _count(node, flags)
+
+
+def _of_length(
+    node: Node, count: Expr, room: Size, axis: int, make: Callable[[Size], Expr]
+) -> ImportedTensor:
+    """`make` gives the result for a length. Where sizes must be fixed, that is all of the room."""
+    if not node.emitter.is_dynamic:
+        return ImportedTensor(make(room), length=Length(axis, count))
+    return ImportedTensor(make(node.emitter.define(count, node.serves, (0, most(room)))))
+
+
+def _first(x: Expr, count: Size) -> Expr:
+    return x if count == shape_of(x)[0] else sliced(x, 0, 0, count)
 
 
 @converts("NonZero")
@@ -70,16 +97,18 @@ def _nonzero(node: Node) -> ImportedTensor:
     if not shape:
         raise Unsupported("a scalar")
     flags = x if node.dtype() == "bool" else op.logical_not(op.equal(x, node.number(0)))
-    found, count = _positions(node, flags, math.prod(shape))
-    strides = constant([math.prod(shape[at + 1 :]) for at in range(len(shape))], "int64")
-    coordinates = node.compute(
-        (len(shape), math.prod(shape)),
-        lambda flat, stride, extent, axis, at: flat(at) // stride(axis) % extent(axis),
-        found,
-        strides,
-        constant(shape, "int64"),
-    )
-    return ImportedTensor(coordinates, length=Length(1, count))
+    found, count = true_positions(node, flags, math.prod(shape))
+    strides = [math.prod(shape[at + 1 :]) for at in range(len(shape))]
+
+    def coordinates(length: Size) -> Expr:
+        return node.compute(
+            (len(shape), length),
+            lambda flat, stride, extent, axis, at: flat(at) // stride(axis) % extent(axis),
+            found,
+            *(node.emitter.integers(sizes, [len(shape)]) for sizes in (strides, shape)),
+        )
+
+    return _of_length(node, count, math.prod(shape), 1, coordinates)
 
 
 @converts("Compress")
@@ -89,11 +118,12 @@ def _compress(node: Node) -> ImportedTensor:
     x = reshape(node, node.tensor(), [-1]) if is_flat else node.tensor()
     shape = (math.prod(node.shape()),) if is_flat else node.shape()
     axis, (size,) = 0 if is_flat else node.axis(node.attribute("axis")), node.shape(1)
-    if size > shape[axis]:
+    if least(size - shape[axis]) > 0:
         raise Unsupported("a condition that is longer than its data")
-    if not node.is_known(1):
-        found, count = _positions(node, node.tensor(1), size)
-        return ImportedTensor(take(x, found, axis), length=Length(axis, count))
+    node.emitter.require(size - shape[axis], "its condition is longer than its data")
+    if not (node.is_known(1) and is_fixed(*shape)):
+        found, count = true_positions(node, node.tensor(1), size)
+        return _of_length(node, count, size, axis, lambda n: take(x, _first(found, n), axis))
     kept = np.flatnonzero(node.array(1))
     return ImportedTensor(
         take(x, constant(kept), axis)
@@ -106,10 +136,10 @@ def _compress(node: Node) -> ImportedTensor:
 def _suppress(node: Node) -> ImportedTensor | Value:
     node.check_rank(1, 3)
     (batches, classes, boxes), centred = node.shape(1), node.attribute("center_point_box", 0)
-    if node.shape() != (batches, boxes, 4):
+    if not node.fit(0, (batches, boxes, 4)):
         raise Invalid("its boxes do not fit its scores")
-    most = 0 if not node.has(2) else node.scalar(2) if node.is_known(2) else boxes
-    bound = batches * classes * min(max(most, 0), boxes)
+    limit = 0 if not node.has(2) else node.scalar(2) if node.is_known(2) else boxes
+    bound = batches * classes * clamped(limit, 0, boxes)
     if not bound:
         return np.empty((0, 3), "int64")
 
@@ -121,4 +151,4 @@ def _suppress(node: Node) -> ImportedTensor | Value:
     kind, settings = Tensor((bound, 3), "int64"), {"centred": centred, "filters": node.has(4)}
     chosen = node.emit(sequential("suppress", kind, *operands, **settings))
     count = _count(node, node.compute([bound], lambda rows, at: rows(at, 0) >= 0, chosen))
-    return ImportedTensor(chosen, length=Length(0, count))
+    return _of_length(node, count, bound, 0, lambda n: _first(chosen, n))

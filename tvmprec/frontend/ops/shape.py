@@ -1,19 +1,35 @@
-"""Operators that rearrange or pick elements."""
+"""Operators that rearrange or repeat elements, or make a tensor of a given shape."""
 
 import math
+import operator
 from collections.abc import Sequence
 
 import numpy as np
-from tvm import tirx
+from onnx import numpy_helper
 from tvm.relax import op
 
-from ...ir.graph import Expr, constant, shape_of
-from ..node import Invalid, Misfit, Node, Value, broadcast_shape, converts, take
-from ..tensors import check_table, concat, load, reshape, reshaped
+from ...ir.extents import (
+    Size,
+    choose,
+    clamped,
+    is_fixed,
+    maximum,
+    minimum,
+    most,
+)
+from ...ir.graph import Expr, constant
+from ...ir.operators import padded
+from ..broadcasting import broadcast_shape, within
+from ..emitter import INT64_RANGE
+from ..node import Node, converts
+from ..refusals import Invalid
+from ..tabulated import Tabulated
+from ..tensors import concat, filled, reshape, reshaped
+from ..values import MOST_ELEMENTS, widened
 
 
-def _reshaped(node: Node, shape: Sequence[int]) -> Expr:
-    shape = reshaped(node.shape(), shape)
+def _reshaped(node: Node, shape: Sequence[Size]) -> Expr:
+    shape = reshaped(node, node.shape(), shape)
     return node.tensor() if shape == node.shape() else op.reshape(node.tensor(), shape)
 
 
@@ -21,10 +37,18 @@ def _reshaped(node: Node, shape: Sequence[int]) -> Expr:
 def _reshape(node: Node) -> Expr:
     copies_zero = not node.attribute("allowzero", 0)
     node.check_rank(1, 1)
-    shape = node.array(1).tolist()
-    return _reshaped(
-        node, [node.shape()[at] if n == 0 and copies_zero else n for at, n in enumerate(shape)]
-    )
+    old, new = node.shape(), node.sizes(1)
+    new = [old[at] if n == 0 and copies_zero else n for at, n in enumerate(new)]
+    return _reshaped(node, [n if is_fixed(n) or n in old else _part_of(node, n) for n in new])
+
+
+def _part_of(node: Node, size: Size) -> Size:
+    """An axis of a view, which cannot be longer than all of the tensor."""
+    if most(size) <= MOST_ELEMENTS:
+        return node.emitter.length(size)
+    total = most(math.prod(node.shape()))
+    node.emitter.require(maximum(-size, size - total), "it gives an axis of {}", size)
+    return clamped(size, 0, total)
 
 
 @converts("Flatten")
@@ -34,14 +58,24 @@ def _flatten(node: Node) -> Expr:
 
 @converts("Squeeze", "Unsqueeze")
 def _squeeze(node: Node) -> Expr:
-    axes, blank = node.setting("axes", 1), np.broadcast_to(False, node.shape())
+    axes, shape = node.setting("axes", 1), node.shape()
     if node.op == "Unsqueeze":
-        return _reshaped(node, np.expand_dims(blank, axes).shape)
+        marks, rest = np.expand_dims(np.empty([0] * len(shape)), axes).shape, iter(shape)
+        return _reshaped(node, [mark or next(rest) for mark in marks])
     if node.has(1):
         node.check_rank(1, 1)
     if axes and len(set(map(node.axis, axes))) < len(axes):
         raise Invalid("it repeats an axis")
-    return _reshaped(node, blank.squeeze(tuple(axes) if axes else None).shape)
+    dropped = (
+        set(map(node.axis, axes)) if axes else {a for a, n in enumerate(shape) if most(n) == 1}
+    )
+    for axis, n in enumerate(shape):
+        if axis in dropped:
+            node.emitter.require(maximum(n - 1, 1 - n), "it drops an axis of {}, not of 1", n)
+        elif not axes and not is_fixed(n):
+            problem = "it names no axes, so an axis of {} would change its result's rank"
+            node.emitter.require(minimum(n, 2 - n), problem, n)
+    return _reshaped(node, [n for axis, n in enumerate(shape) if axis not in dropped])
 
 
 @converts("Transpose")
@@ -59,55 +93,74 @@ def _concat(node: Node) -> Expr:
     return concat(node, parts, axis)
 
 
-def _picked(node: Node, x: Value, axis: int, positions: range) -> Value:
-    """An empty result is a constant, which a Concat can drop."""
-    if isinstance(x, np.ndarray) or not positions:
-        shape = x.shape if isinstance(x, np.ndarray) else shape_of(x)
-        return np.empty((*shape[:axis], len(positions), *shape[axis + 1 :]), node.dtype())
-    if positions == range(shape_of(x)[axis]):
-        return x
-    if positions.step < 0:
-        check_table(len(positions))
-        return node.emit(take(x, constant(positions, "int64"), axis))
-    step = positions.step if len(positions) > 1 else 1
-    return node.emit(op.strided_slice(x, [axis], [positions[0]], [positions[-1] + 1], [step]))
+@converts("ConstantOfShape")
+def _constant_of_shape(node: Node) -> Expr:
+    value = node.attribute("value")
+    array = np.zeros((), "float32") if value is None else widened(numpy_helper.to_array(value))
+    return filled(node, array.reshape(()), list(map(node.emitter.length, node.sizes(0))))
 
 
-@converts("Slice")
-def _slice(node: Node) -> Value:
-    for position in filter(node.has, range(1, 5)):
-        node.check_rank(position, 1)
-    x, starts, ends = node.tensor(), node.setting("starts", 1), node.setting("ends", 2)
-    axes, steps = (
-        node.setting("axes", 3, range(len(starts))),
-        node.setting("steps", 4, [1] * len(starts)),
+@converts("Range")
+def _range(node: Node) -> Expr:
+    node.ignore("stash_type")
+    start, limit, delta = (reshape(node, node.tensor(at), ()) for at in range(3))
+    count = _whole_steps(node) if "int" in node.dtype() else _float_steps(node, start, limit, delta)
+    return node.compute(
+        [node.emitter.length(maximum(count, 0))],
+        lambda first, step, at: first() + at.astype(node.dtype()) * step(),
+        start,
+        delta,
     )
-    for axis, start, end, step in zip(map(node.axis, axes), starts, ends, steps, strict=True):
-        extent = node.shape()[axis]
-        # Unlike Python, ONNX clamps an early start to the first element when going backwards too.
-        x = _picked(node, x, axis, range(extent)[max(start, -extent) : end : step])
-    return x
 
 
-@converts("Split")
-def _split(node: Node) -> list[Value]:
-    axis = node.axis(node.attribute("axis", 0))
-    extent, count = node.shape()[axis], node.attribute("num_outputs", node.output_count)
-    starts = np.cumsum([0, *node.setting("split", 1, [math.ceil(extent / count)] * count)])
-    parts = [range(extent)[starts[at] : starts[at + 1]] for at in range(count)]
-    return [_picked(node, node.tensor(), axis, part) for part in parts]
+def _whole_steps(node: Node) -> Size:
+    (start,), (limit,), (delta,) = map(node.sizes, range(3))
+    node.emitter.require(1 - maximum(delta, -delta), "its step is {}", delta)
+    up, down = (-(-sign * (limit - start) // maximum(sign * delta, 1)) for sign in (1, -1))
+    return choose(delta, up, down)
+
+
+def _float_steps(node: Node, start: Expr, limit: Expr, delta: Expr) -> Size:
+    sizes = node.known_sizes(1)
+    if sizes is not None and node.is_known(0) and node.is_known(2):
+        table = sizes.item()
+        steps = np.ceil((table.values - node.array(0)).astype("float64") / node.array(2))
+        if (count := Tabulated(table.size, steps).truncated()) is not None:
+            return count
+    span, step = (op.astype(x, "float64") for x in (op.subtract(limit, start), delta))
+    return node.emitter.define(op.ceil(op.divide(span, step)), node.serves, INT64_RANGE)
 
 
 @converts("Expand")
 def _expand(node: Node) -> Expr:
     node.check_rank(1, 1)
-    shape = broadcast_shape(node.shape(), node.array(1).tolist())
+    wanted = tuple(n if n in node.shape() else node.emitter.length(n) for n in node.sizes(1))
+    shape = broadcast_shape(node.shape(), wanted)
+    for given, fitting in zip(wanted, within(wanted, shape), strict=True):
+        # Unlike a tensor's axis, this one costs nothing to stretch.
+        off = maximum(given - fitting, fitting - given)
+        problem = "it needs equal axes, and gets {} and {}"
+        node.emitter.require(minimum(off, maximum(given - 1, 1 - given)), problem, given, fitting)
+    node.fit(0, within(node.shape(), shape))
     return node.tensor() if shape == node.shape() else op.broadcast_to(node.tensor(), shape)
 
 
 @converts("Tile")
 def _tile(node: Node) -> Expr:
-    return op.tile(node.tensor(), node.array(1).tolist())
+    shape, repeats = node.shape(), list(map(node.emitter.length, node.sizes(1)))
+    if is_fixed(*shape, *repeats):
+        return op.tile(node.tensor(), repeats)
+    if len(repeats) != len(shape):
+        raise Invalid("it needs one number of repeats for each axis")
+    if all(r == 1 or n == 1 for n, r in zip(shape, repeats, strict=True)):
+        return op.broadcast_to(node.tensor(), list(map(operator.mul, shape, repeats)))
+    return node.compute(
+        list(map(operator.mul, shape, repeats)),
+        lambda x, *at: x(
+            *(i if r == 1 else i % n for i, n, r in zip(at, shape, repeats, strict=True))
+        ),
+        node.tensor(),
+    )
 
 
 @converts("Trilu")
@@ -118,43 +171,6 @@ def _trilu(node: Node) -> Expr:
         (rows, columns), lambda k, i, j: j - i >= k() if sign > 0 else j - i <= k(), offset
     )
     return op.where(kept, node.tensor(), node.number(0))
-
-
-@converts("Pad")
-def _pad(node: Node) -> Expr:
-    node.require("mode", "constant", "edge", "reflect", "wrap")
-    rank, mode = len(node.shape()), node.attribute("mode", "constant")
-    pads, axes = node.setting("pads", 1), node.setting("axes", 3, range(rank))
-    sides = {axis: (pads[at], pads[at + len(axes)]) for at, axis in enumerate(map(node.axis, axes))}
-    is_given = node.has(2) and not node.is_known(2)
-    value = 0 if is_given else np.asarray(node.setting("value", 2, 0)).reshape(-1).sum().item()
-    kept = {a: range(max(0, -b), node.shape()[a] + min(0, c)) for a, (b, c) in sides.items()}
-    if mode == "constant" and (is_given or float(value) != value or not all(kept.values())):
-        return _padded_with(node, sides, node.tensor(2) if is_given else node.number(value))
-    x, widths = node.tensor(), [0] * 2 * rank
-    for axis, (before, after) in sides.items():
-        if not kept[axis]:
-            raise Misfit("cropping a whole axis away")
-        added = (max(0, before), max(0, after))
-        if mode == "constant" or not any(added):
-            x, widths[2 * axis : 2 * axis + 2] = _picked(node, x, axis, kept[axis]), added
-        else:
-            check_table(len(kept[axis]) + sum(added))
-            x = node.emit(take(x, constant(np.pad(np.array(kept[axis]), added, mode)), axis))
-    return op.nn.pad(x, widths, "constant", float(value)) if any(widths) else x
-
-
-def _padded_with(node: Node, sides: dict[int, tuple[int, int]], value: Expr) -> Expr:
-    """For what Relax's own padding cannot do."""
-    widths = [sides.get(axis, (0, 0)) for axis in range(len(node.shape()))]
-
-    def element(x: Expr, fill: Expr, *at: Expr) -> Expr:
-        place = [i - before for i, (before, _) in zip(at, widths, strict=True)]
-        inside = [tirx.And(i >= 0, i < n) for i, n in zip(place, node.shape(), strict=True)]
-        return tirx.if_then_else(tirx.all(*inside), x(*place), load(fill, at))
-
-    shape = [n + sum(added) for n, added in zip(node.shape(), widths, strict=True)]
-    return node.compute(shape, element, node.tensor(), reshape(node, value, ()))
 
 
 @converts("DepthToSpace", "SpaceToDepth")
@@ -169,6 +185,7 @@ def _depth_and_space(node: Node) -> Expr:
         split = (n, b, b, c // b**2, h, w) if depth_first else (n, c // b**2, b, b, h, w)
         order = (0, 3, 4, 1, 5, 2) if depth_first else (0, 1, 4, 2, 5, 3)
         result = (n, c // b**2, h * b, w * b)
+    split = reshaped(node, node.shape(), split)
     return op.reshape(op.permute_dims(op.reshape(node.tensor(), split), order), result)
 
 
@@ -177,4 +194,20 @@ def _if(node: Node) -> list[Expr]:
     """Both branches are converted. The program later skips the one that is not taken."""
     count = node.output_count
     flag = node.emit(_reshaped(node, ()))
-    return [op.where(flag, node.tensor(1 + at), node.tensor(1 + count + at)) for at in range(count)]
+    return [op.where(flag, *_alike(node, 1 + at, 1 + count + at)) for at in range(count)]
+
+
+def _alike(node: Node, first: int, second: int) -> list[Expr]:
+    """Both with the shape of the one that is chosen."""
+    if node.shape(first) == node.shape(second):
+        return [node.tensor(first), node.tensor(second)]
+    (flag,), zero = node.sizes(0), np.zeros((), node.dtype(first))
+    shape = [
+        choose(flag - 1, *pair) for pair in zip(node.shape(first), node.shape(second), strict=True)
+    ]
+    return [
+        padded(node.tensor(at), constant(zero), [0] * len(shape), shape)
+        if 0 not in node.shape(at)
+        else filled(node, zero, shape)
+        for at in (first, second)
+    ]

@@ -3,8 +3,12 @@
 import numpy as np
 from tvm.relax import op
 
+from ...ir.extents import (
+    is_fixed,
+)
 from ...ir.graph import Expr
-from ..node import Node, Unsupported, converts
+from ..node import Node, converts
+from ..refusals import Unsupported
 from ..tensors import matmul, reshape, transpose
 
 MOST_POINTS = 4096
@@ -12,7 +16,7 @@ MOST_POINTS = 4096
 
 def _basis(node: Node, points: int, inverse: bool, one_sided: bool) -> np.ndarray:
     """As [input's position, its real or imaginary part, output's position, its part]."""
-    if not 1 <= points <= MOST_POINTS:
+    if not 1 <= int(points) <= MOST_POINTS:
         raise Unsupported(f"a transform of {points} points, not 1 to {MOST_POINTS}")
     parts = node.shape()[-1]
     if parts not in ((2 if inverse else 1,) if one_sided else (1, 2)):
@@ -54,6 +58,10 @@ def _stft(node: Node) -> Expr:
         basis *= node.array(2).reshape(points, 1, 1, 1)
     weights = node.number(basis.reshape(*basis.shape[:2], -1).T)
     signal = transpose(node, node.tensor(), [0, 2, 1])
+    if not is_fixed(length := node.shape()[1]):
+        node.emitter.require(
+            points - length, f"its frames need {points} samples, and it gets {{}}", length
+        )
     frames = op.nn.conv1d(signal, weights, strides=node.array(1).item())
     return reshape(
         node, op.permute_dims(frames, [0, 2, 1]), [node.shape()[0], -1, basis.shape[2], 2]

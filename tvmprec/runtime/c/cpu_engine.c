@@ -6,7 +6,7 @@
 
 #include "cpu.h"
 #include "cpu_stages.h"
-#include "engine.h"
+#include "sizes.h"
 
 enum { NAMES_BYTES = 512, PEAK_ROUNDS = 20, PAGE = 4096, HUGE_PAGE = 2 << 20 };
 
@@ -17,12 +17,17 @@ struct rt_engine {
   size_t mapped_bytes;
   char *arena;
   void **arguments;
+  char **bases;
+  int64_t *sizes, *placed_for; /* the symbols' values now, and when the buffers were placed */
+  const rt_routine *placed;
+  uint64_t generator;
   double *peaks; /* by stage; 0 until it is measured */
 };
 
-int32_t rt_call_back(uint64_t function, uint64_t source, uint64_t result, int64_t count) {
-  typedef int32_t callback(const void *, void *, int64_t);
-  return ((callback *)function)((const void *)source, (void *)result, count);
+int32_t rt_call_back(uint64_t function, uint64_t source, uint64_t result, int64_t count,
+                     uint64_t sizes) {
+  typedef int32_t callback(const void *, void *, int64_t, const void *);
+  return ((callback *)function)((const void *)source, (void *)result, count, (const void *)sizes);
 }
 
 static int check_cpu(void) {
@@ -40,18 +45,20 @@ static int allocate(rt_engine *engine, int threads) {
   size_t bytes = whole_pages(rt_arena_bytes) + threads * whole_pages(rt_own_bytes);
   engine->arguments = calloc(rt_arguments_length + 1, sizeof(void *));
   engine->peaks = calloc(rt_stages_length + 1, sizeof(double));
+  engine->bases = calloc(RT_FIRST_REGION + rt_regions_length, sizeof(char *));
+  engine->sizes = calloc(2 * rt_symbol_count + 1, sizeof(int64_t));
   engine->mapped_bytes = bytes + 2 * HUGE_PAGE;
-  void *mapping =
-      mmap(NULL, engine->mapped_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  /* Room for the largest sizes may well exceed the machine's memory, and never be used. */
+  int flags = MAP_PRIVATE | MAP_ANONYMOUS | (rt_symbol_count ? MAP_NORESERVE : 0);
+  void *mapping = mmap(NULL, engine->mapped_bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
   engine->mapping = mapping == MAP_FAILED ? NULL : mapping;
-  if (!engine->arguments || !engine->peaks || !engine->mapping)
+  if (!engine->arguments || !engine->peaks || !engine->bases || !engine->sizes || !engine->mapping)
     return rt_fail("Out of memory: a handle needs %zu bytes.", bytes);
   /* Huge pages spare the TLB, and spread the arena evenly over the cache's sets. */
   engine->arena = (char *)mapping + -(uintptr_t)mapping % HUGE_PAGE;
   madvise(engine->arena, (bytes + HUGE_PAGE * 3 / 4) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
-  for (int i = 0; i < rt_arguments_length; i++)
-    engine->arguments[i] =
-        (rt_arguments[i].is_weight ? (char *)rt_weights : engine->arena) + rt_arguments[i].offset;
+  engine->bases[RT_ARENA] = engine->arena, engine->bases[RT_WEIGHTS] = (char *)rt_weights;
+  engine->placed_for = engine->sizes + rt_symbol_count;
   return 0;
 }
 
@@ -79,33 +86,89 @@ void rt_engine_stop(rt_engine *engine) {
   if (engine->mapping) munmap(engine->mapping, engine->mapped_bytes);
   free(engine->arguments);
   free(engine->peaks);
+  free(engine->bases);
+  free(engine->sizes);
   free(engine);
 }
 
 static int is_skipped(const rt_engine *engine, const rt_call *call) {
   const rt_guard *guards = rt_guards + call->first_guard;
   for (int i = 0; i < call->guards; i++)
-    if ((engine->arena[guards[i].offset] & 1) != guards[i].value) return 1;
+    if ((engine->bases[guards[i].base][guards[i].offset] & 1) != guards[i].value) return 1;
   return 0;
 }
 
+/* Packs the regions at their sizes in this run, so that a short input stays in few pages. */
+static void place_buffers(rt_engine *engine, const rt_routine *routine) {
+  size_t bytes = rt_symbol_count * sizeof(int64_t);
+  if (engine->placed == routine && !memcmp(engine->placed_for, engine->sizes, bytes)) return;
+  engine->placed = routine;
+  memcpy(engine->placed_for, engine->sizes, bytes);
+  char *next = engine->arena + routine->regions_offset;
+  for (int i = 0; i < routine->regions; i++) {
+    engine->bases[RT_FIRST_REGION + i] = next;
+    next += rt_evaluate(rt_regions[routine->first_region + i], engine->sizes);
+  }
+  const rt_call *call = rt_calls + routine->first_call;
+  for (const rt_call *end = call + routine->calls; call < end; call++)
+    for (int i = call->first_argument; i < call->first_argument + call->arguments; i++)
+      engine->arguments[i] = engine->bases[rt_arguments[i].base] + rt_arguments[i].offset;
+}
+
+static int run_stage(rt_engine *engine, const rt_call *call) {
+  const rt_stage *stage = &rt_stages[call->stage];
+  int64_t tasks = call->count ? rt_evaluate(call->count, engine->sizes) : stage->tasks;
+  if (tasks <= 0) return 0;
+  rt_context context = {rt_parameters + call->first_parameter, engine->sizes};
+  if (stage->calls_back) rt_pool_set_busy(engine->pool, 0);
+  if (rt_pool_execute(engine->pool, stage->kernel, engine->arguments + call->first_argument,
+                      &context, tasks))
+    return rt_fail("Node '%.400s' met an index that is out of range, an integer divisor of 0, "
+                   "or a branch that does not fit these shapes. "
+                   "Check the inputs.",
+                   call->layer < 0 ? "" : rt_layers[call->layer]);
+  if (stage->calls_back) rt_pool_set_busy(engine->pool, 1);
+  return 0;
+}
+
+/* SplitMix64. */
+static uint64_t next_bits(rt_engine *engine) {
+  uint64_t x = engine->generator += 0x9e3779b97f4a7c15u;
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9u;
+  x = (x ^ x >> 27) * 0x94d049bb133111ebu;
+  return x ^ x >> 31;
+}
+
+/* Gives the next call, or NULL on failure. */
+static const rt_call *step(rt_engine *engine, const rt_call *call) {
+  if (is_skipped(engine, call)) return call + 1;
+  int64_t *symbol = engine->sizes + call->symbol;
+  void *argument = engine->arguments[call->first_argument];
+  switch (call->action) {
+    case RT_RUN: return run_stage(engine, call) ? NULL : call + 1;
+    case RT_DEFINE: *symbol = *(int64_t *)argument; break;
+    case RT_COUNT: *symbol = rt_evaluate(call->count, engine->sizes); break;
+    case RT_DRAW: *(uint64_t *)argument = next_bits(engine); break;
+    case RT_ENTER: *symbol = 0; break;
+    case RT_AGAIN: ++*symbol; return call + call->jump;
+    case RT_TEST:
+      if (*symbol >= rt_evaluate(call->count, engine->sizes) ||
+          (call->arguments && !(*(char *)argument & 1)))
+        return call + call->jump;
+  }
+  return rt_check_sizes(call->first_requirement, call->requirements, engine->sizes) ? NULL
+                                                                                    : call + 1;
+}
+
 static int run_calls(rt_engine *engine, const rt_routine *routine, double *layer_seconds) {
-  const rt_call *first = rt_calls + routine->first_call;
+  const rt_call *call = rt_calls + routine->first_call, *end = call + routine->calls;
   double before = rt_seconds();
-  for (const rt_call *call = first; call < first + routine->calls; call++) {
-    if (is_skipped(engine, call)) continue;
-    const rt_stage *stage = &rt_stages[call->stage];
-    void *const *arguments = engine->arguments + call->first_argument;
-    const rt_parameter *parameters = rt_parameters + call->first_parameter;
-    if (stage->calls_back) rt_pool_set_busy(engine->pool, 0);
-    if (rt_pool_execute(engine->pool, stage->kernel, arguments, parameters, stage->tasks))
-      return rt_fail("Node '%.400s' met an index that is out of range, an integer divisor of 0, "
-                     "or a branch that does not fit these shapes. "
-                     "Check the inputs.",
-                     call->layer < 0 ? "" : rt_layers[call->layer]);
-    if (stage->calls_back) rt_pool_set_busy(engine->pool, 1);
+  while (call < end) {
+    int layer = call->layer;
+    if (!(call = step(engine, call))) return 1;
+    if (call < end && call->layer == layer) continue; /* A loop's trips are timed as one. */
     double after = rt_seconds();
-    if (call->layer >= 0) layer_seconds[call->layer] += after - before;
+    if (layer >= 0) layer_seconds[layer] += after - before;
     before = after;
   }
   return 0;
@@ -113,10 +176,14 @@ static int run_calls(rt_engine *engine, const rt_routine *routine, double *layer
 
 int rt_engine_run(rt_engine *engine, const rt_routine *routine, const tvmprec_tensor *inputs,
                   double *layer_seconds) {
-  const rt_port *ports = rt_ports + routine->first_port;
+  if (rt_read_sizes(routine, inputs, engine->sizes)) return 1;
   rt_pool_set_busy(engine->pool, 1);
-  for (int i = 0; i < rt_input_count; i++)
-    if (ports[i].bytes) memcpy(engine->arena + ports[i].offset, inputs[i].data, ports[i].bytes);
+  place_buffers(engine, routine);
+  const rt_port *port = rt_ports + routine->first_port;
+  for (int i = 0; i < rt_input_count; i++, port++) {
+    size_t bytes = port->symbols ? (size_t)rt_evaluate(port->real_bytes, engine->sizes) : port->bytes;
+    if (bytes) memcpy(engine->bases[port->base] + port->offset, inputs[i].data, bytes);
+  }
   int failed = run_calls(engine, routine, layer_seconds);
   rt_pool_set_busy(engine->pool, 0);
   return failed;
@@ -130,6 +197,15 @@ void *rt_engine_output(rt_engine *engine, const rt_port *port) {
   return engine->arena + port->offset;
 }
 
+const int64_t *rt_engine_shape(rt_engine *engine, const rt_port *port, int64_t *room) {
+  if (port->real_shape) return rt_engine_output(engine, port + port->real_shape);
+  if (!port->extents) return port->shape;
+  for (int i = 0; i < port->rank; i++) room[i] = rt_evaluate(port->extents[i], engine->sizes);
+  return room;
+}
+
+void rt_engine_seed(rt_engine *engine, uint64_t seed) { engine->generator = seed; }
+
 int rt_engine_threads(rt_engine *engine) { return engine->threads; }
 
 const char *rt_engine_device(rt_engine *engine) {
@@ -142,7 +218,7 @@ double rt_engine_peak(rt_engine *engine, const rt_peak *peak) {
   double *best = &engine->peaks[peak->stage];
   for (int rounds = *best ? 0 : PEAK_ROUNDS; rounds; rounds--) {
     double start = rt_seconds();
-    rt_pool_execute(engine->pool, stage->kernel, NULL, NULL, stage->tasks);
+    rt_pool_execute(engine->pool, stage->kernel, NULL, &(rt_context){NULL, NULL}, stage->tasks);
     double rate = peak->operations / (rt_seconds() - start);
     if (rate > *best) *best = rate;
   }

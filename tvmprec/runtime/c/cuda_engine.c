@@ -103,7 +103,7 @@ static int launch(rt_engine *engine, const rt_call *call, int32_t number) {
   void *arguments[stage->buffers + COMMON_ARGUMENTS + stage->slots];
   for (uint32_t i = 0; i < stage->buffers; i++) {
     const rt_argument *argument = &rt_arguments[call->first_argument + i];
-    addresses[i] = (argument->is_weight ? engine->weights : engine->arena) + argument->offset;
+    addresses[i] = (argument->base == RT_WEIGHTS ? engine->weights : engine->arena) + argument->offset;
     arguments[i] = &addresses[i];
   }
   rt_address guards = engine->guards + call->first_guard * sizeof(uint64_t);
@@ -239,6 +239,15 @@ int rt_engine_run(rt_engine *engine, const rt_routine *routine, const tvmprec_te
 
 void *rt_engine_output(rt_engine *engine, const rt_port *port) {
   return engine->outputs + port->offset;
+}
+
+const int64_t *rt_engine_shape(rt_engine *engine, const rt_port *port, int64_t *room) {
+  (void)room;
+  return port->real_shape ? rt_engine_output(engine, port + port->real_shape) : port->shape;
+}
+
+void rt_engine_seed(rt_engine *engine, uint64_t seed) {
+  (void)engine, (void)seed; /* Random operators are refused for a GPU. */
 }
 
 int rt_engine_threads(rt_engine *engine) {

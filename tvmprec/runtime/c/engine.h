@@ -22,6 +22,11 @@ void rt_engine_time_layers(rt_engine *engine, double *layer_seconds);
 /* Where the latest run left an output, in host memory. */
 void *rt_engine_output(rt_engine *engine, const rt_port *port);
 
+/* Of an output in the latest run. It may be written to `room`, which has a place for each axis. */
+const int64_t *rt_engine_shape(rt_engine *engine, const rt_port *port, int64_t *room);
+
+void rt_engine_seed(rt_engine *engine, uint64_t seed);
+
 /* What keys a tuning record: the threads in use, and a GPU's name. A CPU's is empty. */
 int rt_engine_threads(rt_engine *engine);
 const char *rt_engine_device(rt_engine *engine);

@@ -21,10 +21,13 @@ typedef struct {
 tvmprec_model *tvmprec_create(int threads);
 
 /* Tensors are in the graph's order. Fills `outputs` with memory that the model owns until its next
-   run, shapes too: an output of NonMaxSuppression or the like can be shorter than described.
+   run, shapes too: an output whose shape varies can be smaller than described.
    Returns 0, or non-zero with the cause in the last error. */
 int tvmprec_run(tvmprec_model *model, const tvmprec_tensor *inputs, int input_count,
                 tvmprec_tensor *outputs, int output_count);
+
+/* Restarts the generator of the model's random operators. A new handle has the seed 0. */
+int tvmprec_seed(tvmprec_model *model, uint64_t seed);
 
 void tvmprec_destroy(tvmprec_model *model);
 
@@ -39,10 +42,14 @@ int tvmprec_output_count(void);
 int tvmprec_layer_count(void);
 
 /* Each returns a name in UTF-8, or NULL past the end. Unless `tensor` is NULL, it gets the type
-   and the shape, and its data is set to NULL. */
+   and the largest shape, and its data is set to NULL. */
 const char *tvmprec_input(int index, tvmprec_tensor *tensor);
 const char *tvmprec_output(int index, tvmprec_tensor *tensor);
 const char *tvmprec_layer_name(int index);
+
+/* The sizes that an axis of an input may have, both included. They are equal for a fixed axis.
+   Returns 0, or non-zero if there is no such axis. */
+int tvmprec_input_range(int index, int axis, int64_t *low, int64_t *high);
 
 /* A library has a variant for each set of shapes that it was compiled for. `run` picks one by the
    inputs' shapes, and the calls above describe the first. */

@@ -13,11 +13,11 @@
 
 #include "engine.h"
 
-enum { NAME_BYTES = 4096, CPUINFO_BYTES = 32768, FEWEST_ROUNDS = 3 };
+enum { NAME_BYTES = 4096, CPUINFO_BYTES = 32768, FEWEST_ROUNDS = 3, MOST_AXES = 64 };
 
 typedef struct {
   int32_t threads, rounds, milliseconds, limit_seconds, reply_bytes, count;
-  int32_t routines[]; /* and then each one's inputs */
+  int32_t routines[]; /* and then each one's inputs: their bytes and shape as int64, and data */
 } request;
 
 typedef struct {
@@ -35,10 +35,15 @@ static double now(void) {
 static int run(rt_engine *engine, const request *asked, int which, double *seconds) {
   char *data = (char *)(asked->routines + asked->count);
   tvmprec_tensor inputs[rt_input_count + 1];
+  int64_t heads[rt_input_count + 1][1 + MOST_AXES];
   for (int earlier = 0; earlier <= which; earlier++) {
     const rt_port *ports = rt_ports + rt_routines[asked->routines[earlier]].first_port;
-    for (int i = 0; i < rt_input_count; data += ports[i++].bytes)
-      inputs[i] = (tvmprec_tensor){data, ports[i].shape, ports[i].rank, ports[i].dtype};
+    for (int i = 0; i < rt_input_count; data += heads[i++][0]) {
+      size_t head_bytes = (1 + ports[i].rank) * sizeof(int64_t);
+      memcpy(heads[i], data, head_bytes);
+      data += head_bytes;
+      inputs[i] = (tvmprec_tensor){data, heads[i] + 1, ports[i].rank, ports[i].dtype};
+    }
   }
   memset(seconds, 0, rt_layers_length * sizeof(double));
   double start = now();

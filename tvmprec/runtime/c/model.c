@@ -13,6 +13,7 @@ enum { MESSAGE_BYTES = 4096, SHAPE_BYTES = 192, MOST_THREADS = 1024 };
 
 struct tvmprec_model {
   rt_engine *engine;
+  int64_t *output_shapes; /* after the seconds */
   double layer_seconds[];
 };
 
@@ -52,8 +53,10 @@ tvmprec_model *tvmprec_create(int threads) {
     rt_fail("Cannot use %d threads. Ask for 1 to %d, or 0 for all cores.", threads, MOST_THREADS);
     return NULL;
   }
-  tvmprec_model *model = calloc(1, sizeof *model + rt_layers_length * sizeof(double));
+  size_t bytes = rt_layers_length * sizeof(double) + rt_output_axes * sizeof(int64_t);
+  tvmprec_model *model = calloc(1, sizeof *model + bytes);
   if (!model) rt_fail("Out of memory.");
+  if (model) model->output_shapes = (int64_t *)(model->layer_seconds + rt_layers_length);
   if (model && (model->engine = rt_engine_start(threads))) return model;
   free(model);
   return NULL;
@@ -64,19 +67,33 @@ void tvmprec_destroy(tvmprec_model *model) {
   free(model);
 }
 
-static const char *shape_text(const int64_t *shape, int rank, char text[SHAPE_BYTES]) {
+/* `smallest` is NULL unless there are ranges. */
+static const char *shape_text(const int64_t *smallest, const int64_t *shape, int rank,
+                              char text[SHAPE_BYTES]) {
   if (rank <= 0 || !shape) return rank ? "unknown" : "scalar";
-  for (int i = 0, used = 0; i < rank && used < SHAPE_BYTES; i++)
-    used += snprintf(text + used, SHAPE_BYTES - used, "%s%" PRId64, i ? "x" : "", shape[i]);
+  for (int i = 0, used = 0; i < rank && used < SHAPE_BYTES; i++) {
+    int64_t low = smallest ? smallest[i] : shape[i];
+    used += snprintf(text + used, SHAPE_BYTES - used,
+                     low == shape[i] ? "%s%" PRId64 : "%s%" PRId64 "..%" PRId64, i ? "x" : "", low,
+                     shape[i]);
+  }
   return text;
 }
 
 static const rt_port *ports_of(int variant) { return rt_ports + rt_routines[variant].first_port; }
 
 static int fits(const tvmprec_tensor *given, const rt_port *port) {
-  return given->rank == port->rank &&
-         (!port->rank ||
-          (given->shape && !memcmp(given->shape, port->shape, port->rank * sizeof(int64_t))));
+  if (given->rank != port->rank || (port->rank && !given->shape)) return 0;
+  const int64_t *smallest = port->smallest ? port->smallest : port->shape;
+  for (int i = 0; i < port->rank; i++)
+    if (given->shape[i] < smallest[i] || given->shape[i] > port->shape[i]) return 0;
+  return 1;
+}
+
+static int is_empty(const tvmprec_tensor *given) {
+  for (int i = 0; given->shape && i < given->rank; i++)
+    if (!given->shape[i]) return 1;
+  return 0;
 }
 
 static int check_input(const tvmprec_tensor *given, const rt_port *port) {
@@ -86,9 +103,9 @@ static int check_input(const tvmprec_tensor *given, const rt_port *port) {
                    port->dtype);
   if (rt_routines_length == 1 && !fits(given, port))
     return rt_fail("Input '%.400s' has the shape %s. Pass %s, or compile for that shape.",
-                   port->name, shape_text(given->shape, given->rank, got),
-                   shape_text(port->shape, port->rank, wanted));
-  return !given->data && port->bytes && rt_fail("Input '%.400s' has no data.", port->name);
+                   port->name, shape_text(NULL, given->shape, given->rank, got),
+                   shape_text(port->smallest, port->shape, port->rank, wanted));
+  return !given->data && !is_empty(given) && rt_fail("Input '%.400s' has no data.", port->name);
 }
 
 /* Adds the shapes of `given`, or else of `ports`, to a message that may be cut short. */
@@ -98,17 +115,22 @@ static void list_shapes(char *message, const tvmprec_tensor *given, const rt_por
     size_t used = strlen(message);
     snprintf(message + used, MESSAGE_BYTES - used, "%s'%.100s' %s", i ? ", " : used ? "; " : "",
              ports[i].name,
-             given ? shape_text(given[i].shape, given[i].rank, text)
-                   : shape_text(ports[i].shape, ports[i].rank, text));
+             given ? shape_text(NULL, given[i].shape, given[i].rank, text)
+                   : shape_text(ports[i].smallest, ports[i].shape, ports[i].rank, text));
   }
 }
 
+/* A variant of fixed shapes is faster than one with ranges. Otherwise the first is taken. */
 static int find_variant(const tvmprec_tensor *inputs) {
+  int found = -1;
   for (int variant = 0; variant < rt_routines_length; variant++) {
-    int i = 0;
-    while (i < rt_input_count && fits(&inputs[i], &ports_of(variant)[i])) i++;
-    if (i == rt_input_count) return variant;
+    const rt_port *ports = ports_of(variant);
+    int i = 0, has_ranges = 0;
+    while (i < rt_input_count && fits(&inputs[i], &ports[i])) has_ranges |= !!ports[i++].smallest;
+    if (i == rt_input_count && !has_ranges) return variant;
+    if (i == rt_input_count && found < 0) found = variant;
   }
+  if (found >= 0) return found;
   char got[MESSAGE_BYTES] = "", choices[MESSAGE_BYTES] = "";
   list_shapes(got, inputs, rt_ports);
   for (int variant = 0; variant < rt_routines_length; variant++)
@@ -139,12 +161,29 @@ int tvmprec_run(tvmprec_model *model, const tvmprec_tensor *inputs, int input_co
   if (variant < 0) return 1;
   memset(model->layer_seconds, 0, rt_layers_length * sizeof(double));
   if (rt_engine_run(model->engine, &rt_routines[variant], inputs, model->layer_seconds)) return 1;
+  int64_t *room = model->output_shapes;
   for (int i = 0; i < output_count; i++) {
     describe(variant, 1, i, &outputs[i]);
     const rt_port *port = ports_of(variant) + input_count + i;
     outputs[i].data = rt_engine_output(model->engine, port);
-    if (port->real_shape) outputs[i].shape = rt_engine_output(model->engine, port + port->real_shape);
+    outputs[i].shape = rt_engine_shape(model->engine, port, room);
+    room += port->rank;
   }
+  return 0;
+}
+
+int tvmprec_seed(tvmprec_model *model, uint64_t seed) {
+  if (!model) return rt_fail("The model is NULL.");
+  rt_engine_seed(model->engine, seed);
+  return 0;
+}
+
+int tvmprec_input_range(int index, int axis, int64_t *low, int64_t *high) {
+  if (index < 0 || index >= rt_input_count || axis < 0 || axis >= rt_ports[index].rank)
+    return rt_fail("The model has no input %d with an axis %d.", index, axis);
+  const rt_port *port = &rt_ports[index];
+  if (low) *low = (port->smallest ? port->smallest : port->shape)[axis];
+  if (high) *high = port->shape[axis];
   return 0;
 }
 

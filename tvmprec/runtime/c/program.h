@@ -6,29 +6,66 @@
 
 typedef const char *rt_name;
 
+/* The number of an expression of a run's sizes, for `rt_evaluate`. 0 is none. */
+typedef int32_t rt_size;
+
 typedef struct {
   rt_name name;
-  const int64_t *shape;
+  const int64_t *shape; /* at its largest, as are the bytes */
   int32_t rank, dtype;
-  size_t offset, bytes; /* in the arena */
-  int32_t real_shape;   /* offset to the port that holds its actual shape; 0 if that is static */
+  size_t offset, bytes;
+  int32_t base;
+  int32_t real_shape; /* offset to the port that holds its actual shape, if it is padded */
+  /* All NULL or 0 unless its shape varies. */
+  const int64_t *smallest;
+  const int32_t *symbols; /* that an input's axes set; negative for a fixed axis */
+  const rt_size *extents;
+  rt_size real_bytes;
 } rt_port;
+
+/* All but the first read their first argument, if they need one, as an int64 or a bool. */
+typedef enum {
+  RT_RUN,    /* the stage's tasks */
+  RT_DEFINE, /* gives the symbol the argument's value */
+  RT_DRAW,   /* writes the generator's next 64 bits */
+  RT_ENTER,  /* starts a loop: sets the symbol to 0 */
+  RT_TEST,   /* jumps past the loop, unless the symbol is below the count and the argument true */
+  RT_AGAIN,  /* adds 1 to the symbol, and jumps back */
+  RT_COUNT,  /* gives the symbol the count */
+} rt_action;
 
 typedef struct {
   int32_t stage; /* in the engine's table */
-  int32_t first_argument, first_parameter, first_guard, guards;
+  int32_t first_argument, arguments, first_parameter, first_guard, guards;
   int32_t layer; /* negative for a copy that belongs to none */
+  rt_action action;
+  rt_size count; /* of a stage's tasks if that varies, or of a loop's trips */
+  int32_t symbol, jump;
+  int32_t first_requirement, requirements; /* that can be checked once the symbol is set */
 } rt_call;
+
+/* A run fails if `excess` is positive. The message is a format with up to three int64. */
+typedef struct {
+  rt_size excess, shown[3];
+  const char *message;
+} rt_requirement;
 
 /* What runs for one set of shapes. Its ports are the inputs, the outputs, then any real
    shapes, which are read like outputs. */
 typedef struct {
   int32_t first_port, first_call, calls;
+  int32_t first_requirement, requirements; /* of the inputs' shapes */
+  /* Buffers whose size varies lie in regions. These are lined up for each run, from this offset. */
+  int32_t first_region, regions;
+  size_t regions_offset;
 } rt_routine;
+
+/* What an offset counts from. The routine's regions follow these two. */
+enum { RT_ARENA, RT_WEIGHTS, RT_FIRST_REGION };
 
 typedef struct {
   size_t offset;
-  int is_weight; /* else it is in the arena */
+  int base;
 } rt_argument;
 
 /* A slot of a call's parameter block: a number in which the calls of one kernel differ. */
@@ -37,10 +74,10 @@ typedef union {
   int64_t integer; /* a zero point or an extent */
 } rt_parameter;
 
-/* A call is skipped unless the bool at this place in the arena has this value. */
+/* A call is skipped unless the bool at this place has this value. */
 typedef struct {
   size_t offset;
-  int value;
+  int32_t base, value;
 } rt_guard;
 
 /* For each layer: a stage that only repeats the layer's instruction, unless there are no operations. */
@@ -55,9 +92,15 @@ extern const rt_call rt_calls[];
 extern const rt_argument rt_arguments[];
 extern const rt_parameter rt_parameters[];
 extern const rt_guard rt_guards[];
+extern const rt_requirement rt_requirements[];
+extern const rt_size rt_regions[]; /* their bytes */
 extern const rt_peak rt_peaks[];
 extern const rt_name rt_features[], rt_layers[];
 extern const int rt_routines_length, rt_calls_length, rt_arguments_length, rt_features_length,
-    rt_layers_length, rt_input_count, rt_output_count;
+    rt_layers_length, rt_regions_length, rt_input_count, rt_output_count, rt_symbol_count,
+    rt_output_axes;
 extern const size_t rt_arena_bytes, rt_weight_bytes;
 extern const char rt_weights[], rt_info[];
+
+/* With each symbol's value in `sizes`. A result past the range of int64 saturates. */
+int64_t rt_evaluate(rt_size size, const int64_t *sizes);
