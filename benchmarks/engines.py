@@ -29,7 +29,8 @@ def open_engine(engine: str, path: str, shapes: Shapes, threads: int) -> Engine:
 
     core = openvino.Core()
     graph = core.read_model(path)
-    graph.reshape({name: list(shape) for name, shape in shapes.items()})
+    if shapes:
+        graph.reshape({name: list(shape) for name, shape in shapes.items()})
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,

@@ -10,10 +10,10 @@ from .workloads import Feed, Workload
 _PER_CHANNEL_OPSET = 13
 
 
-def peers(workload: Workload, precision: str) -> dict[str, Path]:
+def peers(workload: Workload, precision: str, is_ragged: bool = False) -> dict[str, Path]:
     """Each engine's name, and the file that it opens."""
     if precision == "int8":
-        quantized = _for_openvino(workload)
+        quantized = _for_openvino(workload, is_ragged)
         return {
             "onnxruntime": _for_onnxruntime(workload),
             "openvino+f32": quantized,
@@ -58,15 +58,16 @@ def _for_onnxruntime(workload: Workload) -> Path:
     return draft.replace(path)
 
 
-def _for_openvino(workload: Workload) -> Path:
-    path = workload.model.with_suffix(".ov-int8.xml")
+def _for_openvino(workload: Workload, is_ragged: bool) -> Path:
+    path = workload.model.with_suffix(f".ov-int8{'-ragged' * is_ragged}.xml")
     if not path.exists():
         import nncf
         import openvino
 
         nncf.set_log_level(logging.ERROR)
         graph, feeds = openvino.Core().read_model(workload.model), workload.feeds("calib")
-        graph.reshape({name: list(shape) for name, shape in workload.shapes.items()})
+        if not is_ragged:
+            graph.reshape({name: list(shape) for name, shape in workload.shapes.items()})
         kind = nncf.ModelType.TRANSFORMER if _is_transformer(workload) else None
         quantized = nncf.quantize(
             graph, nncf.Dataset(feeds), subset_size=len(feeds), model_type=kind

@@ -23,7 +23,7 @@ from .workloads import (
     signal_to_noise,
 )
 
-_SETTLE_SECONDS = 0.2  # Lets the previous engine's threads stop spinning.
+SETTLE_SECONDS = 0.2  # Lets the previous engine's threads stop spinning.
 _BURST_SECONDS = 0.3
 
 
@@ -31,7 +31,7 @@ def latencies(engines: Mapping[str, Engine], feed: Feed, rounds: int) -> dict[st
     """Medians in ms. Engines take turns, so that a noisy machine slows them all alike."""
     times: dict[str, list[float]] = {name: [] for name in engines}
     for name, engine in list(engines.items()) * rounds:
-        time.sleep(_SETTLE_SECONDS)
+        time.sleep(SETTLE_SECONDS)
         engine(feed)
         end = time.perf_counter() + _BURST_SECONDS
         while (start := time.perf_counter()) < end:
