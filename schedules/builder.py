@@ -21,6 +21,7 @@ from .parameters import Parameter, Scalar, Slot
 Expr: TypeAlias = ir.Expr
 Index: TypeAlias = Expr | int | Extent
 
+OPAQUE = "tvmprec_opaque"  # an identity that code generation defines
 _UNBOUNDED = 1 << 40
 _SIZE_FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "choose": lambda test, a, b: tirx.Select(test >= 0, a, b),
@@ -251,6 +252,10 @@ class Builder:
         """For a step of a chain: TVM substitutes each `let` into the next, exponentially."""
         return value if element_type(value) == "bool" else self.register(value).load(0)
 
+    def opaque(self, value: Index) -> Expr:
+        """Hides how an index was computed. LLVM would compute a `min` anew in the inner loops."""
+        return self.let(tirx.call_pure_extern("int64", OPAQUE, index(value)))
+
     def prefetch(self, address: Expr) -> None:
         """Start moving a cache line to L2. Any address is safe."""
         read, locality, data = (tirx.const(n, "int32") for n in (0, 2, 1))
@@ -323,7 +328,7 @@ class Builder:
             return self.kept(_SIZE_FUNCTIONS[name](*map(self.let, arguments)))
 
         for variable, extent in extents.items():
-            self.emit(tirx.Bind(variable, self.kept(computed(extent, read, apply))))
+            self.emit(tirx.Bind(variable, self.opaque(computed(extent, read, apply))))
 
     def _close(self) -> tirx.Stmt:
         statements = self._scopes.pop() or [tirx.Evaluate(0)]

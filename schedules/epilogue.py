@@ -12,6 +12,7 @@ from .builder import (
     Index,
     Memory,
     constant_like,
+    lane_range,
     lanes_of,
     ravel_broadcast,
     splat,
@@ -19,6 +20,7 @@ from .builder import (
 )
 from .parameters import Scalar
 
+_WHOLE_LANES = 16
 _COSTLY = ("divide", "erf", "exp", "gelu", "log", "sigmoid", "softplus", "sqrt", "tanh")
 
 
@@ -91,6 +93,13 @@ class EpilogueWriter:
 
     def write(self, row: Expr, column: Index, accumulator: Expr, count: Expr | None = None) -> None:
         """Finish adjacent elements of the output: one for each lane, or else `count`."""
+        lanes = lanes_of(accumulator)
+        if count is None and lanes > _WHOLE_LANES and lanes.bit_count() > 1:
+            # LLVM may take the operands of such a vector apart, and load them lane by lane.
+            first, accumulator = 1 << lanes.bit_length() - 1, self._builder.let(accumulator)
+            self.write(row, column, lane_range(accumulator, 0, first))
+            self.write(row, column + first, lane_range(accumulator, first, lanes))
+            return
         at = row * (self._epilogue.pitch or self._epilogue.output.shape[-1]) + column
         self._builder.store_first(self.output, at, self.finished(row, column, accumulator), count)
 

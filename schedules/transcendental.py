@@ -17,11 +17,21 @@ def _fit(function: Callable[[np.ndarray], np.ndarray], terms: int, reach: float)
     return np.polynomial.polynomial.polyfit(points, function(points), terms - 1).tolist()
 
 
+def _fit_normal_tail(terms: int) -> list[float]:
+    """The logarithm, to base 2, of the chance that a normal value exceeds x, from 0 upwards."""
+    points = np.linspace(0, 6, 97)
+    tail = np.array([math.erfc(x / math.sqrt(2)) / 2 for x in points])
+    weights = tail * np.maximum(points, 0.5)  # as an error shows in GELU
+    return np.polynomial.polynomial.polyfit(points, np.log2(tail), terms - 1, w=weights).tolist()
+
+
 # Floats near this one are a whole unit apart, so adding it rounds to an integer.
 ROUNDER = 1.5 * 2**23
 _LN2_HIGH = 355 / 512  # Few enough bits that its product with an exponent is exact.
 _EXP_UNDERFLOW, _EXP_OVERFLOW = -104.0, 89.0
 _EXP_FIT = [1, *_fit(lambda r: np.expm1(r) / r, 5, math.log(2) / 2)]
+_EXP2_FIT = [term * math.log(2) ** n for n, term in enumerate(_EXP_FIT)]
+_NORMAL_TAIL = _fit_normal_tail(9)  # With so many terms it keeps falling past its last point.
 # Abramowitz and Stegun, formula 7.1.26.
 _ERFC_P = 0.3275911
 _ERFC_TERMS = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
@@ -105,10 +115,11 @@ def erf(let: Let, x: Expr) -> Expr:
 
 
 def gelu(let: Let, x: Expr) -> Expr:
-    tail = let(
-        _erfc_of_positive(let, let(tirx.abs(x) * constant_like(x, math.sqrt(0.5))))
-        * constant_like(x, 0.5)
-    )
+    """Without the division that `erf` has, which takes as long as all the rest."""
+    power = let(tirx.Max(constant_like(x, -127), _polynomial(let(tirx.abs(x)), _NORMAL_TAIL)))
+    shifted = let(power + constant_like(x, ROUNDER + 127))
+    rest = let(power - let(shifted - constant_like(x, ROUNDER + 127)))
+    tail = let(_polynomial(rest, _EXP2_FIT) * _power_of_two(let(bitcast(shifted, "int32"))))
     return x * tirx.Select(x < constant_like(x, 0), tail, constant_like(x, 1) - tail)
 
 

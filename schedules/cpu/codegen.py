@@ -7,8 +7,16 @@ import tvm
 from tvm import ir, tirx
 
 from .. import elementwise
+from ..builder import OPAQUE
 from ..kernel import Stage
 from .instructions import VectorUnit
+
+_OPAQUE = f"""
+define i64 @{OPAQUE}(i64 %x) alwaysinline nounwind willreturn memory(none) {{
+  %y = call i64 asm "", "=r,0"(i64 %x) nounwind willreturn memory(none)
+  ret i64 %y
+}}
+"""
 
 
 def write_object(
@@ -16,7 +24,7 @@ def write_object(
 ) -> None:
     """Each stage becomes a plain C function of its name, which needs no TVM runtime."""
     target = tvm.target.Target({"kind": "llvm", **llvm_target})
-    functions, helpers = {}, unit.llvm_helpers
+    functions, helpers = {}, unit.llvm_helpers + _OPAQUE
     for name, stage in stages.items():
         body = elementwise.expand(stage.func.body, unit.native)
         if helpers:

@@ -102,7 +102,7 @@ class Cover:
         return [
             (
                 size,
-                tirx.min(start, index(self.extent - size)),
+                builder.opaque(tirx.min(start, index(self.extent - size))),
                 tirx.all(needed > fewer, needed <= size),
             )
             for size, fewer in zip(self._sizes, [*self._sizes[1:], 0], strict=True)

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .info import Layer, LibraryInfo, TensorInfo, Variant
 
 _MOST_THREADS = 1024
+_MOST_AXES = 64  # in NumPy
 _models: "weakref.WeakSet[Model]" = weakref.WeakSet()
 
 
@@ -110,6 +111,12 @@ class Model:
             if b"\\u0000" in self._json
             else (self._ports("input"), self._ports("output"))
         )
+        # Made once: a run evicts the interpreter from the cache, so each step in Python shows.
+        self._names = {tensor.name for tensor in self._inputs}
+        self._given, self._results = ((_Tensor * len(x))() for x in (self._inputs, self._outputs))
+        self._slots = [(slot, (ctypes.c_int64 * _MOST_AXES)()) for slot in self._given]
+        for (slot, shape), tensor in zip(self._slots, self._inputs, strict=True):
+            slot.shape, slot.dtype = shape, DTYPE_CODES[tensor.dtype]
         handle, destroy = self._calls["create"](operator.index(threads)), self._calls["destroy"]
 
         def release() -> None:
@@ -156,15 +163,18 @@ class Model:
         """Returns new arrays, in the graph's order. The GIL is released meanwhile."""
         if not isinstance(inputs, Mapping):
             raise Error(f"`run` takes {{input name: array}}, not {type(inputs).__name__}.")
-        check_names(inputs, self._inputs, "The data")
+        if inputs.keys() != self._names:
+            check_names(inputs, self._inputs, "The data")
         arrays = [as_input(inputs[tensor.name], tensor) for tensor in self._inputs]
-        given, results = (_Tensor * len(arrays))(), (_Tensor * len(self._outputs))()
-        for at, (array, tensor) in enumerate(zip(arrays, self._inputs, strict=True)):
-            shape = (ctypes.c_int64 * array.ndim)(*array.shape)
-            given[at] = _Tensor(array.ctypes.data, shape, array.ndim, DTYPE_CODES[tensor.dtype])
-        outputs = {}
+        given, results, outputs = self._given, self._results, {}
         with self._lock:
-            if self._calls["run"](self._open_handle(), given, len(given), results, len(results)):
+            for (slot, shape), array in zip(self._slots, arrays, strict=True):
+                slot.data, slot.rank = array.ctypes.data, array.ndim
+                shape[: array.ndim] = array.shape
+            status = self._calls["run"](
+                self._open_handle(), given, len(given), results, len(results)
+            )
+            if status:
                 raise Error(self._last_error())
             for tensor, result in zip(self._outputs, results, strict=True):
                 outputs[tensor.name] = array = np.empty(result.shape[: result.rank], tensor.dtype)

@@ -50,6 +50,8 @@ def as_input(value: "ArrayLike", tensor: Port) -> np.ndarray:
 
     Integers are not taken for floats: they are most often pixels that were not normalized.
     """
+    if type(value) is np.ndarray and value.dtype == tensor.dtype and value.flags.c_contiguous:
+        return value
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
