@@ -170,7 +170,7 @@ class Model:
         with self._lock:
             for (slot, shape), array in zip(self._slots, arrays, strict=True):
                 slot.data, slot.rank = array.ctypes.data, array.ndim
-                shape[: array.ndim] = array.shape
+                shape[: array.ndim] = list(array.shape)
             status = self._calls["run"](
                 self._open_handle(), given, len(given), results, len(results)
             )
