@@ -108,9 +108,9 @@ def chain(
         ) as row:
             tiles.writer.output = ring_row(row).after(row * -(width * channels))
             for _, pixel, count in Cover(width, knobs.rows).each(builder):
-                at = builder.let(row * width + pixel)
+                at, place = builder.let(row * width + pixel), (image, row - image * height, pixel)
                 for column, columns in builder.pieces(channels, knobs.vectors * unit.lanes):
-                    tiles.compute(Tile(zero, at, count, zero, column, columns, zero))
+                    tiles.compute(Tile(zero, at, count, zero, column, columns, zero), place)
         builder.store(next_task, 0, (task + 1).astype("int32"))
         rows.compute(task, 0, channels // rows.width)
     label = f"conv {knobs.rows}x{knobs.vectors * unit.lanes} {first.dot.name} into {rows.label}"

@@ -1,6 +1,7 @@
 """Channels-last convolution as an implicit matrix product. No window makes it a plain one."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -173,7 +174,8 @@ class ConvolutionTiles:
         self.step_size = unit.lanes * self.dot.depth
         self.vector_size = self.runs * self.steps * self.step_size
 
-    def compute(self, tile: Tile) -> None:
+    def compute(self, tile: Tile, first_pixel: Sequence[Expr] = ()) -> None:
+        """A tile that stays in one row of the image may give its coordinates, to spare divisions."""
         builder, lanes = self.builder, self.unit.lanes
         vectors = ceil_div(self.product.columns, lanes)
         vector = tile.group * vectors + tirx.truncdiv(tile.column, lanes)
@@ -181,7 +183,7 @@ class ConvolutionTiles:
         corrections = self.weights.after(end + vector * (4 * lanes))
         sums = Accumulators(builder, tile.rows, tile.columns, self.dot, lanes, corrections)
         block = builder.let(vector * self.vector_size)
-        origins = [self._origin(tile.row + offset, tile.group) for offset in range(tile.rows)]
+        origins = [self._origin(tile, offset, first_pixel) for offset in range(tile.rows)]
         with builder.loop(0, self.runs) as run:
             start = builder.let(block + run * (self.steps * self.step_size))
             weights = Weights(self.weights, start, self.step_size, self.vector_size)
@@ -194,12 +196,19 @@ class ConvolutionTiles:
                 tile.row + offset, tile.group * self.product.columns + tile.column, row
             )
 
-    def _origin(self, row: Expr, group: Expr) -> tuple[Expr, list[Expr]]:
+    def _origin(
+        self, tile: Tile, offset: int, first_pixel: Sequence[Expr]
+    ) -> tuple[Expr, list[Expr]]:
         """The offset and the spatial coordinates of an output pixel's first tap."""
         spec, window, let = self.spec, self.spec.window, self.builder.let
+        row, group = tile.row + offset, tile.group
         if spec.is_pointwise:
             return row * spec.source.shape[-1] + group * spec.channels, []
-        image, *pixel = unravel(row, spec.epilogue.output.shape[:-1])
+        image, *pixel = (
+            [*first_pixel[:-1], first_pixel[-1] + offset]
+            if first_pixel
+            else unravel(row, spec.epilogue.output.shape[:-1])
+        )
         corner = [
             let(at * stride - before)
             for at, stride, before in zip(pixel, window.strides, window.before, strict=True)
