@@ -5,12 +5,18 @@
  *   ./run input.bin output.bin
  *
  * A file holds a tensor's elements in row-major order, as NumPy's `tofile` writes them. The top of
- * model.h lists each tensor's type and shape.
+ * model.h lists each tensor's type and shape. An input with ranges has its largest shape, unless
+ * another comes before its file:
+ *
+ *   ./run --shape 1x7 input.bin output.bin
  */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "model.h"
+
+enum { MOST_AXES = 64 };
 
 static void fail(const char *subject, const char *problem) {
   fprintf(stderr, "%s: %s\n", subject, problem);
@@ -23,6 +29,16 @@ static size_t size_of(const tvmprec_tensor *tensor) {
   size_t bytes = element_bytes[tensor->dtype];
   for (int axis = 0; axis < tensor->rank; axis++) bytes *= (size_t)tensor->shape[axis];
   return bytes;
+}
+
+static void read_shape(char *text, int rank, int64_t *shape) {
+  char *end = text;
+  for (int axis = 0; axis < rank; axis++) {
+    char *start = end + (axis > 0);
+    shape[axis] = strtoll(start, &end, 10);
+    if (end == start || *end != (axis + 1 < rank ? 'x' : '\0'))
+      fail(text, "give a size for each axis, as in 1x7");
+  }
 }
 
 static void read_tensor(const char *path, tvmprec_tensor *tensor) {
@@ -44,7 +60,9 @@ static void write_tensor(const char *path, const tvmprec_tensor *tensor) {
 
 int main(int argc, char **argv) {
   int input_count = tvmprec_input_count(), output_count = tvmprec_output_count();
-  if (argc != 1 + input_count + output_count) {
+  int file_count = argc - 1;
+  for (int i = 1; i < argc; i++) file_count -= 2 * !strcmp(argv[i], "--shape");
+  if (file_count != input_count + output_count) {
     fprintf(stderr, "usage: %s", argv[0]);
     for (int i = 0; i < input_count; i++) fprintf(stderr, " <%s>", tvmprec_input(i, NULL));
     for (int i = 0; i < output_count; i++) fprintf(stderr, " <%s>", tvmprec_output(i, NULL));
@@ -56,16 +74,23 @@ int main(int argc, char **argv) {
   if (!model) fail(argv[0], tvmprec_last_error());
 
   tvmprec_tensor inputs[input_count], outputs[output_count];
+  int64_t shapes[input_count][MOST_AXES];
+  char **word = argv + 1;
   for (int i = 0; i < input_count; i++) {
     tvmprec_input(i, &inputs[i]); /* Fills in the type and the shape. */
-    read_tensor(argv[1 + i], &inputs[i]);
+    if (!strcmp(*word, "--shape") && inputs[i].rank <= MOST_AXES) {
+      read_shape(word[1], inputs[i].rank, shapes[i]);
+      inputs[i].shape = shapes[i];
+      word += 2;
+    }
+    read_tensor(*word++, &inputs[i]);
   }
 
   if (tvmprec_run(model, inputs, input_count, outputs, output_count))
     fail(argv[0], tvmprec_last_error());
 
   /* The model owns the outputs' memory, until its next run. */
-  for (int i = 0; i < output_count; i++) write_tensor(argv[1 + input_count + i], &outputs[i]);
+  for (int i = 0; i < output_count; i++) write_tensor(*word++, &outputs[i]);
 
   for (int i = 0; i < input_count; i++) free(inputs[i].data);
   tvmprec_destroy(model);

@@ -175,7 +175,7 @@ class ConvolutionTiles:
         self.vector_size = self.runs * self.steps * self.step_size
 
     def compute(self, tile: Tile, first_pixel: Sequence[Expr] = ()) -> None:
-        """A tile that stays in one row of the image may give its coordinates, to spare divisions."""
+        """A tile within one row of the image may give its coordinates, to spare divisions."""
         builder, lanes = self.builder, self.unit.lanes
         vectors = ceil_div(self.product.columns, lanes)
         vector = tile.group * vectors + tirx.truncdiv(tile.column, lanes)

@@ -83,7 +83,7 @@ def test_a_size_that_the_graph_cannot_take(tmp_path):
         loaded.run({"x": normal(1, 1, 3, 8)})
     assert loaded.run({"x": normal(1, 1, 8, 12)})["y"].shape == (1, 1, 8, 12)
     assert tvmprec.bench(tmp_path / "m.so", seconds=0).runs
-    with pytest.raises(tvmprec.Error, match="no size from 5 to 7 on axis 2 of 'x'"):
+    with pytest.raises(tvmprec.Error, match=r"'join'.* gets 9 to 11 and 8"):
         tvmprec.compile(HALVED, tmp_path / "m.so", shapes={"x": (1, 1, Dim(9, 11), 8)})
 
 

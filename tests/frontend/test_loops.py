@@ -4,18 +4,12 @@ import numpy as np
 import pytest
 
 import tvmprec
-from tests.support.calls import normal, same
-from tests.support.graphs import model, reference, weights
-from tests.support.guarded import Guarded
+from tests.support.calls import normal
+from tests.support.graphs import model, weights
+from tests.support.ranged import check
 from tvmprec import Dim
-
-
-def check(source, feeds, folder, **options):
-    library = Guarded(source, folder, **options)
-    for feed in feeds:
-        for got, want in zip(library.run(feed).values(), reference(source, [feed]), strict=True):
-            assert same(got, want[0], 1e-4)
-    return library
+from tvmprec.frontend.importer import import_model
+from tvmprec.pipeline import reading
 
 
 def counted(declared="int64 n", **constants):
@@ -174,3 +168,28 @@ def test_a_recurrent_layer_in_lower_precisions(tmp_path, precision, tolerance):
     assert tvmprec.compare(source, report.library, feeds).outputs["y"] == pytest.approx(
         report.errors["y"]
     )
+
+
+def test_what_was_stored_for_unrolled_steps_still_applies(tmp_path, monkeypatch):
+    """CUDA makes such plans, and the first release made such statistics."""
+    source = model(
+        """g (float[6,2,32] x) => (float[6,2,16] y) {
+            h = LSTM<hidden_size=32>(x, w, r)  s = Squeeze(h, one)  y = MatMul(s, v)
+        }""",
+        w=weights(32, 128).T[None],
+        r=weights(32, 128, seed=1).T[None],
+        v=weights(32, 16),
+        one=[1],
+    )
+    feeds = [{"x": normal(6, 2, 32, seed=seed)} for seed in range(8)]
+    int8 = {"precision": "int8", "output": tmp_path / "m.so"}
+    plan = tvmprec.compile(source, **int8, target="cuda-sm80", calibration=feeds).plan
+    with monkeypatch.context() as patch:
+        patch.setattr(reading, "import_model", lambda *given, **_: import_model(*given))
+        old = tvmprec.calibrate(source, feeds[:4])
+    new = tvmprec.calibrate(source, feeds[4:])
+    assert old.tensors.keys() != new.tensors.keys()
+    for stored in ({"plan": plan}, {"calibration": old}, {"calibration": old.merge(new)}):
+        report = tvmprec.compile(source, **int8, **stored)
+        assert [layer.precision for layer in report.layers] == ["int8", "fp32", "int8"]
+        assert tvmprec.compare(source, report.library, feeds).outputs["y"] < 0.05

@@ -124,6 +124,16 @@ def test_running_does_not_allocate(caller, precision):
     assert in_runs == 0
 
 
+def test_runs_of_changing_sizes_do_not_allocate(tmp_path):
+    source = network()
+    for axis in (2, 3):
+        source.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = f"side{axis}"
+    shapes = {"image": (1, 8, tvmprec.Dim(3, 20), tvmprec.Dim(5, 9))}
+    tvmprec.compile(source, tmp_path / "model.so", shapes=shapes)
+    program = build(SOURCES / "caller.c", tmp_path / "model.so", flags=["-std=c11", "-pthread"])
+    assert call(program, "allocations").stdout.split()[1] == b"0"
+
+
 def test_two_prefixes_link_into_one_program(tmp_path):
     libraries = [
         tvmprec.compile(one_node(op), tmp_path / f"{prefix}.so", prefix=prefix).library

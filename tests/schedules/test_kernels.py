@@ -1,6 +1,5 @@
 """The CPU templates, on shapes that meet every tail and border."""
 
-import dataclasses
 import re
 from math import erf
 
@@ -8,15 +7,12 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
-from tvm import tirx
 
 import tvmprec
 from tests.support import graphs
 from tests.support.graphs import check, weights
-from tests.support.templates import PRECISIONS, Layers, every_template
+from tests.support.templates import PRECISIONS, Layers, every_template, wide_target
 from tvmprec.schedules import targets
-from tvmprec.schedules.builder import cast, lanes_of
-from tvmprec.schedules.cpu.instructions import retyped
 
 seeded = settings(
     max_examples=4,
@@ -50,21 +46,9 @@ def test_every_template_on_each_target(tmp_path, target, precision):
     assert [name for name in expected if name not in used] == []
 
 
-def plain_int8(total, x, w):
-    products = cast(retyped(x, "uint8", 4), "int32") * cast(w, "int32")
-    parts = (tirx.Shuffle([products], list(range(at, lanes_of(w), 4))) for at in range(4))
-    return sum(parts, total)
-
-
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_avx512_tiles_on_any_cpu(tmp_path, monkeypatch, precision):
-    """qemu has no AVX-512, so LLVM splits the same tiles into what this CPU has."""
-    host, wide = targets.host_target(), targets.find_target("x86-avx512-vnni").unit
-    dots = {**wide.dots, "uint8": dataclasses.replace(wide.dots["uint8"], apply=plain_int8)}
-    unit = dataclasses.replace(wide, dots=dots)
-    stand_in = dataclasses.replace(host, name="wide", load_unit=lambda: unit)
-    monkeypatch.setattr(targets, "TARGETS", (*targets.TARGETS, stand_in))
-    report = check(every_template(), tmp_path, precision, target="wide")
+    report = check(every_template(), tmp_path, precision, target=wide_target(monkeypatch))
     assert any(re.search(r"conv \d+x(48|64|80) ", layer.kernel) for layer in report.layers)
 
 

@@ -32,17 +32,20 @@ def start(library, cpu, sample):
     compiler = [sys.executable, "-m", "ziglang", "cc", "-target", f"{machine}-linux-gnu.2.17"]
     subprocess.run([*compiler, "-O2", "-I.", EXAMPLE, library, "-o", "run"], cwd=folder, check=True)
     for at, tensor in enumerate(info["inputs"]):
+        shape = np.shape(sample[tensor["name"]])
         np.asarray(sample[tensor["name"]], tensor["dtype"]).tofile(folder / f"input{at}")
-        command.append(f"input{at}")
+        command += ["--shape", "x".join(map(str, shape))] * ("ranges" in tensor) + [f"input{at}"]
     command += [f"output{at}" for at in range(len(info["outputs"]))]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=900)
 
 
-def results(library, cpu, sample):
-    """As `graphs.results` gives them for one sample."""
+def results(library, cpu, sample, shapes=None):
+    """As `graphs.results` gives them for one sample. Outputs that vary need their `shapes`."""
     process = start(library, cpu, sample)
     assert process.returncode == 0, process.stderr
+    outputs = tvmprec.inspect(library)["outputs"]
+    shapes = shapes or [(1, *tensor["shape"]) for tensor in outputs]
     return [
-        np.fromfile(library.parent / f"output{at}", tensor["dtype"]).reshape(1, *tensor["shape"])
-        for at, tensor in enumerate(tvmprec.inspect(library)["outputs"])
+        np.fromfile(library.parent / f"output{at}", tensor["dtype"]).reshape(shapes[at])
+        for at, tensor in enumerate(outputs)
     ]

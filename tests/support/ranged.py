@@ -46,3 +46,11 @@ def assert_ranged(cases, inputs, ranges, runs, folder, opset=19, axes=None, **op
                 wrong.append(f"at {run}: {helper.printable_node(nodes[name])}")
     assert not wrong, "\n".join(wrong)
     return library
+
+
+def check(source, feeds, folder, tolerance=1e-4, **options):
+    library = Guarded(source, folder, **options)
+    for feed in feeds:
+        for got, want in zip(library.run(feed).values(), reference(source, [feed]), strict=True):
+            assert same(got, want[0], tolerance)
+    return library

@@ -1,7 +1,14 @@
 """Models that meet every template."""
 
+import dataclasses
+
+from tvm import tirx
+
 from tests.support import graphs
 from tests.support.graphs import dims, weights
+from tvmprec.schedules import targets
+from tvmprec.schedules.builder import cast, lanes_of
+from tvmprec.schedules.cpu.instructions import retyped
 
 PRECISIONS = ["fp32", "bf16", "fp16", "int8"]
 
@@ -58,3 +65,19 @@ def every_template():
                    j@ = Concat<axis=1>(p@, p@) y@ = Conv(j@, v@)"""
         layers.add((1, 8, 11, 20), body, w=weights(70, 8, 1, 1), v=weights(5, 140, 1, 1))
     return layers.model()
+
+
+def _plain_int8(total, x, w):
+    products = cast(retyped(x, "uint8", 4), "int32") * cast(w, "int32")
+    parts = (tirx.Shuffle([products], list(range(at, lanes_of(w), 4))) for at in range(4))
+    return sum(parts, total)
+
+
+def wide_target(monkeypatch):
+    """AVX-512's tiles on any CPU. qemu has no AVX-512, so LLVM splits them into what this has."""
+    host, wide = targets.host_target(), targets.find_target("x86-avx512-vnni").unit
+    dots = {**wide.dots, "uint8": dataclasses.replace(wide.dots["uint8"], apply=_plain_int8)}
+    unit = dataclasses.replace(wide, dots=dots)
+    stand_in = dataclasses.replace(host, name="wide", load_unit=lambda: unit)
+    monkeypatch.setattr(targets, "TARGETS", (*targets.TARGETS, stand_in))
+    return stand_in.name

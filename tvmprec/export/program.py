@@ -41,6 +41,7 @@ class Action(Enum):
     TEST = auto()
     AGAIN = auto()
     COUNT = auto()
+    CHECK = auto()
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Call:
     action: Action = Action.RUN
     symbol: Symbol | None = None
     count: Size | None = None
+    check: int = 0  # the number of the requirements that a CHECK is for
 
 
 @dataclass(frozen=True)

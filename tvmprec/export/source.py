@@ -38,7 +38,8 @@ def header(info: LibraryInfo) -> str:
     def line(kind: str, at: int, tensor: TensorInfo) -> str:
         # Neither the start or end of a comment nor a trigraph survives this.
         name = json.dumps(tensor.name).replace("*", r"\u002a").replace("??", r"?\u003f")
-        return f" *   {kind} {at}: {name}, {tensor.dtype}, {shape_text(tensor.axes)}\n"
+        bound = " at most" * (kind == "output" and any(x.dims for x in variant.inputs))
+        return f" *   {kind} {at}: {name}, {tensor.dtype}, {shape_text(tensor.axes)}{bound}\n"
 
     ports = []
     for number, variant in enumerate(info.variants):
@@ -153,6 +154,7 @@ class _Tables:
         if call.symbol is not None:
             self.sizes.number(call.symbol.size)  # The table of sizes needs a place for it.
             fields |= {"symbol": call.symbol.number, "jump": jump}
+        if requirements:
             fields |= self._add("requirements", map(self._requirement, requirements))
         return c_struct(
             action=f"RT_{call.action.name}",
@@ -173,13 +175,17 @@ class _Tables:
 
 
 def _requirements_by_call(routine: Routine) -> dict[int, list[Requirement]]:
-    """Each is checked as soon as all of its symbols are set. The inputs set theirs at -1."""
+    """At its own checks, or else as soon as its symbols are set. The inputs set theirs at -1."""
     setting = (Action.DEFINE, Action.COUNT, Action.TEST)
     set_at = {x.symbol: at for at, x in enumerate(routine.calls) if x.action in setting}
-    due = defaultdict(list)
+    due, checks = defaultdict(list), defaultdict[int, list[int]](list)
+    for at, call in enumerate(routine.calls):
+        checks[call.check] += [at] * (call.action is Action.CHECK)
     for each in routine.requirements:
         symbols = symbols_in([each.excess, *each.shown])
-        due[max((set_at[x] for x in symbols if not x.is_input), default=-1)].append(each)
+        earliest = max((set_at[x] for x in symbols if not x.is_input), default=-1)
+        for at in checks[each.check] or [earliest]:
+            due[at].append(each)
     return due
 
 

@@ -1,15 +1,18 @@
-"""Branches that cannot run with the shapes that are compiled. Taking one fails the run."""
+"""Branches that cannot run with some shapes. Only a run that takes one fails."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
 import onnx
 
-from ..ir.extents import is_fixed
+from ..ir.control import checked
+from ..ir.extents import is_fixed, least
 from ..support.errors import shape_text
+from .emitter import SizedEmitter
 from .refusals import Invalid, Unsupported
 from .sequences import tensor
 from .subgraphs import Inner
@@ -27,6 +30,47 @@ class Unfit:
 
 
 Found: TypeAlias = Entry | Unfit | None
+
+
+_Operands: TypeAlias = Sequence[ImportedTensor | None]
+
+
+class _Again(Exception):
+    """Discards a node's first conversion."""
+
+
+def checked_if_reached(
+    emitter: SizedEmitter,
+    path: Sequence[Choice],
+    convert: Callable[[_Operands], dict[str, ImportedTensor]],
+    operands: _Operands,
+    serves: str,
+) -> dict[str, ImportedTensor]:
+    """Converts a node so that a run which skips it does not check its requirements.
+
+    Those that keep a result's sizes valid are always checked, since the arena's layout needs them.
+    """
+    start, symbols = len(emitter.requirements), emitter.symbol_count
+    with suppress(_Again), emitter.tentatively():
+        results = convert(operands)
+        added = emitter.requirements[start:]
+        axes = [n for x in results.values() for n in x.declared.shape]
+        if not added or emitter.symbol_count > symbols or min(map(least, axes), default=0) < 0:
+            return results
+        raise _Again
+    flags = [flag.value for flag, _ in path]
+    sizes = [size for each in added for size in (each.excess, *each.shown)]
+
+    def gated(x: ImportedTensor | None) -> ImportedTensor | None:
+        if x is None or x.is_known:
+            return x
+        return replace(x, value=emitter.helper(checked(x.value, flags, start + 1, sizes), serves))
+
+    results = convert(list(map(gated, operands)))
+    emitter.requirements[start:] = [
+        replace(x, check=start + 1) for x in emitter.requirements[start:]
+    ]
+    return results
 
 
 def unfit_side(

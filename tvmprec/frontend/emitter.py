@@ -26,11 +26,11 @@ from ..ir.extents import (
 from ..ir.graph import Expr, constant, dtype_of, operator_of, shape_of, substitute, tensors_in
 from ..ir.rewriting import Emitter
 from ..support.errors import shape_text
+from ..support.names import IN_LOOP
 from .broadcasting import broadcast_shape, for_concat, for_product, within
 from .refusals import Invalid, RunTimeLength
 from .values import MOST_ELEMENTS
 
-IN_LOOP = "loop"
 INT64_RANGE = (-(2**63), 2**63 - 1)
 
 
@@ -44,15 +44,17 @@ class SizedEmitter(Emitter):
         self.label = ""  # of the main graph's node at hand
         self.trip: Size = 0  # of the innermost loop at hand
         self.read: dict[object, np.ndarray] = {}  # the sizes that small tensors were read into
-        self._symbols = 0
+        self.symbol_count = 0
+        self._takes_symbols = self.is_dynamic
+        self.loosely_squeezed: set[str] = set()  # tensors that may keep an axis of 1
 
     def symbol(self, name: str, low: int, high: int, usual: int | None = None) -> Symbol:
-        if not self.is_dynamic:
+        if not self._takes_symbols:
             raise RunTimeLength("a length that is known only at run time")
         if usual is None:
             usual = math.isqrt(high if 0 < high <= MOST_ELEMENTS else self.max_length)
-        self._symbols += 1
-        return Symbol(self._symbols - 1, name, low, high, min(max(usual, low), high))
+        self.symbol_count += 1
+        return Symbol(self.symbol_count - 1, name, low, high, min(max(usual, low), high))
 
     def input_symbol(self, name: str, low: int, high: int, usual: int) -> Symbol:
         return replace(self.symbol(name, low, high, usual), is_input=True)
@@ -100,7 +102,7 @@ class SizedEmitter(Emitter):
         return settled(size if all(x.is_input for x in symbols_in([size])) else maximum(size, 0))
 
     def _add(self, excess: Size, problem: str, shown: Sequence[Size], advice: str = "") -> None:
-        if any(x.excess == excess for x in self.requirements):
+        if any(x.excess == excess and not x.check for x in self.requirements):
             return
         parts, symbols = problem.split("{}"), sorted(symbols_in([excess]), key=lambda x: x.number)
         parts[0] = f"Node {self.label} cannot run: {parts[0]}"
@@ -136,7 +138,7 @@ class SizedEmitter(Emitter):
 
     def loop_name(self, serves: str) -> str:
         """For a loop's values, whose numbers must not be taken for those that unrolling gives."""
-        self._served[name := self.reserve(f"{serves}#{IN_LOOP}")] = serves
+        self._served[name := self.reserve(serves + IN_LOOP)] = serves
         return name
 
     @contextmanager
@@ -154,10 +156,18 @@ class SizedEmitter(Emitter):
             self.read, self.trip = read, trip
             raise
 
+    @contextmanager
+    def without_new_symbols(self) -> Iterator[None]:
+        before, self._takes_symbols = self._takes_symbols, False
+        try:
+            yield
+        finally:
+            self._takes_symbols = before
+
     def _flatten(self, value: Expr, name: str, seen: dict[Expr, Expr]) -> Expr:
         """Also makes the operands' axes agree, which TVM could not prove."""
         flat = super()._flatten(value, name, seen)
-        if not self._symbols or (op := operator_of(flat)) not in _MEETING:
+        if not self.symbol_count or (op := operator_of(flat)) not in _MEETING:
             return flat
         shapes = list(map(shape_of, operands := tensors_in(flat)))
         if all(is_fixed(*shape) for shape in shapes):

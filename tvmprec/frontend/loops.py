@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ..ir.extents import NotFixed, Size, is_fixed, maximum
+from ..ir.extents import NotFixed, Size, is_fixed, maximum, symbols_in
 from .arithmetic import read_sizes
 from .broadcasting import common_axis
 from .emitter import INT64_RANGE
@@ -28,14 +28,23 @@ _UNASKED_CONDITION = "a condition that turns false in a loop that was given none
 _Form = Callable[[], Sequence[Entry]]
 
 
+class _Unsettled(Exception):
+    """Discards a rolled loop, so that unrolling can be tried."""
+
+
 def convert(
-    node: onnx.NodeProto, opset: int, operands: list[Entry | None], inner: Inner
+    node: onnx.NodeProto,
+    opset: int,
+    operands: list[Entry | None],
+    inner: Inner,
+    is_read: Sequence[bool],
 ) -> Sequence[Entry]:
+    """`is_read` says of each output whether another node reads it."""
     attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
     if unknown := set(attributes) - set(onnx.defs.get_schema(node.op_type, opset).attributes):
         raise Unsupported(f"the attribute {min(unknown)!r}")
     if node.op_type == "Loop":
-        return _loop(attributes["body"], operands, inner)
+        return _loop(attributes["body"], operands, inner, is_read)
     if opset > 8:
         return _scan(attributes, list(map(tensor, operands)), inner)
     if operands[0] is not None:
@@ -70,8 +79,13 @@ def _never_breaks(graph: onnx.GraphProto, first: Entry) -> bool:
 
 
 def _in_best_form(
-    inner: Inner, rolled: Rolled, unrolled: _Form, operands: Sequence[Entry | None]
+    inner: Inner,
+    rolled: Rolled,
+    unrolled: _Form,
+    operands: Sequence[Entry | None],
+    counts: bool = False,
 ) -> Sequence[Entry]:
+    """`counts` says that a later node reads a counter that the loop carries."""
     given = [x for x in operands if x is not None]
     is_constant = inner.reads_only_constants and all(
         isinstance(x, ImportedTensor) and x.is_known for x in given
@@ -84,7 +98,24 @@ def _in_best_form(
             raise Unsupported("a condition that may turn out to be constant")
         return results
 
-    forms: list[_Form] = [with_fixed_shapes, unrolled]
+    def unless_unrolling_settles_sizes() -> Sequence[Entry]:
+        """What a rolled loop checks in each run may be plain, and fit, on each single trip."""
+        emitter, before = inner.emitter, len(inner.emitter.requirements)
+        with suppress(_Unsettled), emitter.tentatively():
+            results = with_fixed_shapes()
+            added = symbols_in(x.excess for x in emitter.requirements[before:])
+            if not is_fixed(rolled.limit) or (not counts and all(x.is_input for x in added)):
+                return results
+            raise _Unsettled
+        with (
+            suppress(Invalid, NotFixed, Unsupported),
+            inner.tentatively(),
+            emitter.without_new_symbols(),
+        ):
+            return unrolled()
+        return with_fixed_shapes()
+
+    forms: list[_Form] = [unless_unrolling_settles_sizes, unrolled]
     if is_constant or is_short or not all(isinstance(x, ImportedTensor) for x in given):
         forms = [unrolled]
     for form in forms:
@@ -93,7 +124,9 @@ def _in_best_form(
     return rolled.results(may_grow=True)
 
 
-def _loop(graph: onnx.GraphProto, operands: list[Entry | None], inner: Inner) -> Sequence[Entry]:
+def _loop(
+    graph: onnx.GraphProto, operands: list[Entry | None], inner: Inner, is_read: Sequence[bool]
+) -> Sequence[Entry]:
     limit, given = [*operands, None, None][:2]
     state = [[] if x is None else x for x in operands[2:]]
     if not inner.emitter.is_dynamic:
@@ -112,9 +145,15 @@ def _loop(graph: onnx.GraphProto, operands: list[Entry | None], inner: Inner) ->
         return results
 
     rolled = Rolled(inner, step, trips, true if given is None else given, state)
+    counts = any(read and _is_counter(x) for x, read in zip(state, is_read, strict=False))
     return _in_best_form(
-        inner, rolled, lambda: _unrolled_loop(graph, limit, given, state, inner), operands
+        inner, rolled, lambda: _unrolled_loop(graph, limit, given, state, inner), operands, counts
     )
+
+
+def _is_counter(x: Entry) -> bool:
+    """Unrolling may keep it constant, for a later node to take as a size."""
+    return isinstance(x, ImportedTensor) and x.is_known and "int" in x.declared.dtype
 
 
 def _unrolled_loop(

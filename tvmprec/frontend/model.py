@@ -236,5 +236,6 @@ def _dynamic_axis_message(value: Declared) -> str:
     return (
         f"Input {value.name!r} has {state}. Fix it, as in "
         f"shapes={{{value.name!r}: {tuple(example)}}} "
-        f"or --shape {value.name}={shape_text(example)}."
+        f"or --shape {value.name}={shape_text(example)}. For a range, write an axis as "
+        "tvmprec.Dim(1, 16) or 1..16."
     )

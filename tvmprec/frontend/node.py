@@ -70,8 +70,8 @@ class Node:
     ) -> None:
         self.op, self.opset, self._operands = proto.op_type, opset, operands
         self.inputs: list[Value | None] = [widened(x.value) if x else None for x in operands]
-        self.output_count, self._outputs = len(proto.output), list(proto.output)
-        self._names = list(proto.input)
+        self.output_count, self.output_names = len(proto.output), list(proto.output)
+        self.input_names = list(proto.input)
         self.serves, self._is_inner = serves or next(filter(None, proto.output)), bool(serves)
         self.emitter, self._converter = emitter, converters[operator_of(proto)]
         # The operator types that read each output, with "" for the graph itself.
@@ -88,7 +88,7 @@ class Node:
             name: self._bound(
                 result if isinstance(result, ImportedTensor) else ImportedTensor(result), name
             )
-            for name, result in zip(self._outputs, self._results(), strict=False)
+            for name, result in zip(self.output_names, self._results(), strict=False)
             if name and result is not None
         }
 
@@ -173,7 +173,7 @@ class Node:
             return self.array(position).ravel().tolist()
         if not self.emitter.is_dynamic:
             raise RunTimeLength(
-                f"a length that depends on {self._names[position]!r}, "
+                f"a length that depends on {self.input_names[position]!r}, "
                 "and so is known only at run time"
             )
         if most(math.prod(self.shape(position))) > _MOST_SIZES:

@@ -48,7 +48,11 @@ def check_satisfiable(requirements: Sequence[Requirement]) -> None:
         (symbol, *others) = {
             s for x in (each.excess, *each.shown) for s in getattr(x, "symbols", ())
         }
-        if symbol.is_input and not others and symbol.high - symbol.low < _MOST_TRIED:
+        if (
+            symbol.is_input
+            and not (others or each.check)
+            and symbol.high - symbol.low < _MOST_TRIED
+        ):
             own[symbol].append(each)
     for symbol, checks in own.items():
         sizes = np.arange(symbol.low, symbol.high + 1)

@@ -152,7 +152,8 @@ class Scope:
         inner = _Inner(self.conversion, self.opset, captured, serves)
         listed: Sequence[Entry | Unfit]
         if operator_of(node) in loops.OPERATORS:
-            listed = loops.convert(node, self.opset, operands, inner)
+            is_read = [bool(self.readers.get(name, {""}) - {""}) for name in node.output]
+            listed = loops.convert(node, self.opset, operands, inner, is_read)
         elif is_branch(node):
             listed = self._branch(flat, found, inner)
         elif sequences.handles(node, operands):
@@ -262,8 +263,18 @@ class Scope:
         operands: Sequence[ImportedTensor | None],
         expected: dict[str, Expected],
     ) -> dict[str, ImportedTensor]:
-        return self.conversion.converted(
-            node, self.opset, operands, expected, self.readers, self.serves
+        conversion = self.conversion
+
+        def convert(given: Sequence[ImportedTensor | None]) -> dict[str, ImportedTensor]:
+            return conversion.converted(
+                node, self.opset, given, expected, self.readers, self.serves
+            )
+
+        if not conversion.choices:
+            return convert(operands)
+        serves = self.serves or next(filter(None, node.output))
+        return branches.checked_if_reached(
+            conversion.emitter, conversion.choices, convert, operands, serves
         )
 
 

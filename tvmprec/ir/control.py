@@ -18,7 +18,7 @@ _REQUIREMENTS = "tvmprec.requirements"
 _FARTHEST = 1024
 _INTEGER = relax.TensorType((), "int64")
 
-for _name in ("carried", "define", "draw", "final", "loop"):
+for _name in ("carried", "checked", "define", "draw", "final", "loop"):
     ir.register_op_attr(f"relax.{_name}", "FPurity", True)
     ir.register_op_attr(f"relax.{_name}", "FInferType", lambda call, *_: call.ty_args[0])
 
@@ -30,17 +30,18 @@ class Requirement:
     excess: Extent
     parts: tuple[str, ...]  # of the message: its text before, between and after the values shown
     shown: tuple[Size, ...]
+    check: int = 0  # in a branch: the number of the `checked` values that it goes with
 
 
 def with_requirements(func: relax.Function, requirements: Sequence[Requirement]) -> relax.Function:
-    rows = [(to_json(x.excess), x.parts, list(map(to_json, x.shown))) for x in requirements]
+    rows = [(to_json(x.excess), x.parts, [*map(to_json, x.shown)], x.check) for x in requirements]
     return func.with_attr(_REQUIREMENTS, json.dumps(rows)) if rows else func
 
 
 def requirements_of(graph: Graph) -> list[Requirement]:
     return [
-        Requirement(from_json(excess), tuple(parts), tuple(map(from_json, shown)))
-        for excess, parts, shown in json.loads(graph.func.attrs.get(_REQUIREMENTS, "[]"))
+        Requirement(from_json(excess), tuple(parts), tuple(map(from_json, shown)), check)
+        for excess, parts, shown, check in json.loads(graph.func.attrs.get(_REQUIREMENTS, "[]"))
     ]
 
 
@@ -49,7 +50,7 @@ def usual_values(symbols: Iterable[Symbol], requirements: Sequence[Requirement])
     values: dict[int, int] = {}
     for symbol in sorted(symbols, key=lambda x: x.number):
         known = {*values, symbol.number}
-        due = [x.excess for x in requirements if symbol in x.excess.symbols]
+        due = [x.excess for x in requirements if symbol in x.excess.symbols and not x.check]
         due = [x for x in due if known >= {s.number for s in x.symbols}]
         near = (symbol.typical + side * step for step in range(_FARTHEST) for side in (1, -1))
         tried = (values | {symbol.number: n} for n in near if symbol.low <= n <= symbol.high)
@@ -75,6 +76,15 @@ def symbol_in(call: ir.Call, attribute: str) -> Symbol | None:
 def define(integers: Expr, element: int, symbol: Symbol) -> Expr:
     """Gives the symbol the value of one element of an int64 tensor."""
     return _call("define", [integers], _INTEGER, symbol=symbol.size, element=element)
+
+
+def checked(x: Expr, flags: Sequence[Expr], number: int, sizes: Sequence[Size]) -> Expr:
+    """`x`, once the requirements of that number hold. They are on `sizes`.
+
+    Where the `flags` of its branches make a run skip all that reads it, they need not hold.
+    """
+    named = {f"size{at}": size for at, size in enumerate(sizes)}
+    return _call("checked", [*flags, x], x.ty, number=number, **named)
 
 
 def draw(trip: Size) -> Expr:

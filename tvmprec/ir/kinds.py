@@ -59,7 +59,7 @@ INJECTIVE = (
     ELEMENTWISE | (SELECTIONS - MAX_POOLS) | {"pad", "padded", "sizes", "tile", "tril", "triu"}
 )
 # The engine carries these out itself. See `control.py`.
-CONTROL = {"carried", "define", "draw", "final", "loop"}
+CONTROL = {"carried", "checked", "define", "draw", "final", "loop"}
 # Anchors with no epilogue.
 _SELF_CONTAINED = ("concat", "fused_attention", "packed_conv", "sequential", *CONTROL)
 _SHORTEST_ROW = 8

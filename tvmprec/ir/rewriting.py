@@ -8,10 +8,9 @@ numbering is part of their format.
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from tvm import ir, relax
+from tvm import ir, relax, tirx
 
 from ..support.names import claim_name
-from .extents import is_fixed
 from .graph import (
     DEFINITIONS,
     Expr,
@@ -124,7 +123,8 @@ def _with_symbols(var: Var) -> Tensor | None:
         tensor = tensor_of(var)
     except (AttributeError, TypeError):  # It is no tensor, or comes from another frontend.
         return None
-    return None if is_fixed(*tensor.shape) else tensor
+    # A fixed size may be written with variables too, as the length between two ends is.
+    return None if all(type(n) is tirx.IntImm for n in items(var.ty.shape.values)) else tensor
 
 
 class Rewriter(Emitter):

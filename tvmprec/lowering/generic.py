@@ -11,7 +11,7 @@ from ..ir.extents import is_fixed
 from ..ir.graph import Expr, Graph, array_of, dtype_of, is_constant, shape_of, substitute, tensor_of
 from ..ir.operators import INSIDE, Element, values_in
 from ..ir.tensor import stored_as
-from ..ir.variables import as_expr, extents_in
+from ..ir.variables import as_expr, extents_in, size_of
 from ..schedules import elementwise
 from ..schedules.builder import ravel
 from ..schedules.nests import slot_reference
@@ -98,11 +98,13 @@ def _emit_elements(
 
 
 def _own_element(graph: Graph, var: Expr) -> Element | None:
-    """Of the operators that TVM has no definition for."""
+    """Of the operators that TVM has no fitting definition for."""
     call = graph.values[var]
     if graph.op(var) == "take" and call.attrs.mode == INSIDE:
         axis = call.attrs.axis
         return lambda x, places, *at: x(*at[:axis], places(at[axis]), *at[axis + 1 :])
+    if graph.op(var) == "strided_slice" and call.attrs.assume_inbound:
+        return _slice_element(call)
     if graph.op(var) not in ("padded", "sizes"):
         return None
     values = list(map(as_expr, values_in(call)))
@@ -119,6 +121,19 @@ def _own_element(graph: Graph, var: Expr) -> Element | None:
         return tirx.if_then_else(tirx.all(*inside), x(*place), fill())
 
     return size if graph.op(var) == "sizes" else padded
+
+
+def _slice_element(call: ir.Call) -> Element:
+    """To TVM two ends that vary are unrelated, even if the length between them is fixed."""
+    axes, starts, _, steps = (list(map(size_of, part.fields)) for part in call.args[1:])
+
+    def element(x: te.Tensor, *at: Expr) -> Expr:
+        place = list(at)
+        for axis, start, step in zip(axes, starts, steps, strict=True):
+            place[axis] = at[axis] * step + as_expr(start)
+        return x(*place)
+
+    return element
 
 
 def _with_our_extents(builder: relax.BlockBuilder, var: Expr, value: Expr) -> Expr:

@@ -7,13 +7,14 @@ from typing import Any
 import tvm
 from tvm import ir, relax
 
-from ..export.program import Action, Buffer, Call, Routine
+from ..export.program import Action, Buffer, Call, Guard, Routine
 from ..ir import control
 from ..ir.control import size_in, symbol_in
 from ..ir.extents import Symbol, is_fixed
 from ..ir.graph import Expr, Graph, Var, array_of, is_constant, shape_of, tensor_of
 from ..support.progress import Progress
 from .assembler import Assembler
+from .branches import Condition, branch_conditions
 from .nesting import innermost_loops
 from .sites import Site, naming_node
 from .templates import copy_of
@@ -28,7 +29,7 @@ def add_routine(
 ) -> tuple[Routine, list[Buffer]]:
     """The last `observed` results are no outputs. Their buffers are given with the routine."""
     graph = Graph(module["main"])
-    writer, bodies = _Writer(assembler, graph, sites), defaultdict(list)
+    writer, bodies = _Writer(assembler, graph, sites, branch_conditions(module)), defaultdict(list)
     for var, loop in innermost_loops(module, graph).items():
         bodies[loop].append(var)
     for var in progress.track(bodies[None], "Scheduling kernels"):
@@ -48,8 +49,15 @@ def add_routine(
 
 
 class _Writer:
-    def __init__(self, assembler: Assembler, graph: Graph, sites: Mapping[Var, Site]) -> None:
+    def __init__(
+        self,
+        assembler: Assembler,
+        graph: Graph,
+        sites: Mapping[Var, Site],
+        conditions: Mapping[Var, list[Condition]],
+    ) -> None:
         self._assembler, self._graph, self._sites = assembler, graph, sites
+        self._conditions = conditions
         self._buffers: dict[Expr, Buffer] = {x: Buffer(tensor_of(x).nbytes) for x in graph.params}
         self._results: dict[Expr, list[Buffer]] = {}
         self.routine = assembler.start_routine(list(self._buffers.values()))
@@ -72,6 +80,13 @@ class _Writer:
             buffers[var] = self._results[value.tuple_value][value.index]
         elif op in ("final", "reshape"):
             buffers[var] = self.buffer_of(operands[-1])
+        elif op == "checked":
+            buffers[var], flags = (
+                self.buffer_of(operands[-1]),
+                set(map(graph.viewed, operands[:-1])),
+            )
+            guards = self._guards([x for x in self._conditions[var] if x[0] in flags])
+            self._control(var, Action.CHECK, guards=guards, check=size_in(value, "number"))
         elif op == "define":
             element = Buffer(
                 8, part_of=(self.buffer_of(operands[0]), 8 * size_in(value, "element"))
@@ -84,11 +99,14 @@ class _Writer:
             self._loop(var, bodies)
         elif site := self._sites.get(var):
             bound = {operand: self.buffer_of(x) for operand, x in site.arguments.items()}
-            # A flag that a loop computes does not exist yet for what was moved ahead of it.
-            guards = tuple((buffers[x], taken) for x, taken in site.conditions if x in buffers)
+            guards = self._guards(site.conditions)
             with naming_node(site.layer):
                 self._assembler.add(site.launch, bound, site.layer, guards, self._results_of(var))
             buffers[var] = self._results[var][0]
+
+    def _guards(self, conditions: list[Condition]) -> tuple[Guard, ...]:
+        """A flag that a loop computes does not exist yet for what was moved ahead of it."""
+        return tuple((self._buffers[x], taken) for x, taken in conditions if x in self._buffers)
 
     def _control(self, var: Var, action: Action, *arguments: Buffer, **fields: Any) -> None:
         call = Call(None, arguments, self._graph.layer(var), "", 0, action=action, **fields)

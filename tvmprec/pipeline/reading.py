@@ -7,7 +7,6 @@ from functools import partial
 import tvm
 
 from ..frontend.digest import digest_of
-from ..frontend.emitter import IN_LOOP
 from ..frontend.importer import import_model
 from ..frontend.model import read_model
 from ..frontend.shapes import Examples, resolve_variants
@@ -18,6 +17,7 @@ from ..precision.overrides import resolve_overrides
 from ..precision.plan import Plan
 from ..runtime.dims import MAX_LENGTH
 from ..support.errors import Error
+from ..support.names import IN_LOOP
 from ..support.progress import Progress
 from .model import LayeredModel
 from .phases import Phase, Settings, run_phases
@@ -80,7 +80,7 @@ def _with_names(
     module = importing(max_length=max_length)
     if stored and (graph := Graph(module["main"])).has_definitions:
         names = graph.by_name().keys()
-        if stored - names and not any(f"#{IN_LOOP}" in name for name in stored):
+        if stored - names and not any(IN_LOOP in name for name in stored):
             with suppress(Error):
                 fixed = importing(max_length=None)
                 if len(stored - Graph(fixed["main"]).by_name().keys()) < len(stored - names):

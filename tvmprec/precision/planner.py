@@ -129,6 +129,8 @@ class Planner:
         for tensor in layer.operands:
             if seen := self._statistics.get(tensor.name):
                 largest = max(-seen.low, seen.high)
+                if wanted == "int8" and seen.is_finite and seen.low > seen.high:
+                    return f"{tensor.name!r} was empty in every calibration sample"
                 if wanted == "int8" and not seen.is_finite:
                     return f"{tensor.name!r} holds infinities or NaN"
                 if largest > (_LARGEST_FP16 if wanted == "fp16" else _LARGEST_WEIGHT):

@@ -11,6 +11,7 @@ import numpy as np
 from ..support.digests import same_model
 from ..support.errors import Error
 from ..support.files import DAMAGED_FILE, PathLike, replacing
+from ..support.names import IN_LOOP
 
 FORMAT_VERSION = 1
 _HEADER = "tvmprec_statistics"
@@ -116,11 +117,14 @@ class Statistics:
         """What calibrating on the samples of both would have given."""
         if not isinstance(other, Statistics):
             raise Error(f"{other!r} cannot be merged. Read a file with Statistics.load first.")
-        if not same_model(self.model, other.model) or set(self.tensors) != set(other.tensors):
+        apart = self.tensors.keys() ^ other.tensors.keys()
+        if any(IN_LOOP in name for name in apart):  # Stored statistics may be of unrolled loops.
+            apart = {name for name in apart if "#" not in name}
+        if not same_model(self.model, other.model) or apart:
             raise Error(
                 "These statistics cannot be merged. Calibrate one model, with the same overrides."
             )
-        merged = {name: TensorStatistics() for name in self.tensors}
+        merged = {name: TensorStatistics() for name in self.tensors if name in other.tensors}
         for name, total in merged.items():
             total.absorb(self.tensors[name])
             total.absorb(other.tensors[name])

@@ -44,7 +44,15 @@ static int run_misaligned(void) {
 
 static int count_allocations(int in_create) {
   int before = allocations, failed = 0;
-  for (int i = 0; i < 10; i++) failed |= run();
+  int64_t shape[4], low, high;
+  inputs[0].shape = shape;
+  for (int i = 0; i < 10; i++) {
+    for (int axis = 0; axis < inputs[0].rank; axis++) {
+      failed |= tvmprec_input_range(0, axis, &low, &high);
+      shape[axis] = low + i % (high - low + 1);
+    }
+    failed |= run();
+  }
   printf("%d %d\n", in_create, allocations - before);
   return failed;
 }

@@ -38,6 +38,8 @@ def _reshape(node: Node) -> Expr:
     copies_zero = not node.attribute("allowzero", 0)
     node.check_rank(1, 1)
     old, new = node.shape(), node.sizes(1)
+    if copies_zero and 0 in list(new) and node.input_names[0] in node.emitter.loosely_squeezed:
+        _require_rank(node, old)
     new = [old[at] if n == 0 and copies_zero else n for at, n in enumerate(new)]
     return _reshaped(node, [n if is_fixed(n) or n in old else _part_of(node, n) for n in new])
 
@@ -72,10 +74,17 @@ def _squeeze(node: Node) -> Expr:
     for axis, n in enumerate(shape):
         if axis in dropped:
             node.emitter.require(maximum(n - 1, 1 - n), "it drops an axis of {}, not of 1", n)
-        elif not axes and not is_fixed(n):
-            problem = "it names no axes, so an axis of {} would change its result's rank"
-            node.emitter.require(minimum(n, 2 - n), problem, n)
+    if not axes and node.readers[0] == {"Reshape"}:  # That gives it a rank of its own.
+        node.emitter.loosely_squeezed.add(node.output_names[0])
+    elif not axes:
+        _require_rank(node, [n for axis, n in enumerate(shape) if axis not in dropped])
     return _reshaped(node, [n for axis, n in enumerate(shape) if axis not in dropped])
+
+
+def _require_rank(node: Node, kept: Sequence[Size]) -> None:
+    problem = "Squeeze names no axes, so an axis of {} would change its result's rank"
+    for n in kept:
+        node.emitter.require(minimum(n, 2 - n), problem, n)
 
 
 @converts("Transpose")
@@ -128,7 +137,10 @@ def _float_steps(node: Node, start: Expr, limit: Expr, delta: Expr) -> Size:
         if (count := Tabulated(table.size, steps).truncated()) is not None:
             return count
     span, step = (op.astype(x, "float64") for x in (op.subtract(limit, start), delta))
-    return node.emitter.define(op.ceil(op.divide(span, step)), node.serves, INT64_RANGE)
+    steps, far = node.emit(op.ceil(op.divide(span, step))), constant(2.0**62, "float64")
+    # A step of 0, or NaN, gives no count. That fails the run as one that is too large does.
+    steps = op.where(op.less(op.abs(steps), far), steps, far)
+    return node.emitter.define(steps, node.serves, INT64_RANGE)
 
 
 @converts("Expand")

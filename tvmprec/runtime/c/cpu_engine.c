@@ -149,6 +149,7 @@ static const rt_call *step(rt_engine *engine, const rt_call *call) {
     case RT_DEFINE: *symbol = *(int64_t *)argument; break;
     case RT_COUNT: *symbol = rt_evaluate(call->count, engine->sizes); break;
     case RT_DRAW: *(uint64_t *)argument = next_bits(engine); break;
+    case RT_CHECK: break;
     case RT_ENTER: *symbol = 0; break;
     case RT_AGAIN: ++*symbol; return call + call->jump;
     case RT_TEST:

@@ -32,6 +32,7 @@ typedef enum {
   RT_TEST,   /* jumps past the loop, unless the symbol is below the count and the argument true */
   RT_AGAIN,  /* adds 1 to the symbol, and jumps back */
   RT_COUNT,  /* gives the symbol the count */
+  RT_CHECK,  /* only checks its requirements, as all but RT_RUN and the jumps do */
 } rt_action;
 
 typedef struct {
