@@ -1,6 +1,7 @@
 """The elementwise work that a template does on a tile before storing it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..ir.extents import Shape
@@ -12,6 +13,7 @@ from .builder import (
     Index,
     Memory,
     constant_like,
+    element_type,
     lane_range,
     lanes_of,
     ravel_broadcast,
@@ -102,6 +104,19 @@ class EpilogueWriter:
             return
         at = row * (self._epilogue.pitch or self._epilogue.output.shape[-1]) + column
         self._builder.store_first(self.output, at, self.finished(row, column, accumulator), count)
+
+    def write_tile(self, first_row: Expr, column: Index, rows: Sequence[Expr]) -> None:
+        """Costly steps run in a loop of their own, where the other sums hold no registers."""
+        builder, lanes = self._builder, lanes_of(rows[0])
+        if len(rows) == 1 or not any(x.operation in _COSTLY for x in self._epilogue.steps):
+            for offset, row in enumerate(rows):
+                self.write(first_row + offset, column, row)
+            return
+        sums = builder.local(len(rows) * lanes, element_type(rows[0]))
+        for offset, row in enumerate(rows):
+            builder.store(sums, offset * lanes, row)
+        with builder.loop(0, builder.opaque(len(rows))) as at:  # LLVM would unroll it.
+            self.write(first_row + at, column, sums.load(at * lanes, lanes))
 
     def finished(self, row: Expr, column: Index, accumulator: Expr) -> Expr:
         builder, lanes = self._builder, lanes_of(accumulator)

@@ -32,6 +32,12 @@ _EXP_UNDERFLOW, _EXP_OVERFLOW = -104.0, 89.0
 _EXP_FIT = [1, *_fit(lambda r: np.expm1(r) / r, 5, math.log(2) / 2)]
 _EXP2_FIT = [term * math.log(2) ** n for n, term in enumerate(_EXP_FIT)]
 _NORMAL_TAIL = _fit_normal_tail(9)  # With so many terms it keeps falling past its last point.
+# There the tail is 2 ** -127, which `_power_of_two` makes 0.
+_TAIL_END = min(
+    float(x.real)
+    for x in (np.polynomial.Polynomial(_NORMAL_TAIL) + 127).roots()
+    if x.real > 0 and not x.imag
+)
 # Abramowitz and Stegun, formula 7.1.26.
 _ERFC_P = 0.3275911
 _ERFC_TERMS = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
@@ -51,6 +57,16 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     for coefficient in reversed(coefficients[:-1]):
         total = total * x + constant_like(x, coefficient)
     return total
+
+
+def _in_pairs(let: Let, x: Expr, coefficients: Sequence[float]) -> Expr:
+    """Estrin's scheme. It takes a product or two more than Horner's, and half the latency."""
+    terms = [constant_like(x, n) for n in coefficients]
+    while terms[1:]:
+        pairs = zip(terms[::2], terms[1::2], strict=False)
+        terms = [let(high * x + low) for low, high in pairs] + terms[len(terms) // 2 * 2 :]
+        x = let(x * x)
+    return terms[0]
 
 
 def _with_sign_of(x: Expr, magnitude: Expr) -> Expr:
@@ -116,11 +132,14 @@ def erf(let: Let, x: Expr) -> Expr:
 
 def gelu(let: Let, x: Expr) -> Expr:
     """Without the division that `erf` has, which takes as long as all the rest."""
-    power = let(tirx.Max(constant_like(x, -127), _polynomial(let(tirx.abs(x)), _NORMAL_TAIL)))
+    size = let(tirx.Min(tirx.abs(x), constant_like(x, _TAIL_END)))
+    power = let(_in_pairs(let, size, _NORMAL_TAIL))
     shifted = let(power + constant_like(x, ROUNDER + 127))
     rest = let(power - let(shifted - constant_like(x, ROUNDER + 127)))
-    tail = let(_polynomial(rest, _EXP2_FIT) * _power_of_two(let(bitcast(shifted, "int32"))))
-    return x * tirx.Select(x < constant_like(x, 0), tail, constant_like(x, 1) - tail)
+    scaled = let(size * _power_of_two(let(bitcast(shifted, "int32"))))
+    half = constant_like(x, 0.5)
+    positive = x * half + tirx.abs(x) * half  # Unlike a maximum, NaN at -inf, as ONNX has it.
+    return positive - scaled * _in_pairs(let, rest, _EXP2_FIT)
 
 
 def softplus(let: Let, x: Expr) -> Expr:

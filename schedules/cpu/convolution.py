@@ -191,10 +191,8 @@ class ConvolutionTiles:
             is_wide = self.spec.source.dtype == self.dot.activation
             rows = self._rows(origins, run) if is_wide else self._widened_rows(tile)
             sums.add(rows, weights, self.spec.run_length, self.knobs.unroll, prefetch)
-        for offset, row in enumerate(sums.rows()):
-            self.writer.write(
-                tile.row + offset, tile.group * self.product.columns + tile.column, row
-            )
+        column = tile.group * self.product.columns + tile.column
+        self.writer.write_tile(tile.row, column, sums.rows())
 
     def _origin(
         self, tile: Tile, offset: int, first_pixel: Sequence[Expr]
