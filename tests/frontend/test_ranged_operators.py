@@ -49,6 +49,10 @@ def test_pools_and_norms(tmp_path):
         op("AveragePool", "x", **window, pads=[1] * 4, ceil_mode=1, count_include_pad=1),
         op("AveragePool", "x", **window, auto_pad="SAME_LOWER"),
         op("LpPool", "x", **window),
+        *(
+            op(kind, op("Transpose", "x", perm=[0, 2, 1, 3]), **window, pads=[1] * 4)
+            for kind in ("AveragePool", "MaxPool")
+        ),
         *(op(f"Global{kind}Pool", "x") for kind in ("Average", "Lp", "Max")),
         op("InstanceNormalization", "x", weights(4), weights(4, seed=1), epsilon=0.1),
         op("LRN", "x", size=3),

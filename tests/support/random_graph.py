@@ -39,7 +39,9 @@ class RandomGraph:
             side = pick(1, 5, 8, 14, 28)
             shape = [pick(1, 1, 2), pick(1, 3, 8, 20, 64), side, pick(side, side, 9)]
             steps += [self.conv] * 7 + [self.pool] * 2
-            x = pick(self.conv, self.conv, self.pad)(self.input(self.with_ranges(shape, 0, 2, 3)))
+            step = pick(self.conv, self.conv, self.pad)
+            x = self.input(self.with_ranges(shape, 0, 2, 3))
+            x = self.attempt(step, x) or x
         else:
             shape = [*pick([], [1], [1], [2]), pick(1, 7, 16, 50, 197), pick(8, 24, 64, 100, 192)]
             steps += [self.linear, self.attention, self.attention, self.norm] * 2

@@ -1,8 +1,9 @@
 """Which Relax operations play which role. Every pass asks here."""
 
-from .extents import most
+from .extents import is_fixed, most
 from .graph import Expr, Graph, Var, dtype_of, is_constant, shape_of
 from .operators import INSIDE
+from .windows import channels_first
 
 CONVOLUTIONS = {"conv1d", "conv2d", "conv3d"}
 PRODUCTS = CONVOLUTIONS | {"fused_attention", "matmul"}
@@ -138,7 +139,8 @@ def is_anchor(graph: Graph, var: Var) -> bool:
     if op == "take":
         return not is_constant(graph.operands(var)[1]) and graph.values[var].attrs.mode != INSIDE
     if op in POOLS:
-        return dtype_of(var) in ("float32", "uint8", *_HALVES)
+        channels = shape_of(var)[1 if channels_first(graph.values[var]) else -1]
+        return dtype_of(var) in ("float32", "uint8", *_HALVES) and is_fixed(channels)
     if op == "matmul" and dtype_of(var) == "float32":
         return all(len(shape_of(operand)) >= 2 for operand in graph.operands(var)) or has_weights(
             graph, var
