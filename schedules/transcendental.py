@@ -35,7 +35,7 @@ _NORMAL_TAIL = _fit_normal_tail(9)  # With so many terms it keeps falling past i
 # There the tail is 2 ** -127, which `_power_of_two` makes 0.
 _TAIL_END = min(
     float(x.real)
-    for x in (np.polynomial.Polynomial(_NORMAL_TAIL) + 127).roots()
+    for x in (np.polynomial.Polynomial(_NORMAL_TAIL) + 127).roots().tolist()
     if x.real > 0 and not x.imag
 )
 # Abramowitz and Stegun, formula 7.1.26.

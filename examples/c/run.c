@@ -36,7 +36,7 @@ static void read_shape(char *text, int rank, int64_t *shape) {
   for (int axis = 0; axis < rank; axis++) {
     char *start = end + (axis > 0);
     shape[axis] = strtoll(start, &end, 10);
-    if (end == start || *end != (axis + 1 < rank ? 'x' : '\0'))
+    if (end == start || shape[axis] < 0 || *end != (axis + 1 < rank ? 'x' : '\0'))
       fail(text, "give a size for each axis, as in 1x7");
   }
 }
@@ -85,6 +85,7 @@ int main(int argc, char **argv) {
     }
     read_tensor(*word++, &inputs[i]);
   }
+  if (word + output_count != argv + argc) fail("--shape", "it goes before an input's file");
 
   if (tvmprec_run(model, inputs, input_count, outputs, output_count))
     fail(argv[0], tvmprec_last_error());

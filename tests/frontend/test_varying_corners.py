@@ -42,12 +42,70 @@ def test_a_branch_that_is_not_taken_needs_nothing(tmp_path, precision, body):
     check(source, feeds, tmp_path, tolerance, shapes={"x": (Dim(0, 9), 32)}, precision=precision)
 
 
+@pytest.mark.parametrize("precision", ["int8", "auto"])
+def test_samples_follow_their_branch(tmp_path, precision):
+    text = GUARDED.format("top, at = TopK<axis=0>(m, three)  b = MatMul(top, w)")
+    source = model(text, least=96, blank=np.ones((1, 32)), w=weights(32, 32), **NUMBERS)
+    samples = [{"x": normal(n % 10, 32, seed=n)} for n in range(40)]
+    options = {"max_error": 0.2} if precision == "auto" else {}
+    options |= {"shapes": {"x": (Dim(0, 9), 32)}, "precision": precision, "calibration": samples}
+    library = check(source, samples[:10], tmp_path, 0.1, **options)
+    found = tvmprec.compare(source, library.report.library, samples)
+    assert max(layer.error for layer in found.layers) < 0.1
+
+
 def test_a_branch_that_is_taken_checks_its_sizes(tmp_path):
     text = GUARDED.format("[best] b, at = TopK<axis=0>(m, three)")
     source = model(text, least=1, blank=np.zeros((1, 32)), w=weights(32, 32), **NUMBERS)
     library = check(source, [{"x": normal(0, 32)}], tmp_path, shapes={"x": (Dim(0, 9), 32)})
     with pytest.raises(tvmprec.Error, match=r"best.*k is 3, of 2"):
         library.run({"x": normal(2, 32)})
+
+
+def repeated(body, trips="trips"):
+    return f"""Loop({trips}, yes, start) <body = step (int64 i, bool c, float[4] s)
+        => (bool go, float[4] t) {{ {body} }}>"""
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        "a = " + repeated("go = Identity(c)  r = Gather(x, d)  u = Add(s, r)  t = Tanh(u)"),
+        "a = " + repeated("go = Identity(c)  k = Add(i, d)  r = Gather(x, k)  t = Add(s, r)"),
+        "a = " + repeated("k = Add(i, zero)  go = Less(k, d)  t = Tanh(s)", '""'),
+        """k = Mul(d, d)  r = Range(zero, k, one)  f = Cast<to=1>(r)  m = ReduceMax(f)
+        a = Mul(start, m)""",
+        """k = Add(order, d)  r = Gather(x, k)  u = Unsqueeze(r, next)
+        all, last = GRU<hidden_size=4>(u, w, w)  a = Reshape(last, flat)""",
+    ],
+)
+def test_a_branch_that_is_not_taken_skips_its_loops_and_lengths(tmp_path, branch):
+    text = f"""g (float[12,4] x, float[4] start, int64 d) => (float[4] y) {{
+        small = Less(d, five)
+        y = If(small) <then_branch = t () => (float[4] a) {{ {branch} }},
+            else_branch = e () => (float[4] b) {{ b = Neg(start) }}>
+    }}"""
+    known = {"five": 5, "order": np.arange(8), "w": weights(1, 12, 4)}
+    feeds = [{"x": normal(12, 4), "start": normal(4), "d": np.array(d)} for d in (9999, 2, 9999, 4)]
+    check(model(text, trips=8, yes=True, **known, **NUMBERS), feeds, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("flag", "branch", "other"),
+    [
+        ("Greater(i, zero)", "q = Div(d, i)  a = Cast<to=1>(q)", "b = ReduceMax<keepdims=0>(s)"),
+        ("Less(i, most)", "k = Add(i, one)  a = Gather(start, k)", "b = Cast<to=1>(i)"),
+        ("Greater(i, d)", "a = Gather(x, d)", "b = Neg(s)"),
+    ],
+)
+def test_a_branch_in_a_loop_guards_each_trip(tmp_path, flag, branch, other):
+    body = f"""go = Identity(c)  flag = {flag}
+        f = If(flag) <then_branch = t () => (float[] a) {{ {branch} }},
+            else_branch = e () => (float[] b) {{ {other} }}>
+        t = Add(s, f)"""
+    text = f"g (float[12,4] x, float[4] start, int64 d) => (float[4] y) {{ y = {repeated(body)} }}"
+    feeds = [{"x": normal(12, 4), "start": normal(4), "d": np.array(d)} for d in (99, 2)]
+    check(model(text, trips=8, yes=True, most=3, **NUMBERS), feeds, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -74,13 +132,29 @@ def test_sizes_that_differ_from_one_of_a_fixed_number_of_trips_to_the_next(tmp_p
     check(source, [{"x": normal(6, 4), "start": normal(4)}], tmp_path)
 
 
-def test_a_counter_of_fixed_trips_is_a_fixed_size(tmp_path):
-    text = """g (float[4] x) => (float[N] y) {
-        count, r = Loop(trips, yes, zero, x) <body = step (int64 i, bool c, int64 n, float[4] s)
-            => (bool d, int64 m, float[4] t) { d = Identity(c)  m = Add(n, many)  t = Tanh(s) }>
-        repeats = Unsqueeze(count, first)  y = Tile(r, repeats)
-    }"""
-    check(model(text, trips=6, yes=True, many=500, **NUMBERS), [{"x": normal(4)}], tmp_path)
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        """count, r = Loop(trips, yes, zero, x) <body = step (int64 i, bool c, int64 n, float[4] s)
+            => (bool d, int64 m, float[4] t) { d = Identity(c)  m = Add(n, many)  t = Tanh(s) }>""",
+        """total, r = Loop(trips, yes, half, x) <body = step (int64 i, bool c, float n, float[4] s)
+            => (bool d, float m, float[4] t) { d = Identity(c)  m = Add(n, n)  t = Tanh(s) }>
+        whole = Cast<to=7>(total)  count = Mul(whole, many)""",
+        """r, all = Loop(trips, yes, x) <body = step (int64 i, bool c, float[4] s)
+            => (bool d, float[4] t, int64 m) { d = Identity(c)  m = Mul(i, many)  t = Tanh(s) }>
+        count = ReduceSum<keepdims=0>(all)""",
+        """rows = Expand(x, shape)  count, r = Scan(zero, x, rows) <num_scan_inputs=1,
+            body = step (int64 n, float[4] s, float[4] row) => (int64 m, float[4] t) {
+                m = Add(n, many)  t = Mul(s, row) }>""",
+    ],
+)
+def test_a_counter_of_fixed_trips_is_a_fixed_size(tmp_path, nodes):
+    text = f"""g (float[4] x) => (float[N] y) {{
+        {nodes}  repeats = Unsqueeze(count, first)  y = Tile(r, repeats)
+    }}"""
+    source = model(text, trips=6, yes=True, many=500, half=0.5, shape=[6, 4], **NUMBERS)
+    library = check(source, [{"x": normal(4)}], tmp_path)
+    assert library.model.outputs[0].shape == library.run({"x": normal(4)})["y"].shape
 
 
 def test_a_squeeze_without_axes_may_meet_a_length_of_one(tmp_path):

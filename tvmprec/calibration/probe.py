@@ -15,10 +15,9 @@ from ..ir.observation import ADDRESS, OBSERVER, Observation
 from ..runtime.info import variant_for
 from ..runtime.loader import Model
 
-# The tensor, its copy, its size, and the values of the symbols.
-_Hook = ctypes.CFUNCTYPE(
-    ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64)
-)
+_Integers = ctypes.POINTER(ctypes.c_int64)
+# The tensor, its turn, an unused size, and the values of the symbols.
+_Hook = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, _Integers, ctypes.c_int64, _Integers)
 
 
 class _Runs(Protocol):
@@ -56,7 +55,8 @@ class ProbeRun:
     """
 
     def __init__(self, model: Model, observations: Sequence[Observation], sample: Sample) -> None:
-        self._observations, self._hook = iter(observations), _Hook(self._pause)
+        self._observations, self._hook = observations, _Hook(self._pause)
+        self._turn = self._shown = 0
         address = ctypes.c_void_p.from_buffer(self._hook).value
         self._events: SimpleQueue[int | Sample | BaseException] = SimpleQueue()
         self._goes_on: SimpleQueue[bool] = SimpleQueue()
@@ -67,7 +67,10 @@ class ProbeRun:
         self._thread.start()
 
     def __iter__(self) -> Iterator[tuple[str, np.ndarray]]:
-        """Each array lies in the library's memory, and is valid until the next is asked for."""
+        """Each array lies in the library's memory, and is valid until the next is asked for.
+
+        A tensor of a branch that the run has skipped is empty.
+        """
         while self._outputs is None:
             if self._is_paused:
                 self._goes_on.put(True)
@@ -75,11 +78,13 @@ class ProbeRun:
             self._is_paused = isinstance(event, int)
             if isinstance(event, BaseException):
                 raise event
+            if not isinstance(event, int):
+                self._outputs, self._turn = event, len(self._observations)
+            skipped, self._shown = self._observations[self._shown : self._turn], self._turn + 1
+            yield from ((x.name, np.empty(0, x.dtype)) for x in skipped)
             if isinstance(event, int):
-                seen = next(self._observations).in_run(self._sizes)
+                seen = self._observations[self._turn].in_run(self._sizes)
                 yield seen.name, seen.restored(_array_at(event, seen.shape, seen.dtype))
-            else:
-                self._outputs = event
 
     def outputs(self) -> Sample:
         """The model's own. Tensors that were not read yet are skipped."""
@@ -99,8 +104,8 @@ class ProbeRun:
         except BaseException as error:
             self._events.put(error)
 
-    def _pause(self, source: int, _: int, __: int, sizes: Sequence[int]) -> int:
-        self._sizes = sizes
+    def _pause(self, source: int, turn: Sequence[int], _: int, sizes: Sequence[int]) -> int:
+        self._turn, self._sizes = turn[0], sizes
         self._events.put(source)
         return int(self._goes_on.get())
 

@@ -53,6 +53,7 @@ _ON_INTEGERS: dict[str, Callable[..., Size | None]] = {
     "Neg": operator.neg,
     "Not": lambda a: 1 - a,
     "Or": maximum,
+    "Sub": operator.sub,
     "Where": lambda flag, a, b: choose(flag - 1, a, b),
 }
 _ON_FLOATS = {
@@ -69,7 +70,6 @@ _ON_FLOATS = {
     "Sqrt",
     "Sub",
 }
-_ON_INTEGERS["Sub"] = operator.sub
 _REDUCTIONS = {
     "ReduceMax": maximum,
     "ReduceMin": minimum,

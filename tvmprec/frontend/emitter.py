@@ -44,7 +44,7 @@ class SizedEmitter(Emitter):
         self.label = ""  # of the main graph's node at hand
         self.trip: Size = 0  # of the innermost loop at hand
         self.read: dict[object, np.ndarray] = {}  # the sizes that small tensors were read into
-        self.symbol_count = 0
+        self.symbol_count, self.has_ranges = 0, False
         self._takes_symbols = self.is_dynamic
         self.loosely_squeezed: set[str] = set()  # tensors that may keep an axis of 1
 
@@ -57,6 +57,7 @@ class SizedEmitter(Emitter):
         return Symbol(self.symbol_count - 1, name, low, high, min(max(usual, low), high))
 
     def input_symbol(self, name: str, low: int, high: int, usual: int) -> Symbol:
+        self.has_ranges = True
         return replace(self.symbol(name, low, high, usual), is_input=True)
 
     def define(self, integers: Expr, serves: str, ends: tuple[int, int], element: int = 0) -> Size:

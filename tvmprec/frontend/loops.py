@@ -46,14 +46,16 @@ def convert(
     if node.op_type == "Loop":
         return _loop(attributes["body"], operands, inner, is_read)
     if opset > 8:
-        return _scan(attributes, list(map(tensor, operands)), inner)
+        return _scan(attributes, list(map(tensor, operands)), inner, is_read)
     if operands[0] is not None:
         raise Unsupported("sequence_lens")
     # Opset 8 has a batch axis in front of everything.
     tensors = list(map(tensor, operands[1:]))
     attributes["scan_input_directions"] = attributes.get("directions")
     rows = [
-        _scan(attributes, [inner.apply("Gather", x, np.array(at))[0] for x in tensors], inner)
+        _scan(
+            attributes, [inner.apply("Gather", x, np.array(at))[0] for x in tensors], inner, is_read
+        )
         for at in range(_within_limit(tensors[0].declared.shape[0]))
     ]
     return [joined(inner, column, 0, new_axis=True) for column in zip(*rows, strict=True)]
@@ -83,13 +85,11 @@ def _in_best_form(
     rolled: Rolled,
     unrolled: _Form,
     operands: Sequence[Entry | None],
-    counts: bool = False,
+    settles: bool,
 ) -> Sequence[Entry]:
-    """`counts` says that a later node reads a counter that the loop carries."""
+    """`settles` says that a later node reads a result which unrolling makes constant."""
     given = [x for x in operands if x is not None]
-    is_constant = inner.reads_only_constants and all(
-        isinstance(x, ImportedTensor) and x.is_known for x in given
-    )
+    is_constant = inner.reads_only_constants and all(map(_is_known, given))
     is_short = is_fixed(rolled.limit) and rolled.limit <= FEW_TRIPS
 
     def with_fixed_shapes() -> Sequence[Entry]:
@@ -104,7 +104,7 @@ def _in_best_form(
         with suppress(_Unsettled), emitter.tentatively():
             results = with_fixed_shapes()
             added = symbols_in(x.excess for x in emitter.requirements[before:])
-            if not is_fixed(rolled.limit) or (not counts and all(x.is_input for x in added)):
+            if not is_fixed(rolled.limit) or (not settles and all(x.is_input for x in added)):
                 return results
             raise _Unsettled
         with (
@@ -145,15 +145,28 @@ def _loop(
         return results
 
     rolled = Rolled(inner, step, trips, true if given is None else given, state)
-    counts = any(read and _is_counter(x) for x, read in zip(state, is_read, strict=False))
+    known = [True, given is None or _is_known(given), *map(_is_known, state)]
+    constant = _constant_outputs(inner, graph, known, slice(1, len(known)))[1:]
+    settles = any(map(operator.and_, constant, is_read))
     return _in_best_form(
-        inner, rolled, lambda: _unrolled_loop(graph, limit, given, state, inner), operands, counts
+        inner, rolled, lambda: _unrolled_loop(graph, limit, given, state, inner), operands, settles
     )
 
 
-def _is_counter(x: Entry) -> bool:
-    """Unrolling may keep it constant, for a later node to take as a size."""
-    return isinstance(x, ImportedTensor) and x.is_known and "int" in x.declared.dtype
+def _is_known(x: Entry) -> bool:
+    return isinstance(x, ImportedTensor) and x.is_known
+
+
+def _constant_outputs(
+    inner: Inner, graph: onnx.GraphProto, known: list[bool], carried: slice
+) -> list[bool]:
+    """On every trip, given which inputs start out so. The first outputs become the `carried`."""
+    while True:
+        constant = inner.constant_outputs(graph, known)
+        still = list(map(operator.and_, known[carried], constant))
+        if len(still) != len(known[carried]) or still == known[carried]:
+            return constant
+        known[carried] = still
 
 
 def _unrolled_loop(
@@ -182,7 +195,10 @@ def _unrolled_loop(
 
 
 def _scan(
-    attributes: dict[str, Any], operands: list[ImportedTensor], inner: Inner
+    attributes: dict[str, Any],
+    operands: list[ImportedTensor],
+    inner: Inner,
+    is_read: Sequence[bool],
 ) -> list[ImportedTensor]:
     graph, kept = attributes["body"], len(operands) - attributes["num_scan_inputs"]
     state, sources = operands[:kept], operands[kept:]
@@ -235,7 +251,9 @@ def _scan(
         return [*results[:kept], *(_arranged(inner, tensor(x), *way) for x, way in pairs)]
 
     rolled = Rolled(inner, step, trips, true, list(state), finish=arranged)
-    return list(map(tensor, _in_best_form(inner, rolled, unrolled, operands)))
+    constant = _constant_outputs(inner, graph, list(map(_is_known, operands)), slice(kept))
+    settles = any(map(operator.and_, constant, is_read))
+    return list(map(tensor, _in_best_form(inner, rolled, unrolled, operands, settles)))
 
 
 def _arranged(inner: Inner, rows: ImportedTensor, axis: int, backwards: int) -> ImportedTensor:

@@ -295,6 +295,16 @@ class _Inner:
     def reads_only_constants(self) -> bool:
         return all(isinstance(x, ImportedTensor) and x.is_known for x in self.captured.values())
 
+    def constant_outputs(self, proto: onnx.GraphProto, known: Sequence[bool]) -> list[bool]:
+        """Which read nothing but the `known` inputs, constants and shapes."""
+        varying = {x.name for x, is_known in zip(proto.input, known, strict=False) if not is_known}
+        varying |= {n for n, x in self.captured.items() if not getattr(x, "is_known", False)}
+        outputs = [value.name for value in proto.output]
+        for flat in FlatGraph(proto, self.captured).needed(outputs):
+            if flat.proto.op_type not in READ_ONLY_SHAPES and not varying.isdisjoint(flat.reads):
+                varying.update(flat.proto.output)
+        return [name not in varying for name in outputs]
+
     def in_loop(self) -> "_Inner":
         return replace(self, serves=self.emitter.loop_name(self.serves))
 

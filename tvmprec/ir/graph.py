@@ -23,6 +23,8 @@ Var: TypeAlias = ir.Var
 SPLITS_ATTRIBUTE = "tvmprec.splits"
 # The positions of the outputs that are padded to their bound. Their real shapes follow the outputs.
 BOUNDED_ATTRIBUTE = "tvmprec.bounded"
+# For each of the last results, which are no outputs: how a probe shows it.
+OBSERVATIONS_ATTRIBUTE = "tvmprec.observations"
 # These operators set a symbol, which others use without reading them. So they are never dropped.
 DEFINITIONS = ("define", "loop")
 _SHARED_WITH_NUMPY = ("float16", "float32", "int8", "uint8")
@@ -178,6 +180,10 @@ class Graph:
     @property
     def bounded(self) -> list[int]:
         return json.loads(self.func.attrs.get(BOUNDED_ATTRIBUTE, "[]"))
+
+    @property
+    def observed(self) -> int:
+        return len(json.loads(self.func.attrs.get(OBSERVATIONS_ATTRIBUTE, "[]")))
 
     def op(self, value: Expr) -> str:
         """The operator that defines a variable, without `relax.` or `nn.`. Else empty."""

@@ -97,6 +97,11 @@ def sequential(name: str, result: Tensor, *operands: Expr, **settings: object) -
     return ir.Call("relax.sequential", [ir.Tuple(list(operands))], attributes, [kind])
 
 
+def running_sum(x: Expr, axis: int) -> Expr:
+    settings = {"multiplies": False, "exclusive": False, "reverse": False}
+    return sequential("accumulate", tensor_of(x), x, axis=axis, **settings)
+
+
 def algorithm_of(call: ir.Call) -> Algorithm:
     operands, settings = map(tensor_of, call.args[0].fields), json.loads(call.attrs["settings"])
     settings |= {key: size_of(x) for key, x in call.attrs["varying"].items()}

@@ -3,23 +3,28 @@
 from collections.abc import Mapping
 
 import tvm
-from tvm import ir
 
 from ..ir.control import symbol_in
-from ..ir.extents import Symbol, symbols_in
+from ..ir.extents import Symbol
 from ..ir.graph import Graph, Var
-from ..ir.variables import extents_in
+from .branches import Condition, symbols_of
 
 
-def innermost_loops(module: tvm.IRModule, graph: Graph) -> Mapping[Var, Symbol | None]:
-    """A loop goes by the symbol of its trips. What does not depend on it is computed before."""
+def innermost_loops(
+    module: tvm.IRModule, graph: Graph, conditions: Mapping[Var, list[Condition]]
+) -> Mapping[Var, Symbol | None]:
+    """A loop goes by the symbol of its trips. What does not depend on it is computed before.
+
+    A value depends on the flags that guard it too.
+    """
     if not any(graph.op(var) == "loop" for var in graph.values):
         return dict.fromkeys(graph.values)
     ends = [call for var, call in graph.values.items() if graph.op(var) == "loop"]
     loops: dict[object, set[Symbol]] = {x: {x} for call in ends if (x := symbol_in(call, "trip"))}
     for var, value in graph.values.items():
         operands = graph.operands(var)[:1] if graph.op(var) == "final" else graph.operands(var)
-        own = set().union(*(loops.get(x, ()) for x in (*operands, *_symbols(module, var, value))))
+        read = [*operands, *symbols_of(module, graph, var), *(x for x, _ in conditions[var])]
+        own = set().union(*(loops.get(x, ()) for x in read))
         if graph.op(var) == "loop":
             trip = symbol_in(value, "trip")
             # It lies in every outer loop that its body depends on.
@@ -33,10 +38,3 @@ def innermost_loops(module: tvm.IRModule, graph: Graph) -> Mapping[Var, Symbol |
 
 def _inner(trips: set[Symbol]) -> Symbol | None:
     return max(trips, key=lambda trip: trip.number, default=None)
-
-
-def _symbols(module: tvm.IRModule, var: Var, value: ir.Expr) -> frozenset[Symbol]:
-    parts = [var, value]
-    if isinstance(value, ir.Call) and isinstance(value.op, ir.GlobalVar):
-        parts.append(module[value.op])
-    return symbols_in(extent for part in parts for extent in extents_in(part))

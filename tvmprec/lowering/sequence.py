@@ -21,20 +21,16 @@ from .templates import copy_of
 
 
 def add_routine(
-    assembler: Assembler,
-    module: tvm.IRModule,
-    sites: Mapping[Var, Site],
-    progress: Progress,
-    observed: int = 0,
-) -> tuple[Routine, list[Buffer]]:
-    """The last `observed` results are no outputs. Their buffers are given with the routine."""
-    graph = Graph(module["main"])
-    writer, bodies = _Writer(assembler, graph, sites, branch_conditions(module)), defaultdict(list)
-    for var, loop in innermost_loops(module, graph).items():
+    assembler: Assembler, module: tvm.IRModule, sites: Mapping[Var, Site], progress: Progress
+) -> tuple[Routine, list[tuple[Buffer, tuple[Guard, ...]]]]:
+    """The results that a probe shows are no outputs. Their buffers are given with the routine."""
+    graph, conditions = Graph(module["main"]), branch_conditions(module)
+    writer, bodies = _Writer(assembler, graph, sites, conditions), defaultdict(list)
+    for var, loop in innermost_loops(module, graph, conditions).items():
         bodies[loop].append(var)
     for var in progress.track(bodies[None], "Scheduling kernels"):
         writer.add(var, bodies)
-    routine, outputs = writer.routine, graph.outputs[: len(graph.outputs) - observed]
+    routine, outputs = writer.routine, graph.outputs[: len(graph.outputs) - graph.observed]
     for output in outputs:
         buffer, size = writer.buffer_of(output), tensor_of(output).nbytes
         if not size:
@@ -45,7 +41,7 @@ def add_routine(
     shapes = list(map(shape_of, (*graph.params, *outputs)))
     routine.shapes = [] if all(is_fixed(*shape) for shape in shapes) else shapes
     routine.bounded, routine.requirements = graph.bounded, control.requirements_of(graph)
-    return routine, list(map(writer.buffer_of, graph.outputs[len(outputs) :]))
+    return routine, [(writer.buffer_of(x), writer.guards(x)) for x in graph.outputs[len(outputs) :]]
 
 
 class _Writer:
@@ -81,12 +77,8 @@ class _Writer:
         elif op in ("final", "reshape"):
             buffers[var] = self.buffer_of(operands[-1])
         elif op == "checked":
-            buffers[var], flags = (
-                self.buffer_of(operands[-1]),
-                set(map(graph.viewed, operands[:-1])),
-            )
-            guards = self._guards([x for x in self._conditions[var] if x[0] in flags])
-            self._control(var, Action.CHECK, guards=guards, check=size_in(value, "number"))
+            buffers[var] = self.buffer_of(operands[-1])
+            self._control(var, Action.CHECK, check=size_in(value, "number"))
         elif op == "define":
             element = Buffer(
                 8, part_of=(self.buffer_of(operands[0]), 8 * size_in(value, "element"))
@@ -99,17 +91,18 @@ class _Writer:
             self._loop(var, bodies)
         elif site := self._sites.get(var):
             bound = {operand: self.buffer_of(x) for operand, x in site.arguments.items()}
-            guards = self._guards(site.conditions)
+            guards = self.guards(var)
             with naming_node(site.layer):
                 self._assembler.add(site.launch, bound, site.layer, guards, self._results_of(var))
             buffers[var] = self._results[var][0]
 
-    def _guards(self, conditions: list[Condition]) -> tuple[Guard, ...]:
-        """A flag that a loop computes does not exist yet for what was moved ahead of it."""
-        return tuple((self._buffers[x], taken) for x, taken in conditions if x in self._buffers)
+    def guards(self, value: Expr) -> tuple[Guard, ...]:
+        return tuple((self._buffers[x], taken) for x, taken in self._conditions.get(value, ()))
 
     def _control(self, var: Var, action: Action, *arguments: Buffer, **fields: Any) -> None:
-        call = Call(None, arguments, self._graph.layer(var), "", 0, action=action, **fields)
+        # Every draw is made, so that a probe, which computes more, sees the same numbers.
+        layer, guards = self._graph.layer(var), () if action is Action.DRAW else self.guards(var)
+        call = Call(None, arguments, layer, "", 0, guards, action=action, **fields)
         self.routine.calls.append(call)
 
     def _copy(self, var: Var, value: Expr, source: Buffer, target: Buffer) -> None:
@@ -117,7 +110,7 @@ class _Writer:
             return
         copy = copy_of(relax.Var("copied", value.ty), self._assembler.backend)
         bound = dict.fromkeys(copy.operands, source)
-        self._assembler.add(copy, bound, self._graph.layer(var), results=[target])
+        self._assembler.add(copy, bound, self._graph.layer(var), self.guards(var), [target])
 
     def _loop(self, end: Var, bodies: Mapping[Symbol | None, list[Var]]) -> None:
         graph, call = self._graph, self._graph.values[end]

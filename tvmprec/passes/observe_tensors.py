@@ -7,13 +7,11 @@ import tvm
 from tvm import ir, relax
 
 from ..ir.extents import Size
-from ..ir.graph import Graph, dtype_of, shape_of
+from ..ir.graph import OBSERVATIONS_ATTRIBUTE, Graph, dtype_of, shape_of
 from ..ir.observation import Observation
 from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
 from ..ir.variables import from_json, to_json
-
-_ATTRIBUTE = "tvmprec.observations"
 
 
 def ObserveTensors(names: Sequence[str]) -> Pass:
@@ -25,7 +23,9 @@ def observations_of(module: tvm.IRModule) -> list[Observation]:
     """One for each of the last results."""
     return [
         Observation(name, dtype, _sizes(shape), [(step, _sizes(x)) for step, x in steps])
-        for name, dtype, shape, steps in json.loads(module["main"].attrs.get(_ATTRIBUTE, "[]"))
+        for name, dtype, shape, steps in json.loads(
+            module["main"].attrs.get(OBSERVATIONS_ATTRIBUTE, "[]")
+        )
     ]
 
 
@@ -51,4 +51,4 @@ def _observe(graph: Graph, names: Sequence[str]) -> relax.Function:
         results.append(value)
         observations.append((name, dtype_of(value), shape_of(value), steps))
     func = Rewriter(graph).run(ir.Tuple(results))
-    return func.with_attr(_ATTRIBUTE, json.dumps(observations, default=to_json))
+    return func.with_attr(OBSERVATIONS_ATTRIBUTE, json.dumps(observations, default=to_json))

@@ -39,9 +39,7 @@ class Fused:
         """Gives what it will show to the host, in order."""
         model, observations = self.model, observations_of(self.module)
         describe = partial(describe_layers, model.layers, self.plan)
-        order = _add_variant(
-            library, self.module, model.outputs, model.progress, describe, len(observations)
-        )
+        order = _add_variant(library, self.module, model.outputs, model.progress, describe)
         return [observations[at] for at in order]
 
 
@@ -107,11 +105,10 @@ def _add_variant(
     outputs: Sequence[str],
     progress: Progress,
     describe: Callable[[Routine], list[Layer]],
-    observed: int = 0,
 ) -> list[int]:
-    """Gives the order in which the last `observed` results are shown to the host."""
+    """Gives the order in which a probe's last results are shown to the host."""
     graph, sites = Graph(module["main"]), lower_sites(module, library.backend, progress)
-    routine, shown = add_routine(library.assembler, module, sites, progress, observed)
+    routine, shown = add_routine(library.assembler, module, sites, progress)
     inputs = inputs_of(graph)
     order = call_host(library.assembler, routine, shown) if shown else []
     inputs += [TensorInfo(OBSERVER, ADDRESS.dtype, ADDRESS.shape)] if shown else []

@@ -8,8 +8,8 @@ from tvm.relax import op
 
 from ...ir.control import draw
 from ...ir.extents import Shape
-from ...ir.graph import Expr, shape_of, tensor_of
-from ...ir.operators import sequential, sliced
+from ...ir.graph import Expr, shape_of
+from ...ir.operators import running_sum, sliced
 from ...schedules.builder import ravel
 from ..node import Node, converts
 from ..refusals import Unsupported
@@ -84,9 +84,7 @@ def _multinomial(node: Node) -> Expr:
     node.check_rank(0, 2)
     (batch, classes), count = node.shape(), node.attribute("sample_size", 1)
     chances = node.emit(op.nn.softmax(op.astype(node.tensor(), "float32"), 1))
-    settings = {"axis": 1, "multiplies": False, "exclusive": False, "reverse": False}
-    totals = sequential("accumulate", tensor_of(chances), chances, **settings)
-    totals = reshape(node, totals, [batch, 1, classes])
+    totals = reshape(node, running_sum(chances, 1), [batch, 1, classes])
     whole = sliced(totals, 2, classes - 1, shape_of(totals)[2])
     shares = op.multiply(_drawn(node, (batch, count, 1), lambda u, _: u), whole)
     found = op.sum(op.astype(op.less_equal(totals, shares), "int64"), [2])

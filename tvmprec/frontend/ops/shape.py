@@ -206,7 +206,18 @@ def _if(node: Node) -> list[Expr]:
     """Both branches are converted. The program later skips the one that is not taken."""
     count = node.output_count
     flag = node.emit(_reshaped(node, ()))
-    return [op.where(flag, *_alike(node, 1 + at, 1 + count + at)) for at in range(count)]
+    return [_chosen(node, flag, 1 + at, 1 + count + at) for at in range(count)]
+
+
+def _chosen(node: Node, flag: Expr, first: int, second: int) -> Expr:
+    """A choice of scalars fuses with what computes them. A vector makes it a branch.
+
+    Fixed shapes outside loops keep the fused form, since stored plans name its layer.
+    """
+    sides = _alike(node, first, second)
+    if node.shape(first) or not (node.emitter.has_ranges or node.emitter.trip != 0):
+        return op.where(flag, *sides)
+    return op.reshape(op.where(flag, *(op.reshape(x, [1]) for x in sides)), ())
 
 
 def _alike(node: Node, first: int, second: int) -> list[Expr]:

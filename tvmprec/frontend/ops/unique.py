@@ -7,7 +7,7 @@ from tvm.relax import op
 
 from ...ir.extents import most
 from ...ir.graph import Expr, shape_of, tensor_of
-from ...ir.operators import sequential
+from ...ir.operators import running_sum, sequential
 from ...ir.tensor import Tensor
 from ...schedules.builder import index
 from ..node import Node, converts, take
@@ -51,8 +51,7 @@ def _unique(node: Node) -> list[Expr]:
 
     firsts = node.compute([count], lambda order, starts, at: order(starts(at)), order, starts)
     counts = node.compute([count], run_length, starts)
-    settings = {"axis": 0, "multiplies": False, "exclusive": False, "reverse": False}
-    totals = sequential("accumulate", tensor_of(new), new, **settings)
+    totals = running_sum(new, 0)
     inverse = _placed(node, node.compute([length], lambda x, at: x(at) - 1, totals), order)
     if not node.attribute("sorted", 1):
         by_first = _sorted(node, reshape(node, firsts, [count, 1]))

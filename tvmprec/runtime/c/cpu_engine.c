@@ -141,7 +141,7 @@ static uint64_t next_bits(rt_engine *engine) {
 
 /* Gives the next call, or NULL on failure. */
 static const rt_call *step(rt_engine *engine, const rt_call *call) {
-  if (is_skipped(engine, call)) return call + 1;
+  if (is_skipped(engine, call)) return call + (call->action == RT_TEST ? call->jump : 1);
   int64_t *symbol = engine->sizes + call->symbol;
   void *argument = engine->arguments[call->first_argument];
   switch (call->action) {

@@ -75,7 +75,7 @@ typedef union {
   int64_t integer; /* a zero point or an extent */
 } rt_parameter;
 
-/* A call is skipped unless the bool at this place has this value. */
+/* A call is skipped unless the bool at this place has this value. A test takes its loop along. */
 typedef struct {
   size_t offset;
   int32_t base, value;
