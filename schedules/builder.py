@@ -333,3 +333,11 @@ class Builder:
     def _close(self) -> tirx.Stmt:
         statements = self._scopes.pop() or [tirx.Evaluate(0)]
         return statements[0] if len(statements) == 1 else tirx.SeqStmt(statements)
+
+
+def reduced(builder: Builder, combine: Callable[[Expr, Expr], Expr], vector: Expr) -> Expr:
+    """Of all lanes, whose number is a power of two."""
+    total = builder.let(vector)
+    while half := lanes_of(total) // 2:
+        total = builder.let(combine(lane_range(total, 0, half), lane_range(total, half, 2 * half)))
+    return total

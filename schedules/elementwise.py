@@ -14,6 +14,7 @@ from .builder import Expr, bitcast, cast, constant_like, element_type, lanes_of,
 from .transcendental import Let
 
 _PREFIX = "tvmprec."
+ROUGH = "rough_"
 
 
 def _constant(value: Expr) -> float | None:
@@ -97,6 +98,9 @@ _DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "negative": lambda _, x: x * constant_like(x, -1),
     "quantize": _quantize,
     "relu": lambda _, x: tirx.Max(constant_like(x, 0), x),
+    "rough_exp_of_negative": transcendental.rough_exp_of_negative,
+    "rough_gelu": transcendental.rough_gelu,
+    "rough_sigmoid": transcendental.rough_sigmoid,
     "round": lambda _, x: tirx.nearbyint(x),
     "sigmoid": transcendental.sigmoid,
     "fake_quantize": _fake_quantize,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..ir.extents import Shape
 from ..ir.tensor import Tensor
@@ -49,6 +49,12 @@ class Step:
     arguments: tuple[Value, ...]
 
 
+def roughly(steps: Sequence[Step]) -> tuple[Step, ...]:
+    """With cheaper functions, for a result that is about to lose far more to rounding."""
+    rough = {name: elementwise.ROUGH + name for name in ("exp_of_negative", "gelu", "sigmoid")}
+    return tuple(replace(x, operation=rough.get(x.operation, x.operation)) for x in steps)
+
+
 @dataclass(frozen=True)
 class Epilogue:
     output: Tensor
@@ -61,8 +67,12 @@ class Epilogue:
         whole = [
             x.dtype for x in self.operands if x.size == self.output.size != self.output.shape[-1]
         ]
-        costly = [step.operation for step in self.steps if step.operation in _COSTLY]
-        return " ".join([*whole, *costly, f"-> {self.output}"])
+        return " ".join([*whole, *self.costly, f"-> {self.output}"])
+
+    @property
+    def costly(self) -> list[str]:
+        names = (step.operation.removeprefix(elementwise.ROUGH) for step in self.steps)
+        return [name for name in names if name in _COSTLY]
 
 
 class BroadcastOperand:
@@ -108,7 +118,7 @@ class EpilogueWriter:
     def write_tile(self, first_row: Expr, column: Index, rows: Sequence[Expr]) -> None:
         """Costly steps run in a loop of their own, where the other sums hold no registers."""
         builder, lanes = self._builder, lanes_of(rows[0])
-        if len(rows) == 1 or not any(x.operation in _COSTLY for x in self._epilogue.steps):
+        if len(rows) == 1 or not self._epilogue.costly:
             for offset, row in enumerate(rows):
                 self.write(first_row + offset, column, row)
             return

@@ -86,6 +86,15 @@ class Strided:
 
 
 @dataclass(frozen=True)
+class Softmax:
+    """The steps of a row program that ends by dividing `powers` by their `total`."""
+
+    powers: Result
+    total: Result
+    clears_nan: bool  # A row of NaN, as one that is masked whole, then becomes zeros.
+
+
+@dataclass(frozen=True)
 class Attention:
     """Its operands are the queries, keys and values, then those of `weighting`.
 
@@ -99,3 +108,5 @@ class Attention:
     depth: int
     width: int
     weighting: RowProgram  # from the scores, [..., rows, length], to the weights
+    softmax: Softmax | None = None  # if the weighting ends in one
+    integers: int = 0  # The products may run on so many bits. It needs a softmax.

@@ -26,6 +26,7 @@ class Target:
     # Everything that the two fields above allow, as /proc/cpuinfo and runtime/cpu.c name it.
     features: tuple[str, ...] = ()
     gpu: Gpu | None = None  # It runs the kernels, and the fields above describe only its host.
+    vendor: str | None = None  # `native` takes it only on this maker's cores.
 
     @property
     def unit(self) -> "VectorUnit":
@@ -36,6 +37,10 @@ class Target:
         """Whether int8 is fastest with weights scaled to keep sums in int16 from saturating."""
         dot = self.unit.dots["uint8"]
         return not self.gpu and dot.int16_steps > 0 and not dot.flips
+
+    @property
+    def has_integer_attention(self) -> bool:
+        return not self.gpu and "int16" in self.unit.dots
 
     @property
     def multiplies_fp16(self) -> bool:
@@ -72,6 +77,7 @@ TARGETS = (
         "x86-64-v4",
         ("avx512vnni", "avx512bf16"),
         (*_V4, "avx512_vnni", "avx512_bf16"),
+        vendor="AuthenticAMD",  # On Intel's, vdpbf16ps is slower than fp32.
     ),
     Target(
         "x86-avx512-vnni",
@@ -113,7 +119,7 @@ def find_target(name: str) -> Target:
 
 def host_target() -> Target:
     for target in TARGETS:
-        if runs_on_host(target):
+        if runs_on_host(target) and target.vendor in (None, *_cpu_words()):
             return target
     raise Error(
         f"Libraries run on x86-64 and AArch64 Linux, not on {sys.platform} {platform.machine()}. "
@@ -127,4 +133,8 @@ def runs_on_host(target: Target) -> bool:
     if target.gpu:
         device = visible_gpu()
         return device is not None and device.runs(target.gpu.capability)
-    return set(target.features) <= set(Path("/proc/cpuinfo").read_text().split())
+    return set(target.features) <= _cpu_words()
+
+
+def _cpu_words() -> set[str]:
+    return set(Path("/proc/cpuinfo").read_text().split())

@@ -1,4 +1,7 @@
-"""Branch-free float32 functions that vectorize. Their absolute or relative error is under 1e-6."""
+"""Branch-free float32 functions that vectorize. Their absolute or relative error is under 1e-6.
+
+That of the rough ones is under 3e-4.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -25,6 +28,14 @@ def _fit_normal_tail(terms: int) -> list[float]:
     return np.polynomial.polynomial.polyfit(points, np.log2(tail), terms - 1, w=weights).tolist()
 
 
+def _fit_rough_tail(terms: int, end: float) -> list[float]:
+    """Of the chance that a normal value exceeds x, as a polynomial in `end` - x that is 0 there."""
+    points = end / 2 * (1 + np.cos(np.pi * (np.arange(64) + 0.5) / 64))
+    tail = np.array([math.erfc(x / math.sqrt(2)) / 2 for x in points])
+    powers, weights = range(1, terms + 1), np.maximum(points, 0.5)
+    return np.polynomial.polynomial.polyfit(end - points, tail, powers, w=weights).tolist()
+
+
 # Floats near this one are a whole unit apart, so adding it rounds to an integer.
 ROUNDER = 1.5 * 2**23
 _LN2_HIGH = 355 / 512  # Few enough bits that its product with an exponent is exact.
@@ -38,6 +49,9 @@ _TAIL_END = min(
     for x in (np.polynomial.Polynomial(_NORMAL_TAIL) + 127).roots().tolist()
     if x.real > 0 and not x.imag
 )
+_ROUGH_EXP2 = [1, *_fit(lambda r: np.expm1(r * math.log(2)) / r, 3, 0.5)]
+_ROUGH_TAIL_END = 4.0
+_ROUGH_TAIL = _fit_rough_tail(8, _ROUGH_TAIL_END)
 # Abramowitz and Stegun, formula 7.1.26.
 _ERFC_P = 0.3275911
 _ERFC_TERMS = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
@@ -148,3 +162,26 @@ def softplus(let: Let, x: Expr) -> Expr:
     s = let(t / (t + constant_like(x, 2)))
     log1p = s * _polynomial(let(s * s), [2 / (2 * n + 1) for n in range(7)])
     return tirx.Max(constant_like(x, 0), x) + log1p
+
+
+def _rough_exp2(let: Let, x: Expr) -> Expr:
+    """For x from -127, where it is 0, to 128."""
+    shifted = let(x + constant_like(x, ROUNDER + 127))
+    rest = let(x - let(shifted - constant_like(x, ROUNDER + 127)))
+    return _polynomial(rest, _ROUGH_EXP2) * _power_of_two(let(bitcast(shifted, "int32")))
+
+
+def rough_exp_of_negative(let: Let, x: Expr) -> Expr:
+    power = x * constant_like(x, 1 / math.log(2))
+    return _rough_exp2(let, let(tirx.Max(constant_like(x, -127), power)))
+
+
+def rough_sigmoid(let: Let, x: Expr) -> Expr:
+    power = let(clamp(x * constant_like(x, -1 / math.log(2)), -127, 128))
+    return constant_like(x, 1) / (constant_like(x, 1) + _rough_exp2(let, power))
+
+
+def rough_gelu(let: Let, x: Expr) -> Expr:
+    size = let(tirx.Min(tirx.abs(x), constant_like(x, _ROUGH_TAIL_END)))
+    rest = let(constant_like(x, _ROUGH_TAIL_END) - size)
+    return tirx.Max(constant_like(x, 0), x) - size * rest * _in_pairs(let, rest, _ROUGH_TAIL[1:])

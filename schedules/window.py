@@ -1,9 +1,9 @@
 """The geometry of a sliding window, over any number of spatial axes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..ir.extents import Size, most
+from ..ir.extents import Shape, Size, most
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,12 @@ class Window:
     @property
     def taps(self) -> int:
         return math.prod(self.size)
+
+    def within(self, source: Shape) -> "Window":
+        """Without the taps that even the first window has past the source's end."""
+        parts = zip(self.size, source, self.before, self.dilations, strict=True)
+        size = (min(n, max(most(x) + before - 1, 0) // gap + 1) for n, x, before, gap in parts)
+        return replace(self, size=tuple(size))
 
     def overhang(self, axis: int, source_extent: Size, output_extent: Size) -> int:
         """How far the last tap may lie past the source's end along this axis."""

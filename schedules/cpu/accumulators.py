@@ -12,6 +12,8 @@ from ..elementwise import widen
 from ..kernel import ceil_div
 from .instructions import Dot
 
+_FEW_SUMS = 4
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -42,17 +44,21 @@ class Accumulators:
         dot: Dot,
         lanes: int,
         corrections: Memory | None = None,
+        starts: Memory | None = None,
     ) -> None:
-        """An instruction that flips needs the place of its first column's correction."""
+        """An instruction that flips needs the place of its first column's correction.
+
+        `starts` holds what each column's sums start from.
+        """
         self._builder, self._columns, self._dot, self._lanes = builder, columns, dot, lanes
         zero = splat(tirx.const(0, dot.accumulator), lanes)
         vectors = range(ceil_div(columns, lanes))
-        starts = [zero for _ in vectors]
+        first = [builder.let(starts.load(v * lanes, lanes)) if starts else zero for v in vectors]
         if dot.flips:
             assert corrections is not None
             words = (corrections.load(4 * lanes * v, 4 * lanes) for v in vectors)
-            starts = [builder.let(tirx.reinterpret(f"int32x{lanes}", word)) for word in words]
-        self._sums = [list(map(builder.register, starts)) for _ in range(rows)]
+            first = [builder.let(tirx.reinterpret(f"int32x{lanes}", word)) for word in words]
+        self._sums = [list(map(builder.register, first)) for _ in range(rows)]
 
     def add(
         self,
@@ -68,7 +74,16 @@ class Accumulators:
         """
         whole, together = length // self._dot.depth, self._dot.steps
         if not is_fixed(whole) or whole >= unroll:
-            with self._builder.loop(0, whole // unroll) as outer:
+            turns: Index = whole // unroll
+            if (
+                isinstance(turns, int)
+                and turns > 1
+                and len(self._sums) * len(self._sums[0]) > _FEW_SUMS
+            ):
+                turns = self._builder.opaque(
+                    turns
+                )  # LLVM would unroll a short loop until it spills.
+            with self._builder.loop(0, turns) as outer:
                 if prefetch:
                     address, stride = prefetch
                     self._builder.prefetch(address + (outer * (unroll * stride)).astype("uint64"))
@@ -79,7 +94,7 @@ class Accumulators:
                         [outer * unroll + inner + at for at in range(together)],
                         length,
                     )
-        if not is_fixed(whole):  # Only between activations, so in float32, one step at a time.
+        if not is_fixed(whole):  # Only between activations, whose steps stand alone.
             with self._builder.loop(whole - whole % unroll, whole) as step:
                 self._step(rows, weights, [step], length)
             return

@@ -1,86 +1,111 @@
-"""Attention in fp32, fused through its softmax: the scores never leave the thread's cache.
+"""Attention, fused through its softmax: the scores never leave the thread's cache.
 
 Queries, keys, values and the result are read and written where they lie, so splitting and merging
 the heads costs no kernel.
 """
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 
 from tvm import tirx
 
-from ...ir.extents import Size, is_fixed, most, typical
-from ..builder import Builder, Expr, Index, Memory, index, interleave, lane_range, unravel
+from ...ir.extents import Size, most, typical
+from .. import elementwise
+from ..builder import (
+    Builder,
+    Expr,
+    Memory,
+    constant_like,
+    interleave,
+    lane_range,
+    lanes_of,
+    splat,
+    unravel,
+)
+from ..epilogue import roughly
 from ..kernel import Kernel, ceil_div, round_up
-from ..specs import Attention, Strided
+from ..specs import Attention, RowProgram, Strided
 from .accumulators import Accumulators, Weights
 from .cost import choose_knobs
-from .instructions import VectorUnit
+from .instructions import Dot, VectorUnit
 from .rows import RowWriter
 from .tiling import Knobs, Product, Tile, TileGrid
 
 
 def attention(spec: Attention, unit: VectorUnit) -> Kernel:
-    template = _Template(spec, unit)
-    label = (
-        f"attention {template.knobs.rows}x{template.knobs.vectors * unit.lanes} {template.dot.name}"
+    return AttentionTemplate(spec, unit, unit.dots["float32"]).kernel()
+
+
+def _unnormalized(spec: Attention) -> RowProgram:
+    """Dividing the result by a softmax's sum spares a pass over the scores."""
+    if spec.softmax is None:
+        return spec.weighting
+    outputs = spec.softmax.powers, spec.softmax.total
+    steps = spec.weighting.steps[: spec.softmax.total.steps]
+    return replace(
+        spec.weighting, steps=roughly(steps) if spec.integers else steps, outputs=outputs
     )
-    return Kernel(label, (template.builder.finish(template.write()),), multiplies="float32")
 
 
-class _Template:
-    def __init__(self, spec: Attention, unit: VectorUnit) -> None:
-        self.spec, self.unit, self.dot = spec, unit, unit.dots["float32"]
+class AttentionTemplate:
+    """A task is a strip of rows of one head. Its scores are made, weighted, and then mixed."""
+
+    def __init__(self, spec: Attention, unit: VectorUnit, dot: Dot) -> None:
+        self.spec, self.unit, self.dot = spec, unit, dot
         *self.batch_shape, self.rows, self.length = spec.weighting.shape
         # A tile that was fitted to a short sequence would hold the long ones back.
         rows, length = (min(most(n), max(typical(n), 48)) for n in (self.rows, self.length))
         product = Product(rows, min(spec.width, length), length)
-        self.knobs = choose_knobs(product, self.dot, unit, row_bytes=4 * length)
+        self.knobs = choose_knobs(product, dot, unit, row_bytes=4 * length)
         self.builder = builder = Builder()
         self.queries, self.keys, self.values = (builder.argument("float32") for _ in range(3))
-        self.weighting = RowWriter(builder, spec.weighting, unit)
+        self.weighting = RowWriter(builder, _unnormalized(spec), unit)
         self.result = builder.argument("float32")
         self.pitch = round_up(self.length, unit.lanes)
-        self.packed_keys = builder.local(self.pitch * spec.depth)
-        self.packed_values = builder.local(round_up(spec.width, unit.lanes) * self.length)
+        self.packed_keys = builder.local(self.pitch * spec.depth, dot.weight)
+        self.packed_values = builder.local(
+            round_up(spec.width, unit.lanes) * self.pitch, dot.weight
+        )
         # A fixed distance between the rows of scores spares each an address of its own.
-        self.line = self.pitch if is_fixed(self.pitch) else most(self.pitch) | unit.lanes
+        self.line = most(self.pitch) | unit.lanes
         self.scores = builder.local(self.knobs.rows * self.line)
+        self.factors = builder.local(self.knobs.rows)
 
-    def write(self) -> int:
-        builder, spec = self.builder, self.spec
+    def kernel(self) -> Kernel:
+        builder = self.builder
         strips = Product(self.rows, 1, 1, batches=math.prod(self.batch_shape))
         grid = TileGrid(strips, Knobs(self.knobs.rows, 1, 1, 1, False), self.unit)
-        packed = builder.register(index(-1))
+        packed = builder.carried()  # One more than the head that this thread has packed.
 
         def pack(batch: Expr) -> None:
-            with builder.when(tirx.NE(packed.load(0), batch)):
-                builder.assign(packed, batch)
-                head = unravel(batch, self.batch_shape)
-                self._pack(self.keys, spec.keys, head, spec.depth, self.length, self.packed_keys)
-                self._pack(
-                    self.values, spec.values, head, self.length, spec.width, self.packed_values
-                )
+            with builder.when(tirx.NE(packed.load(0).astype("int64"), batch + 1)):
+                builder.store(packed, 0, (batch + 1).astype("int32"))
+                self.pack(unravel(batch, self.batch_shape))
 
         for strip in grid.visit(builder, pack):
             self._strip(strip)
-        return grid.tasks
+        tile = f"{self.knobs.rows}x{self.knobs.vectors * self.unit.lanes}"
+        stages = (builder.finish(grid.tasks),)
+        return Kernel(f"attention {tile} {self.dot.name}", stages, multiplies=self.dot.weight)
 
-    def _pack(
-        self,
-        source: Memory,
-        where: Strided,
-        head: list[Expr],
-        rows: Size,
-        columns: Size,
-        packed: Memory,
-    ) -> None:
-        """As [vector, row, lane], the order in which a tile reads it."""
+    def pack(self, head: list[Expr]) -> None:
+        spec = self.spec
+        for at, line in self.in_vectors(self.keys, spec.keys, head, spec.depth, self.length):
+            self.builder.store(self.packed_keys, at, line)
+        for at, line in self.in_vectors(self.values, spec.values, head, self.length, spec.width):
+            self.builder.store(self.packed_values, at, line)
+
+    def in_vectors(
+        self, source: Memory, where: Strided, head: list[Expr], rows: Size, columns: Size
+    ) -> Iterator[tuple[Expr, Expr]]:
+        """Each vector of a matrix, and its place in [vector, row, lane], as a tile reads them."""
         builder, lanes, (down, across) = self.builder, self.unit.lanes, where.strides[-2:]
         start = builder.let(where.start(head))
         if across == 1 or columns == 1:
             with builder.loop(0, rows) as row, builder.loop(0, ceil_div(columns, lanes)) as vector:
                 line = source.load(start + row * down + vector * lanes, lanes)
-                builder.store(packed, (vector * rows + row) * lanes, line)
+                yield (vector * rows + row) * lanes, line
             return
         with builder.loop(0, ceil_div(columns, lanes)) as vector:
             places = [
@@ -89,7 +114,7 @@ class _Template:
             for row, count in builder.pieces(rows, lanes):
                 block = [builder.let(source.load(start + at + row, lanes)) for at in places]
                 for offset, line in enumerate(self._transposed(block)[:count]):
-                    builder.store(packed, (vector * rows + row + offset) * lanes, line)
+                    yield (vector * rows + row + offset) * lanes, line
 
     def _transposed(self, block: list[Expr]) -> list[Expr]:
         lanes, let = len(block), self.builder.let
@@ -104,37 +129,51 @@ class _Template:
         builder, spec = self.builder, self.spec
         head, first = unravel(strip.batch, self.batch_shape), strip.row - strip.batch * self.rows
 
-        def lines(memory: Memory, start: Index, pitch: Size) -> list[Memory]:
-            start = builder.let(start)
-            return [memory.after(start + at * pitch) for at in range(strip.rows)]
+        def first_row(memory: Memory, where: Strided) -> Memory:
+            return memory.after(builder.let(where.start(head) + first * where.strides[-2]))
 
-        def lines_of(memory: Memory, where: Strided) -> list[Memory]:
-            return lines(memory, where.start(head) + first * where.strides[-2], where.strides[-2])
-
-        scores = lines(self.scores, 0, self.line)
-        self._multiply(
-            lines_of(self.queries, spec.queries), self.packed_keys, spec.depth, self.pitch, scores
-        )
+        self.score(strip.rows, first_row(self.queries, spec.queries))
         with builder.loop(0, strip.rows) as at:
-            line = self.scores.after(at * self.line)
-            self.weighting.write(
-                strip.row + at, lambda _, column, x, __: builder.store(line, column, x), line
-            )
-        self._multiply(
-            scores, self.packed_values, self.length, spec.width, lines_of(self.result, spec.result)
-        )
 
-    def _multiply(
-        self, left: list[Memory], right: Memory, length: Size, columns: Size, results: list[Memory]
-    ) -> None:
+            def keep(output: int, column: Expr, x: Expr, _: Expr | None) -> None:
+                if not output:
+                    self.keep_weights(at, column, x)
+                else:  # The largest power is 1, unless the row is empty.
+                    inverse = elementwise.apply("divide", 1, elementwise.apply("at_least", x, 0.5))
+                    builder.store(self.factors, at, inverse)
+
+            self.weighting.write(strip.row + at, keep, self.scores.after(at * self.line))
+        self.mix(strip.rows, first_row(self.result, spec.result))
+
+    def score(self, rows: int, queries: Memory) -> None:
+        left = [queries.after(at * self.spec.queries.strides[-2]) for at in range(rows)]
+        for at, column, sums in self._products(left, self.packed_keys, self.spec.depth, self.pitch):
+            self.builder.store(self.scores, at * self.line + column, sums)
+
+    def keep_weights(self, row: Expr, column: Expr, weights: Expr) -> None:
+        self.builder.store(self.scores, row * self.line + column, weights)
+
+    def mix(self, rows: int, result: Memory) -> None:
+        spec, left = self.spec, [self.scores.after(at * self.line) for at in range(rows)]
+        for at, column, sums in self._products(left, self.packed_values, self.length, spec.width):
+            x = self.normalized(at, sums) if spec.softmax else sums
+            self.builder.store(result, at * spec.result.strides[-2] + column, x)
+
+    def normalized(self, row: int, sums: Expr, shift: Expr | None = None) -> Expr:
+        factor = self.builder.let(self.factors.load(row))
+        x = sums * splat(factor, lanes_of(sums))
+        x = x if shift is None else x + shift
+        if self.spec.softmax and self.spec.softmax.clears_nan:
+            return tirx.Select(tirx.isnan(factor), constant_like(x, 0), x)
+        return x
+
+    def _products(
+        self, left: list[Memory], right: Memory, length: Size, columns: Size
+    ) -> Iterator[tuple[int, Expr, Expr]]:
+        """Each row of each tile, with its first column."""
         builder, lanes = self.builder, self.unit.lanes
         for column, count in builder.pieces(columns, self.knobs.vectors * lanes, lanes):
             sums = Accumulators(builder, len(left), count, self.dot, lanes)
-            sums.add(
-                left,
-                Weights(right, column * length, lanes, length * lanes),
-                length,
-                self.knobs.unroll,
-            )
-            for result, row in zip(results, sums.rows(), strict=True):
-                builder.store(result, column, row)
+            weights = Weights(right, column * length, lanes, length * lanes)
+            sums.add(left, weights, length, self.knobs.unroll)
+            yield from ((at, column, row) for at, row in enumerate(sums.rows()))

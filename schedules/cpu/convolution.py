@@ -1,7 +1,7 @@
 """Channels-last convolution as an implicit matrix product. No window makes it a plain one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,7 +10,7 @@ from tvm import tirx
 from ...ir.extents import Size, choose, is_fixed, most, typical
 from ...ir.packing import Packing
 from ...ir.tensor import Tensor, stored_as
-from ..builder import Builder, Expr, Memory, index, ravel, unravel, within
+from ..builder import Builder, Expr, Index, Memory, index, ravel, unravel, within
 from ..elementwise import widen
 from ..epilogue import Epilogue, EpilogueWriter
 from ..kernel import Kernel, Stage, ceil_div, round_up
@@ -21,6 +21,7 @@ from .instructions import Dot, VectorUnit
 from .tiling import Knobs, Product, Tile, TileGrid
 
 _FEW_ROWS, _MANY_ROWS = 4, 240
+_SHORT_RUN, _FEWEST_TILES_IN_A_LINE = 64, 4
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,16 @@ def widens_its_rows(spec: Convolution, knobs: Knobs) -> bool:
     return spec.is_pointwise and spec.groups == 1 and knobs.chunk == 1
 
 
+def has_plain_tiles(spec: Convolution, rows: int) -> bool:
+    """Whether tiles away from the borders get code of their own, with one address for all rows.
+
+    That pays where most tiles are such, and finding a row takes about as long as multiplying it.
+    """
+    if spec.is_pointwise or ceil_div(spec.run_length, spec.dot.depth) > _SHORT_RUN:
+        return False
+    return typical(spec.epilogue.output.shape[-2]) >= _FEWEST_TILES_IN_A_LINE * rows
+
+
 def convolution(spec: Convolution, knobs: Knobs, unit: VectorUnit) -> Kernel:
     dot, product = spec.dot, product_of(spec)
     name = "conv" if spec.window.size else "matmul"
@@ -183,16 +194,63 @@ class ConvolutionTiles:
         corrections = self.weights.after(end + vector * (4 * lanes))
         sums = Accumulators(builder, tile.rows, tile.columns, self.dot, lanes, corrections)
         block = builder.let(vector * self.vector_size)
-        origins = [self._origin(tile, offset, first_pixel) for offset in range(tile.rows)]
-        with builder.loop(0, self.runs) as run:
+
+        def add(rows: list[Memory], run: Expr, runs: int = 1) -> None:
             start = builder.let(block + run * (self.steps * self.step_size))
             weights = Weights(self.weights, start, self.step_size, self.vector_size)
             prefetch = self._prefetch(block, tile, run) if self.knobs.prefetch else None
-            is_wide = self.spec.source.dtype == self.dot.activation
-            rows = self._rows(origins, run) if is_wide else self._widened_rows(tile)
-            sums.add(rows, weights, self.spec.run_length, self.knobs.unroll, prefetch)
+            sums.add(rows, weights, runs * self.spec.run_length, self.knobs.unroll, prefetch)
+
+        is_scattered: Expr | bool = True
+        if has_plain_tiles(self.spec, tile.rows):
+            start, is_plain = self._plain_start(tile, first_pixel)
+            with builder.when(is_plain):
+                self._add_plain(tile, start, add)
+            is_scattered = tirx.Not(is_plain)
+        with builder.when(is_scattered):
+            origins = [self._origin(tile, offset, first_pixel) for offset in range(tile.rows)]
+            with builder.loop(0, self.runs) as run:
+                is_wide = self.spec.source.dtype == self.dot.activation
+                add(self._rows(origins, run) if is_wide else self._widened_rows(tile), run)
         column = tile.group * self.product.columns + tile.column
         self.writer.write_tile(tile.row, column, sums.rows())
+
+    def _plain_start(self, tile: Tile, first_pixel: Sequence[Expr]) -> tuple[Expr, Expr]:
+        """Its first tap's offset, and whether it lies in one line and meets no padding."""
+        spec, window = self.spec, self.spec.window
+        start, corner = self._origin(tile, 0, first_pixel)
+        spans = [(n - 1) * gap for n, gap in zip(window.size, window.dilations, strict=True)]
+        step = window.strides[-1]
+        spans[-1] += (tile.rows - 1) * step
+        tests = [
+            tirx.all(at >= 0, at + span < extent)
+            for at, span, extent in zip(corner, spans, spec.source.shape[1:], strict=False)
+        ]
+        tests.append(
+            corner[-1] + window.before[-1]
+            <= index((spec.epilogue.output.shape[-2] - tile.rows) * step)
+        )
+        flag = self.builder.let(tirx.all(*tests).astype("int32"))
+        return start, flag > 0
+
+    def _add_plain(
+        self, tile: Tile, start: Expr, add: Callable[[list[Memory], Expr, int], None]
+    ) -> None:
+        """Its rows are a fixed distance apart, and often a whole line of taps is one run."""
+        spec, window, builder = self.spec, self.spec.window, self.builder
+        channels, extents = spec.source.shape[-1], spec.source.shape[1:-1]
+        is_whole = spec.run_length % (self.dot.depth * self.dot.steps) == 0
+        is_adjacent = is_whole and spec.groups == window.dilations[-1] == 1
+        together = window.size[-1] // spec.taps_per_run if is_adjacent else 1
+        distance: Index = (apart := window.strides[-1] * channels)
+        if apart < 2 * self.knobs.unroll * self.dot.depth:
+            distance = builder.opaque(apart)  # LLVM would keep what two rows share, and spill.
+        with builder.loop(0, self.runs // together) as line:
+            tap = unravel(line * (together * spec.taps_per_run), window.size)
+            reach = [at * gap for at, gap in zip(tap, window.dilations, strict=True)]
+            first = self.source.after(builder.opaque(start + ravel(reach, extents) * channels))
+            rows = [first.after(at * distance) for at in range(tile.rows)]
+            add(rows, line * together, together)
 
     def _origin(
         self, tile: Tile, offset: int, first_pixel: Sequence[Expr]

@@ -21,9 +21,11 @@ from ..nests import (
     with_slots_read,
     work_of,
 )
+from .gathers import by_runs
 from .instructions import VectorUnit
 
 _TASK_ELEMENTS = 4096
+_SHORTEST_SIDE, _SHORT_AXIS = 16, 4
 
 
 def generic(func: tirx.PrimFunc, unit: VectorUnit) -> Kernel:
@@ -39,10 +41,21 @@ def generic(func: tirx.PrimFunc, unit: VectorUnit) -> Kernel:
 
 
 def _split_reduction(schedule: s_tir.Schedule, block: s_tir.schedule.SBlockRV, lanes: int) -> None:
-    """A reduction along memory keeps a partial result in each lane, and then combines them."""
+    """A reduction along memory keeps a partial result in each lane, and then combines them.
+
+    One over a map's pixels keeps one for each row, so that threads share the rows, not each pixel.
+    """
     _, reduced = loops_of(schedule, block)
     node = schedule.get(block)
-    if not reduced or len(node.writes) > 1 or not _reads_along(node):
+    if not reduced or len(node.writes) > 1:
+        return
+    if not _reads_along(node):
+        extents = [extent_of(schedule, loop) for loop in reduced]
+        is_map = len(extents) > 1 and is_fixed(*extents) and min(extents) >= _SHORTEST_SIDE
+        if is_map and work_of(node) <= _TASK_ELEMENTS * math.prod(extents):
+            rows = schedule.rfactor(reduced[0], factor_axis=0)
+            *others, row = loops_of(schedule, rows)[0]
+            schedule.reorder(row, *others)
         return
     extent = extent_of(schedule, reduced[-1])
     width = max(n for n in (1, 2, 4, lanes, 2 * lanes) if extent % n == 0)
@@ -64,9 +77,19 @@ def _vectorize(schedule: s_tir.Schedule, block: s_tir.schedule.SBlockRV, lanes: 
     wide = [loop for loop in spatial if extent_of(schedule, loop) != 1]
     node = schedule.get(block)
     if wide and len(node.writes) == 1 and not (reduced and _reads_along(node)):
-        spatial.remove(wide[-1])
         extent = extent_of(schedule, wide[-1])
         width = max(n for n in range(1, 2 * lanes + 1) if extent % n == 0)
+        if (
+            wide[1:]
+            and not reduced
+            and (both := _width_of_two(schedule, wide[-2], wide[-1], lanes))
+        ):
+            joined = spatial[spatial.index(wide[-2]) : spatial.index(wide[-1]) + 1]
+            spatial, width = [loop for loop in spatial if loop not in joined], both
+            extent = extent_of(schedule, (fused := schedule.fuse(*joined)))
+            wide = [fused]
+        else:
+            spatial.remove(wide[-1])
         if not is_fixed(extent):  # LLVM vectorizes a loop that leaves a remainder.
             (last if reduced else spatial).append(wide[-1])
         elif width >= min(extent, lanes):
@@ -80,12 +103,25 @@ def _vectorize(schedule: s_tir.Schedule, block: s_tir.schedule.SBlockRV, lanes: 
     if not spatial:
         schedule.add_unit_loop([*reduced, *last, block][0])
     elif is_fixed(*(extent_of(schedule, loop) for loop in spatial)):
-        spatial = [schedule.fuse(*spatial)]
+        # A long last loop stays apart, so that the others' indices are not divided anew in it.
+        apart = spatial[1:][-1:] if extent_of(schedule, spatial[-1]) >= _SHORTEST_SIDE else []
+        spatial = [schedule.fuse(*spatial[: len(spatial) - len(apart)]), *apart]
     if inner:
         schedule.vectorize(inner[0])
     if not is_fixed(*(extent_of(schedule, loop) for loop in reduced)):
         schedule.decompose_reduction(block, reduced[0])  # Its first iteration may never come.
     return max(len(spatial), 1)
+
+
+def _width_of_two(
+    schedule: s_tir.Schedule, outer: s_tir.schedule.LoopRV, last: s_tir.schedule.LoopRV, lanes: int
+) -> int:
+    """A vector of several rows, if the last axis is far too short for one. Else 0."""
+    rows, length = extent_of(schedule, outer), extent_of(schedule, last)
+    if not is_fixed(rows, length) or not 0 < length <= _SHORT_AXIS:
+        return 0
+    widths = (n * length for n in range(1, 4 * lanes // length + 1) if rows % n == 0)
+    return max((n for n in widths if n >= lanes), default=0)
 
 
 def _stage(buffers: list[ir.Var], nest: tirx.For, depth: int, elements: int) -> Stage:
@@ -122,5 +158,5 @@ def _stage(buffers: list[ir.Var], nest: tirx.For, depth: int, elements: int) -> 
         stop = tirx.min((first + 1 if outer else builder.end) * piece, extents[-1])
         for place, value in zip(lowered[len(buffers) :], [*at, first * piece, stop], strict=True):
             builder.emit(tirx.Bind(place, builder.kept(value.astype(place.ty.dtype))))
-        builder.emit(with_slots_read(func.body, builder))
+        builder.emit(with_slots_read(by_runs(func.body, nest), builder))
     return builder.finish(math.prod(grid))

@@ -12,7 +12,17 @@ from tvm import tirx
 from ...ir.extents import is_fixed, typical
 from ...ir.tensor import Tensor
 from .. import elementwise
-from ..builder import Builder, Expr, Memory, cast, first_lanes, index, lane_range, lanes_of, splat
+from ..builder import (
+    Builder,
+    Expr,
+    Memory,
+    cast,
+    first_lanes,
+    index,
+    lane_range,
+    reduced,
+    splat,
+)
 from ..epilogue import BroadcastOperand, Operand, Result, Step, Value
 from ..kernel import Kernel, ceil_div, round_up
 from ..specs import REDUCTIONS, SPREAD, RowProgram
@@ -123,12 +133,7 @@ class RowWriter:
                 value = first_lanes([value, starts[result]], width) if lanes < width else value
                 builder.assign(totals[result], combine(totals[result].load(0), value))
         for result, (combine, _, _) in reductions.items():
-            total = builder.let(totals[result].load(0))
-            while half := lanes_of(total) // 2:
-                total = builder.let(
-                    combine(lane_range(total, 0, half), lane_range(total, half, 2 * half))
-                )
-            self._scalars[result] = total
+            self._scalars[result] = reduced(builder, combine, totals[result].load(0))
 
     def _pieces(self) -> Iterator[tuple[Expr, int, Expr | None]]:
         """A rest that varies is one vector, of which only so many lanes exist."""

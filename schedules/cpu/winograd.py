@@ -27,7 +27,7 @@ _POSITIONS = _IN * _IN
 # At the points 0, 1, -1, 2, -2 and infinity. The weights' factors are applied to the source.
 _WEIGHT_ROWS = ((1, 0, 0), (1, 1, 1), (1, -1, 1), (1, 2, 4), (1, -2, 4), (0, 0, 1))
 _WEIGHT_FACTORS = (1 / 4, -1 / 6, -1 / 6, 1 / 24, 1 / 24, 1)
-_MOST_PATCHES, _FEWEST_TASKS = 64, 8
+_FEWEST_PATCHES, _MOST_PATCHES, _FEWEST_TASKS = 24, 64, 8
 # For one vector of channels, with the traffic that each causes.
 _SOURCE_CYCLES, _WEIGHT_CYCLES, _OUTPUT_CYCLES = 200, 110, 150
 
@@ -50,7 +50,28 @@ def even_chunk(spec: Convolution, most: int) -> int:
 
 
 def winograd_knobs(spec: Convolution, unit: VectorUnit) -> Knobs:
-    chunk, filters = even_chunk(spec, _MOST_PATCHES), spec.epilogue.output.shape[-1]
+    knobs = _for_chunk(spec, even_chunk(spec, _MOST_PATCHES), unit)
+    cached = _cached_patches(spec, knobs, unit)
+    if _FEWEST_PATCHES <= cached < knobs.chunk:
+        smaller = _for_chunk(spec, even_chunk(spec, cached // knobs.rows * knobs.rows), unit)
+        return smaller if _is_one_stage(spec, smaller, unit) else knobs
+    return knobs
+
+
+def _cached_patches(spec: Convolution, knobs: Knobs, unit: VectorUnit) -> int:
+    """So many patches stay in L2, transformed and as sums."""
+    each = Tensor((_POSITIONS, spec.channels + knobs.vectors * unit.lanes), "float32").nbytes
+    return unit.cache_bytes * 3 // 4 // each
+
+
+def _is_one_stage(spec: Convolution, knobs: Knobs, unit: VectorUnit) -> bool:
+    """On a large map each task transforms its own patches, which then never leave the cache."""
+    is_large = typical(patch_count(spec)) >= _FEWEST_TASKS * knobs.chunk
+    return is_large and knobs.chunk <= _cached_patches(spec, knobs, unit)
+
+
+def _for_chunk(spec: Convolution, chunk: int, unit: VectorUnit) -> Knobs:
+    filters = spec.epilogue.output.shape[-1]
     widest = max(2 * unit.lanes, filters * ceil_div(patch_count(spec), chunk) // _FEWEST_TASKS)
     # A block's weights are read six times, so they should stay in L2.
     cached = unit.cache_bytes * 2 // 3 // Tensor((9, spec.channels), spec.dot.weight).nbytes
@@ -79,6 +100,8 @@ def winograd(spec: Convolution, knobs: Knobs, unit: VectorUnit) -> Kernel:
     """Takes the operands of `convolution`, so that several shapes share one copy of the weights."""
     template = _Template(spec, knobs, unit)
     label = f"winograd {template.knobs.rows}x{template.width} {spec.dot.name}"
+    if template.is_one_stage:
+        return Kernel(label, (template.product_stage(),), multiplies=spec.dot.weight)
     # Even chunks are filled up with fewer patches than there are chunks.
     filled = template.plane if is_fixed(template.plane) else template.room
     transformed = Tensor((_POSITIONS, filled), "float32")
@@ -121,7 +144,12 @@ class _Template:
         # The extra line keeps the positions out of each other's cache sets.
         self.plane = self.chunks * self.chunk * self.pitch + CACHE_LINE // 4
         self.room = (self.patches + self.chunks) * self.pitch + CACHE_LINE // 4
-        self.rows = Cover(self.chunk, knobs.rows)
+        self.rows, self.is_one_stage = (
+            Cover(self.chunk, knobs.rows),
+            _is_one_stage(spec, knobs, unit),
+        )
+        if self.is_one_stage:
+            self.plane = self.most_chunk * self.pitch + CACHE_LINE // 4
 
     def _start(self) -> Builder:
         self.builder = builder = Builder()
@@ -129,7 +157,11 @@ class _Template:
         self.weights = builder.argument(self.spec.dot.weight)
         self.padding = builder.argument(self.spec.source.dtype)
         self.writer = EpilogueWriter(builder, self.spec.epilogue)
-        self.transformed = builder.argument("float32")
+        self.transformed = (
+            builder.local(_POSITIONS * self.plane)
+            if self.is_one_stage
+            else builder.argument("float32")
+        )
         return builder
 
     def _both_ways(
@@ -142,36 +174,40 @@ class _Template:
         return [line(row) for row in zip(*columns, strict=True)]
 
     def source_stage(self) -> Stage:
-        builder, spec = self._start(), self.spec
+        builder = self._start()
         with builder.loop(builder.begin, builder.end) as patch:
-            # Patches that only fill the last chunk repeat the last real one.
-            image, *corner = map(builder.let, unravel(tirx.min(patch, self.patches - 1), self.grid))
-            pixels = {}
-            for offsets in itertools.product(range(_IN), repeat=2):
-                at = [
-                    c * _OUT + n - before
-                    for c, n, before in zip(corner, offsets, spec.window.before, strict=True)
-                ]
-                inside = tirx.all(*map(within, at, spec.source.shape[1:3]))
-                address = self.source.address(ravel([image, *at, 0], spec.source.shape))
-                pixels[offsets] = builder.view(
-                    tirx.Select(inside, address, self.padding.address(0)), spec.source.dtype
-                )
-            with builder.loop(0, self.pitch // self.lanes) as vector:
-                channel = vector * self.lanes
-                rows = self._both_ways(
-                    _source_line, lambda y, x: widen(pixels[y, x].load(channel, self.lanes))
-                )
-                for y, x in pixels:
-                    value = rows[y][x] * constant_like(
-                        rows[y][x], _WEIGHT_FACTORS[y] * _WEIGHT_FACTORS[x]
-                    )
-                    builder.store(
-                        self.transformed,
-                        (y * _IN + x) * self.plane + patch * self.pitch + channel,
-                        value,
-                    )
+            self._transform_patch(patch, patch)
         return builder.finish(self.chunks * self.chunk)
+
+    def _transform_patch(self, patch: Expr, place: Expr) -> None:
+        builder, spec = self.builder, self.spec
+        # Patches that only fill the last chunk repeat the last real one.
+        image, *corner = map(builder.let, unravel(tirx.min(patch, self.patches - 1), self.grid))
+        pixels = {}
+        for offsets in itertools.product(range(_IN), repeat=2):
+            at = [
+                c * _OUT + n - before
+                for c, n, before in zip(corner, offsets, spec.window.before, strict=True)
+            ]
+            inside = tirx.all(*map(within, at, spec.source.shape[1:3]))
+            address = self.source.address(ravel([image, *at, 0], spec.source.shape))
+            pixels[offsets] = builder.view(
+                tirx.Select(inside, address, self.padding.address(0)), spec.source.dtype
+            )
+        with builder.loop(0, self.pitch // self.lanes) as vector:
+            channel = vector * self.lanes
+            rows = self._both_ways(
+                _source_line, lambda y, x: widen(pixels[y, x].load(channel, self.lanes))
+            )
+            for y, x in pixels:
+                value = rows[y][x] * constant_like(
+                    rows[y][x], _WEIGHT_FACTORS[y] * _WEIGHT_FACTORS[x]
+                )
+                builder.store(
+                    self.transformed,
+                    (y * _IN + x) * self.plane + place * self.pitch + channel,
+                    value,
+                )
 
     def product_stage(self) -> Stage:
         builder, blocks = self._start(), ceil_div(self.filters, self.width)
@@ -184,6 +220,14 @@ class _Template:
         self.pixels = builder.local(_OUT * _OUT * self.width)
         with builder.loop(builder.begin, builder.end) as task:
             chunk, block = map(builder.let, unravel(task, (self.chunks, blocks)))
+            if self.is_one_stage:
+                done = (
+                    builder.carried()
+                )  # One more than the chunk that this thread has transformed.
+                with builder.when(tirx.NE(done.load(0).astype("int64"), chunk + 1)):
+                    builder.store(done, 0, (chunk + 1).astype("int32"))
+                    with builder.loop(0, self.chunk) as place:
+                        self._transform_patch(chunk * self.chunk + place, place)
             with builder.loop(0, _IN) as y:
                 self._transform_weights(block, y)
                 with builder.loop(0, _IN) as x:
@@ -221,7 +265,8 @@ class _Template:
 
     def _multiply(self, chunk: Expr, block: Expr, y: Expr, x: Expr) -> None:
         builder, position, channels = self.builder, y * _IN + x, self.spec.channels
-        start = builder.let(position * self.plane + chunk * (self.chunk * self.pitch))
+        earlier = 0 if self.is_one_stage else chunk * (self.chunk * self.pitch)
+        start = builder.let(position * self.plane + earlier)
         weights = Weights(self.block, builder.let(x * self.block_plane), self.width, self.lanes)
         for tile, first, rows in self.rows.each(builder):
             lines = [

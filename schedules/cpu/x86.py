@@ -37,6 +37,14 @@ def _vpmaddubsw(total: Expr, xs: list[Expr], ws: list[Expr]) -> Expr:
     return _add_pairs(total, functools.reduce(tirx.Add, pairs), ones)
 
 
+def _vpmaddwd_on_words(total: Expr, x: Expr, w: Expr) -> Expr:
+    return _add_pairs(total, retyped(x, "int16", 2), w)
+
+
+def _vpdpwssd(total: Expr, x: Expr, w: Expr) -> Expr:
+    return intrinsic("int32x16", "llvm.x86.avx512.vpdpwssd.512", total, retyped(x, "int16", 2), w)
+
+
 def _vpdpbusd(total: Expr, x: Expr, w: Expr) -> Expr:
     return intrinsic("int32x16", "llvm.x86.avx512.vpdpbusd.512", total, retyped(x, "int8", 4), w)
 
@@ -101,6 +109,8 @@ def _without_vnni(temporaries: int) -> Dot:
 _VPMADDWD = Dot("vpmaddwd", "uint8", "int8", "int32", 2, _vpmaddwd, 2, 1, 0.6, most_unroll=1)
 _VPDPBUSD = Dot("vpdpbusd", "uint8", "int8", "int32", 4, _vpdpbusd, latency=5)
 _VDPBF16PS = Dot("vdpbf16ps", "bfloat16", "bfloat16", "float32", 2, _vdpbf16ps, latency=6)
+_IN_WORDS = Dot("vpmaddwd", "int16", "int16", "int32", 2, _vpmaddwd_on_words, 1, 1, most_unroll=1)
+_VPDPWSSD = Dot("vpdpwssd", "int16", "int16", "int32", 2, _vpdpwssd, latency=5)
 _FMA = float_dots("vfmadd231ps")
 
 SSE2 = VectorUnit(
@@ -110,9 +120,12 @@ SSE2 = VectorUnit(
     float_dots("mulps", temporaries=1) | {"uint8": replace(_VPMADDWD, name="pmaddwd")},
 )
 # One temporary short: it parks one sum of eight on the stack, where it would lose a row of four.
-AVX2 = VectorUnit(8, 16, 512 * KB, _FMA | {"uint8": _without_vnni(temporaries=2)})
+AVX2 = VectorUnit(
+    8, 16, 512 * KB, _FMA | {"uint8": _without_vnni(temporaries=2), "int16": _IN_WORDS}
+)
+# With two ports for vectors, a product and a sum of int16 are no faster than two of float32.
 AVX512 = VectorUnit(16, 32, 1024 * KB, _FMA | {"uint8": _without_vnni(temporaries=3)})
-AVX512_VNNI = VectorUnit(16, 32, 1024 * KB, _FMA | {"uint8": _VPDPBUSD})
+AVX512_VNNI = VectorUnit(16, 32, 1024 * KB, _FMA | {"uint8": _VPDPBUSD, "int16": _VPDPWSSD})
 AVX512_BF16 = VectorUnit(
     16,
     32,

@@ -46,10 +46,23 @@ def test_every_template_on_each_target(tmp_path, target, precision):
     assert [name for name in expected if name not in used] == []
 
 
-@pytest.mark.parametrize("precision", ["fp32", "int8"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
 def test_avx512_tiles_on_any_cpu(tmp_path, monkeypatch, precision):
     report = check(every_template(), tmp_path, precision, target=wide_target(monkeypatch))
     assert any(re.search(r"conv \d+x(48|64|80) ", layer.kernel) for layer in report.layers)
+    assert (precision == "bf16") == any("vdpbf16ps" in layer.kernel for layer in report.layers)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
+def test_large_maps_of_few_channels(tmp_path, precision):
+    """Tiles away from the borders have code of their own, and Winograd has one stage."""
+    layers, same = Layers(), {"pads": (1, 1, 1, 1)}
+    layers.conv((2, 32, 70, 67), 40, (3, 3), **same)
+    layers.conv((1, 16, 9, 75), 16, (3, 3), strides=(1, 2), pads=(0, 2, 1, 0))
+    layers.conv((1, 7, 6, 61), 9, (2, 3), dilations=(2, 3), **same)
+    layers.conv((1, 24, 5, 43), 12, (3, 3), group=3, **same)
+    layers.conv((2, 8, 90), 20, (5,), pads=(4, 0))
+    check(layers.model(), tmp_path, precision, tolerance=1e-5 if precision == "fp32" else None)
 
 
 @st.composite

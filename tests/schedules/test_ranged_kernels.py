@@ -48,8 +48,8 @@ def assert_close(results, sample, precision):
         ("x86-sse2", "int8"),
         ("x86-avx2", "fp16"),
         ("x86-avx512", "int8"),
-        ("x86-avx512-bf16", "bf16"),
         ("wide", "fp32"),
+        ("wide", "bf16"),
         ("wide", "int8"),
     ],
 )

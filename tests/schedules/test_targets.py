@@ -140,6 +140,19 @@ def test_native_on_an_arm_host(monkeypatch, features, best):
         assert targets.find_target("native").name == best
 
 
+@pytest.mark.parametrize(
+    ("vendor", "best"), [("AuthenticAMD", "x86-avx512-bf16"), ("GenuineIntel", "x86-avx512-vnni")]
+)
+def test_native_takes_the_bf16_instruction_only_where_it_is_faster(monkeypatch, vendor, best):
+    flags = " ".join(targets.find_target("x86-avx512-bf16").features)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "linux")
+        patch.setattr(platform, "machine", lambda: "x86_64")
+        patch.setattr(Path, "read_text", lambda _: f"vendor_id\t: {vendor}\nflags\t: {flags}\n")
+        assert targets.find_target("native").name == best
+        assert targets.runs_on_host(targets.find_target("x86-avx512-bf16"))
+
+
 @pytest.mark.parametrize("target", ["x86-avx2", "arm-dotprod"])
 def test_libraries_need_only_glibc_2_17(tmp_path, target):
     model = Layers().add((9,), "s@ = Sin(x@) l@ = Log(x@) y@ = Pow(s@, l@)").model()

@@ -9,8 +9,21 @@ from tests.support.graphs import dims, weights
 from tvmprec.schedules import targets
 from tvmprec.schedules.builder import cast, lanes_of
 from tvmprec.schedules.cpu.instructions import retyped
+from tvmprec.schedules.elementwise import widen
 
 PRECISIONS = ["fp32", "bf16", "fp16", "int8"]
+_NARROW_BF16 = """
+define <16 x i16> @narrow_bf16(<16 x float> %x) alwaysinline {
+  %bits = bitcast <16 x float> %x to <16 x i32>
+  %high = lshr <16 x i32> %bits, splat (i32 16)
+  %odd = and <16 x i32> %high, splat (i32 1)
+  %half = add <16 x i32> %odd, splat (i32 32767)
+  %sum = add <16 x i32> %bits, %half
+  %nearest = lshr <16 x i32> %sum, splat (i32 16)
+  %short = trunc <16 x i32> %nearest to <16 x i16>
+  ret <16 x i16> %short
+}
+"""
 
 
 class Layers:
@@ -67,17 +80,33 @@ def every_template():
     return layers.model()
 
 
-def _plain_int8(total, x, w):
-    products = cast(retyped(x, "uint8", 4), "int32") * cast(w, "int32")
-    parts = (tirx.Shuffle([products], list(range(at, lanes_of(w), 4))) for at in range(4))
-    return sum(parts, total)
+def _in_lanes(total, products):
+    """Adds each lane's adjacent products to it."""
+    lanes, count = lanes_of(total), lanes_of(products)
+    depth = count // lanes
+    return sum(
+        (tirx.Shuffle([products], list(range(at, count, depth))) for at in range(depth)), total
+    )
+
+
+def _plain_integers(dtype, depth):
+    return lambda total, x, w: _in_lanes(
+        total, cast(retyped(x, dtype, depth), "int32") * cast(w, "int32")
+    )
+
+
+def _plain_bf16(total, x, w):
+    return _in_lanes(total, widen(retyped(x, "uint16", 2)) * widen(w))
 
 
 def wide_target(monkeypatch):
     """AVX-512's tiles on any CPU. qemu has no AVX-512, so LLVM splits them into what this has."""
-    host, wide = targets.host_target(), targets.find_target("x86-avx512-vnni").unit
-    dots = {**wide.dots, "uint8": dataclasses.replace(wide.dots["uint8"], apply=_plain_int8)}
-    unit = dataclasses.replace(wide, dots=dots)
+    host, wide = targets.host_target(), targets.find_target("x86-avx512-bf16").unit
+    plain = {"uint8": _plain_integers("uint8", 4), "int16": _plain_integers("int16", 2)}
+    plain["bfloat16"] = _plain_bf16
+    dots = {name: dataclasses.replace(wide.dots[name], apply=x) for name, x in plain.items()}
+    # The stand-in for vcvtneps2bf16 takes whole vectors, as the instruction does.
+    unit = dataclasses.replace(wide, dots={**wide.dots, **dots}, llvm_helpers=_NARROW_BF16)
     stand_in = dataclasses.replace(host, name="wide", load_unit=lambda: unit)
     monkeypatch.setattr(targets, "TARGETS", (*targets.TARGETS, stand_in))
     return stand_in.name

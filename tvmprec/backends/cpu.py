@@ -20,6 +20,7 @@ from ..schedules.cpu.attention import attention
 from ..schedules.cpu.codegen import write_object
 from ..schedules.cpu.convolution import weight_packing
 from ..schedules.cpu.generic import generic
+from ..schedules.cpu.integer_attention import integer_attention
 from ..schedules.cpu.mapping import mapping
 from ..schedules.cpu.matmul import batched_matmul
 from ..schedules.cpu.peak import peak
@@ -70,6 +71,8 @@ class CpuBackend:
         return batched_matmul(spec, self._unit)
 
     def attention(self, spec: Attention) -> Kernel:
+        if spec.integers and "int16" in self._unit.dots:
+            return integer_attention(spec, self._unit)
         return attention(spec, self._unit)
 
     def rowwise(self, program: RowProgram, outputs: tuple[Tensor, ...]) -> Kernel:

@@ -53,7 +53,7 @@ class Clipping:
         self._tallies: dict[str, _Tally] = {}
         for name, layer in layers.items():
             entry = plan.layers.get(name)
-            if entry is None or entry.precision != "int8" or entry.scales_rows:
+            if entry is None or entry.precision != "int8" or entry.reads_float32:
                 continue
             read = layer.operands if layer.product is None else graph.operands(layer.product)[:1]
             read = [x for x in read if graph.viewed(x) not in layers.grids]

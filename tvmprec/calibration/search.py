@@ -97,9 +97,14 @@ def search(
     pins = model.layers.pins(model.pinned)
     weighted = [name for name, layer in model.layers.items() if layer.role is Role.WEIGHTED]
     free = [name for name in weighted if name not in pins and not planner.is_given(name)]
+    attention = (
+        n for n, x in model.layers.items() if model.layers.integer_attention(x) is not None
+    )
+    heads = [x for x in attention if x not in pins and planner.decide(x, "int8").scales_heads]
+    chosen = [*free, *heads] if target.has_integer_attention else free
     entries = {
         (name, p): planner.decide(name, p)
-        for name in free
+        for name in chosen
         for p in _LOWERED
         if _is_faster(target, p)
     }
@@ -111,7 +116,7 @@ def search(
         judge = _Judge(bound, board.mix(), held_out)
         for sample, outputs in zip(held_out, judge.references, strict=True):
             references.offer(sample, outputs)
-        ladder = _ladder(_costs(board, ranking, variants, target), free)
+        ladder = _ladder(_costs(board, ranking, variants, target), chosen)
         with model.progress.step("Searching"):
             rung = bisect.bisect_left(
                 ladder[:-1], True, key=lambda mix: judge(board.mix(mix.items()))[0]
@@ -120,7 +125,7 @@ def search(
     # Neighbours share their stored tensors in the real library, so it can differ a little.
     stride = 1
     while True:
-        plan = _plan(planner, ladder[rung], free, variants)
+        plan = _plan(planner, ladder[rung], chosen, variants)
         with model.progress.step("Confirming"), on_host(model, plan, rounded_for=target) as real:
             meets, measured = judge(real)
         if meets or not ladder[rung]:
@@ -226,5 +231,6 @@ def _plan(
 def _summary(mix: Mapping[str, str], free: Sequence[str], measured: str) -> str:
     if not mix:
         return "Only fp32 will do: no free layer could be lowered within the bound."
-    counts = [f"{list(mix.values()).count(p)} in {p}" for p in _LOWERED if p in mix.values()]
+    own = [mix[name] for name in free if name in mix]
+    counts = [f"{own.count(p)} in {p}" for p in _LOWERED if p in own] or ["none below fp32"]
     return f"Of {len(free)} layers with weights, auto put {' and '.join(counts)}; {measured}."

@@ -15,6 +15,7 @@ from .graph import Expr, Graph, Var, array_of, is_constant, shape_of
 from .strides import Places
 
 _OPERATOR = "relax.fused_attention"
+_WORD = 4
 
 
 def _type(call: ir.Call, _: object) -> relax.TensorType:
@@ -26,8 +27,33 @@ ir.register_op_attr(_OPERATOR, "FPurity", True)
 ir.register_op_attr(_OPERATOR, "FInferType", _type)
 
 
-def fused_attention(operands: Sequence[Expr], weighting: relax.Function) -> Expr:
-    return ir.Call(_OPERATOR, [ir.Tuple(list(operands))], {"weighting": weighting})
+def fused_attention(operands: Sequence[Expr], weighting: relax.Function, bits: int = 0) -> Expr:
+    """With `bits`, its kernel may round the operands of both products to such integers."""
+    attributes = {"weighting": weighting} | ({"bits": bits} if bits else {})
+    return ir.Call(_OPERATOR, [ir.Tuple(list(operands))], attributes)
+
+
+def bits_of(graph: Graph, attention: Var) -> int:
+    attributes = graph.values[attention].attrs
+    return int(attributes["bits"]) if "bits" in attributes else 0
+
+
+def final_softmax(weighting: Graph) -> Var | None:
+    """The softmax that gives the weights, perhaps through PyTorch's `where(isnan(x), 0, x)`."""
+    last = weighting.outputs[0]
+    if weighting.op(last) == "where":
+        test, fill, last = weighting.operands(last)
+        is_test = weighting.op(test) == "isnan" and weighting.operands(test) == [last]
+        if not (is_test and is_constant(fill)) or array_of(fill).any():
+            return None
+    return last if weighting.op(last) == "softmax" else None
+
+
+def suits_integers(graph: Graph, attention: Var) -> bool:
+    """Weights must lie between 0 and 1, and a head's channels fill whole words."""
+    depth, width = (shape_of(x)[-1] for x in (graph.operands(attention)[0], attention))
+    has_softmax = final_softmax(weighting_of(graph, attention)) is not None
+    return has_softmax and depth % _WORD == width % _WORD == 0
 
 
 def weighting_of(graph: Graph, attention: Var) -> Graph:

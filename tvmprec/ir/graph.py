@@ -25,6 +25,8 @@ SPLITS_ATTRIBUTE = "tvmprec.splits"
 BOUNDED_ATTRIBUTE = "tvmprec.bounded"
 # For each of the last results, which are no outputs: how a probe shows it.
 OBSERVATIONS_ATTRIBUTE = "tvmprec.observations"
+# Layers in int8 and bf16 may use rough activations, as no rounding of the model's own follows them.
+ROUGH_ATTRIBUTE = "tvmprec.rough"
 # These operators set a symbol, which others use without reading them. So they are never dropped.
 DEFINITIONS = ("define", "loop")
 _SHARED_WITH_NUMPY = ("float16", "float32", "int8", "uint8")
@@ -184,6 +186,10 @@ class Graph:
     @property
     def observed(self) -> int:
         return len(json.loads(self.func.attrs.get(OBSERVATIONS_ATTRIBUTE, "[]")))
+
+    @property
+    def may_be_rough(self) -> bool:
+        return bool(self.func.attrs.get(ROUGH_ATTRIBUTE, False))
 
     def op(self, value: Expr) -> str:
         """The operator that defines a variable, without `relax.` or `nn.`. Else empty."""

@@ -43,6 +43,18 @@ class Places:
         """That of an axis of one element is 0."""
         return tuple(runs[0][1] if runs else 0 for runs in self.axes)
 
+    def as_transposition(self) -> tuple[Shape, list[int]] | None:
+        """The fewest axes of a dense tensor, and the order of them that has these places."""
+        runs = _joined(run for runs in self.axes for run in runs)
+        left, shape, order = list(range(len(runs))), list[Size](), list[int]()
+        while left:
+            at = next((at for at in left if runs[at][1] == math.prod(shape)), None)
+            if at is None:
+                return None
+            left.remove(at)
+            shape, order = [runs[at][0], *shape], [at, *order]
+        return tuple(shape), list(map(order.index, range(len(runs))))
+
     def after(self, graph: Graph, var: Var) -> "Places | None":
         """Of an operation's result, given those of its operand. None if no runs describe it."""
         call, shape = graph.values[var], shape_of(var)

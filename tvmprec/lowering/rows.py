@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from ..ir import kinds
-from ..ir.attention import View, layout_of, weighting_of
+from ..ir.attention import View, bits_of, final_softmax, layout_of, suits_integers, weighting_of
 from ..ir.extents import Shape, is_fixed
-from ..ir.graph import Graph, Var, array_of, is_constant, shape_of, tensor_of
+from ..ir.graph import Expr, Graph, Var, array_of, is_constant, shape_of, tensor_of
 from ..ir.strides import Places
 from ..schedules import specs
 from ..schedules.epilogue import Result, Value
@@ -18,8 +18,15 @@ from .steps import StepReader
 
 
 class _RowReader(StepReader):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self.softmaxes: dict[Var, tuple[Result, Result]] = {}  # their powers, and the sum of those
+
     def evaluate(self, var: Var) -> Value:
         graph, op = self.graph, self.graph.op(var)
+        if op == "divide" and self._is_norm(graph.operands(var)[1]):
+            x, norm = map(self.value, graph.operands(var))
+            return self.add("multiply", [x, self.add("divide", [1.0, norm])])
         if not kinds.is_row_reduction(graph, var):
             return super().evaluate(var)
         (source,) = graph.operands(var)
@@ -28,14 +35,17 @@ class _RowReader(StepReader):
             powers = self.add(
                 "exp_of_negative", [self.add("subtract", [x, self.add("row_max", [x])])]
             )
-            return self.add(
-                "multiply", [powers, self.add("divide", [1.0, self.add("row_sum", [powers])])]
-            )
+            self.softmaxes[var] = powers, (total := self.add("row_sum", [powers]))
+            return self.add("multiply", [powers, self.add("divide", [1.0, total])])
         if op == "mean":
             length = shape_of(source)[-1]
             count = float(length) if is_fixed(length) else length
             return self.add("divide", [self.add("row_sum", [x]), count])
         return self.add(f"row_{op}", [x])
+
+    def _is_norm(self, value: Expr) -> bool:
+        """One root for a whole row. Its reciprocal cannot overflow, and spares many divisions."""
+        return self.graph.op(value) == "sqrt" and shape_of(value)[-1:] == (1,)
 
     def program(self, shape: Shape, outputs: list[Var]) -> RowProgram:
         # A uniform constant is read as a number, so the steps alone do not tell a result's width.
@@ -85,6 +95,8 @@ def lower_attention(graph: Graph, attention: Var, backend: Backend) -> Launch:
     order = range(len(shape)) if found.merge is None else graph.values[found.merge].attrs.axes
     dense = Places.dense(result.shape).strides
     written = tuple(dense[at] for at in np.argsort([int(a) % len(shape) for a in order]))
+    program, last = reader.program(shape, weighting.outputs), final_softmax(weighting)
+    clears_nan = last != weighting.outputs[0]
     spec = specs.Attention(
         strided(found.queries),
         strided(found.keys),
@@ -92,7 +104,9 @@ def lower_attention(graph: Graph, attention: Var, backend: Backend) -> Launch:
         specs.Strided(0, written),
         depth,
         width,
-        reader.program(shape, weighting.outputs),
+        program,
+        None if last is None else specs.Softmax(*reader.softmaxes[last], clears_nan),
+        bits_of(graph, attention) if suits_integers(graph, attention) else 0,
     )
     sources = [as_argument(view.source) for view in (found.queries, found.keys, found.values)]
     outer = dict(zip(params, map(as_argument, others), strict=True))

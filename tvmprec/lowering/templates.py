@@ -1,6 +1,7 @@
 """Describes a fused function to the template that runs it."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from tvm import ir, relax
@@ -11,7 +12,7 @@ from ..ir.graph import Expr, Graph, Var, array_of, dtype_of, shape_of, tensor_of
 from ..ir.operators import algorithm_of
 from ..ir.tensor import Tensor
 from ..ir.weights import quantized_weight
-from ..schedules.epilogue import Epilogue, Result
+from ..schedules.epilogue import Epilogue, Result, roughly
 from ..schedules.parameters import Parameter, unless_zero
 from ..schedules.specs import BatchedMatmul, Channelwise, depthwise_packing
 from ..schedules.window import Window
@@ -114,6 +115,8 @@ def _weighted(graph: Graph, anchor: Var, backend: Backend) -> Launch:
             reader.then("subtract", sums * np.int32(zero_point))
         reader.then("widen")
     epilogue = reader.read(anchor, scales)
+    if graph.may_be_rough and (is_int8 or weights.dtype.name == "bfloat16"):
+        epilogue = replace(epilogue, steps=roughly(epilogue.steps))
     product = Weighted(
         source, weights, window, groups, zero_point, epilogue, tuple(reader.operands), operations,
         lambda: _in_float32(graph, value, backend),
@@ -133,6 +136,7 @@ def _pool(graph: Graph, anchor: Var, backend: Backend) -> Launch:
         reader.then(NARROWINGS[dtype_of(anchor)])
     epilogue = reader.read(anchor, 1.0 if is_max else scale / window.taps)
     pixels, taken_off = epilogue.output.shape[:-1], 0 if is_max else unless_zero(zero_point)
+    window = window.within(shape_of(source)[1:-1])
     spec = Channelwise(
         "max" if is_max else "sum", tensor_of(source), window, pixels, epilogue, taken_off
     )

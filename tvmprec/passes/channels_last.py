@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tvm import ir, relax
 
 from ..ir import kinds, windows
-from ..ir.extents import typical
+from ..ir.extents import is_fixed, typical
 from ..ir.graph import (
     Expr,
     Graph,
@@ -23,6 +23,8 @@ from ..ir.operators import is_recast, padded, recast, values_in
 from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
 from ..ir.weights import quantized_weight
+
+_FEWEST_CHANNELS = 8  # With fewer, elementwise work is faster along a row of pixels.
 
 
 def ChannelsLast(*, any_weights: bool = False) -> Pass:
@@ -69,6 +71,15 @@ class _Converter(Rewriter):
         graph = self.graph
         if graph.op(var) == "permute_dims" and graph.operands(var)[0] in self._born_last:
             return self._composed(var)
+        if self._moves_channels_first(var):
+            self._born_last.add(var)
+            self._last[var, var.ty.ndim] = self.new(graph.operands(var)[0])
+            return super().rewrite(var)
+        if self._is_shuffle(var):  # FoldTransposes merges it with the moves on both sides.
+            self._born_last.add(var)
+            self.replaced[var] = self.helper(super().rewrite(var), var.name)
+            self._moved(var, var.ty.ndim)
+            return super().rewrite(var)
         converted = self._converted(var)
         if converted is None:
             return super().rewrite(var)
@@ -78,6 +89,26 @@ class _Converter(Rewriter):
         if kinds.is_widening(graph, var):  # Stays next to its reader, and moves fewer bytes.
             return super().rewrite(var)
         return _permuted(last, shape_of(last), _to_first(rank))
+
+    def _moves_channels_first(self, var: Var) -> bool:
+        """As after the part of a block that the model itself has with its channels last."""
+        if self.graph.op(var) != "permute_dims" or var.ty.ndim < 4:
+            return False
+        axes, channels = self.graph.values[var].attrs.axes or (), shape_of(var)[1]
+        is_wide = is_fixed(channels) and channels >= _FEWEST_CHANNELS
+        return is_wide and list(map(int, axes)) == _to_first(var.ty.ndim)
+
+    def _is_shuffle(self, var: Var) -> bool:
+        """Of a map's channels, or between those and its pixels, that leaves it many channels."""
+        graph, source, steps = self.graph, var, []
+        while source not in self._born_last and graph.op(source) in ("permute_dims", "reshape"):
+            steps.append(graph.op(source))
+            source = graph.operands(source)[0]
+        if steps != ["reshape", "permute_dims", "reshape"] or source not in self._born_last:
+            return False
+        old, new = shape_of(source), shape_of(var)
+        is_map = len(old) == len(new) > 3 and old[0] == new[0] and is_fixed(new[1])
+        return is_map and new[1] >= _FEWEST_CHANNELS
 
     def _moved(self, old: Expr, rank: int) -> Expr:
         """An operand with its channels last, as broadcasting to `rank` axes sees it."""

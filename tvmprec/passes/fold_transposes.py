@@ -1,4 +1,4 @@
-"""Removes transposes that undo each other, or that a product's weights can take over."""
+"""Merges transposes that follow each other, and lets a product's weights take one over."""
 
 import math
 
@@ -32,8 +32,12 @@ class _Folder(Rewriter):
             places: Places | None = Places.dense(shape_of(source))
             for step in steps:
                 places = places.after(graph, step) if places else None
-            if self._transposes(steps) >= 2 and places == Places.dense(shape_of(var)):
-                return relax.op.reshape(self.new(source), shape_of(var))
+            if self._transposes(steps) >= 2 and places and (merged := places.as_transposition()):
+                shape, axes = merged
+                x = self.new(source)
+                if axes != sorted(axes):
+                    x = relax.op.permute_dims(relax.op.reshape(x, shape), axes)
+                return relax.op.reshape(x, shape_of(var))
         is_product = graph.op(var) == "matmul" and kinds.has_weights(graph, var)
         folded = self._with_reordered_weights(var) if is_product else None
         return super().rewrite(var) if folded is None else folded

@@ -4,7 +4,7 @@ import tvm
 from tvm import ir, relax
 
 from ..ir import kinds
-from ..ir.graph import Expr, Graph, Var, is_constant, substitute
+from ..ir.graph import ROUGH_ATTRIBUTE, Expr, Graph, Var, is_constant, substitute
 from ..ir.grouping import find_groups
 from ..ir.passes import Pass
 from ..ir.rewriting import Emitter
@@ -18,6 +18,7 @@ def FuseLayers() -> Pass:
 def _fuse(module: tvm.IRModule) -> tvm.IRModule:
     graph, builder, emitter = Graph(module["main"]), relax.BlockBuilder(module), Emitter()
     replaced: dict[Expr, Expr] = {}
+    is_rough = graph.may_be_rough
 
     def new(old: Expr) -> Expr:
         return replaced.get(old, old)
@@ -33,7 +34,7 @@ def _fuse(module: tvm.IRModule) -> tvm.IRModule:
         results = [v for v in group if v in graph.returned or not set(graph.users[v]) <= set(group)]
         func, arguments = _extract(graph, group, results)
         # The number spares TVM comparing it with each function that differs only in its weights.
-        func = func.with_attr({"Primitive": True, "number": number})
+        func = func.with_attr({"Primitive": True, "number": number, ROUGH_ATTRIBUTE: is_rough})
         kernel = builder.add_func(func, f"kernel{number}")
         # TVM would forget the extents that no parameter has.
         kind = ir.TupleType([var.ty for var in results]) if results[1:] else results[0].ty

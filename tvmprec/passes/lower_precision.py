@@ -12,7 +12,9 @@ import numpy as np
 from tvm import ir, relax
 from tvm.relax import op
 
+from ..ir.attention import fused_attention
 from ..ir.graph import (
+    ROUGH_ATTRIBUTE,
     Expr,
     Graph,
     Var,
@@ -53,11 +55,8 @@ def LowerPrecision(
             raise Error(f"No tensor is {unknown[0]!r}. Try {nearest(unknown[0], by_name)}.")
         kept = graph.outputs if keep_outputs else []
         result = ir.Tuple([*kept, *(by_name[name] for name in outputs)]) if outputs else None
-        return (
-            _Lowerer(graph, plan, avoid_saturation, cast_weights)
-            .run(result)
-            .with_attr(_APPLIED, True)
-        )
+        lowerer = _Lowerer(graph, plan, avoid_saturation, cast_weights)
+        return lowerer.run(result).with_attr({_APPLIED: True, ROUGH_ATTRIBUTE: lowerer.is_float})
 
     return function_pass("LowerPrecision", lower)
 
@@ -89,6 +88,7 @@ class _Lowerer(Rewriter):
         super().__init__(graph)
         check_layers(graph, plan.layers)
         self._plan, self._layers = plan, Layers(graph)
+        self.is_float = not self._layers.grids
         self._avoid_saturation, self._cast_weights = avoid_saturation, cast_weights
         self._narrowed: dict[tuple[Expr, str], Expr] = {}
         self._by_row: dict[Expr, ScaledRows] = {}
@@ -117,6 +117,8 @@ class _Lowerer(Rewriter):
     def _lowered(self, var: Var) -> Expr:
         layer = self._layers[self.graph.layer(var) or ""]
         precision = self._entry(layer.name).precision
+        if self._entry(layer.name).scales_heads:
+            return self._with_integer_products(var, precision)
         if self.graph.op(var) == "fake_quantize" and var in self._on_grid:
             return self._stored_on_grid(var, layer, precision)
         is_int8_product = precision == "int8" and layer.product is not None
@@ -142,6 +144,13 @@ class _Lowerer(Rewriter):
                 self.new(call.args[0]), constant(array_of(call.args[1]) + self._corrections[var])
             )
         return substitute(call, lambda x: self._read(layer, x, precision))
+
+    def _with_integer_products(self, var: Var, precision: str) -> Expr:
+        if self.graph.op(var) != "fused_attention":
+            return super().rewrite(var)
+        operands = list(map(self.new, self.graph.operands(var)))
+        bits = 8 if precision == "int8" and not self._avoid_saturation else 16
+        return fused_attention(operands, self.graph.values[var].attrs["weighting"], bits)
 
     def _stored_on_grid(self, var: Var, layer: GraphLayer, precision: str) -> Expr:
         source = self.graph.operands(var)[0]
@@ -183,7 +192,7 @@ class _Lowerer(Rewriter):
         """A residual is read small only where that spares its producer from writing float32."""
         readers = list(map(self._entry, self._layers.readers[tensor]))
         return (
-            all(x.precision == precision and not (x.scales_rows or x.weights_only) for x in readers)
+            all(x.precision == precision and not x.reads_float32 for x in readers)
             and self._entry(self._layers.producer(tensor)).precision == precision
             and tensor not in self._layers.outputs
             and (precision != "int8" or tensor.name in self._plan.tensors)

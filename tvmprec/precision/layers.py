@@ -10,6 +10,7 @@ from enum import Enum, auto
 import numpy as np
 
 from ..ir import kinds
+from ..ir.attention import suits_integers
 from ..ir.graph import Expr, Graph, Var, dtype_of, is_constant, shape_of
 from ..ir.grids import find_grids
 from ..ir.weights import QuantizedWeight, channel_axis, quantized_weight
@@ -102,6 +103,13 @@ class Layers(dict[str, GraphLayer]):
             if node in pinned and variable not in views:
                 pins[layer] = pinned[node]
         return pins | {name: pinned[name] for name in self if name in pinned}
+
+    def integer_attention(self, layer: GraphLayer) -> Var | None:
+        """The layer's attention, if its products can run on integers."""
+        graph = self.graph
+        found = (var for var in layer.members if graph.op(var) == "fused_attention")
+        is_alone = layer.name not in graph.loops and layer.role is Role.SENSITIVE
+        return next((x for x in found if is_alone and suits_integers(graph, x)), None)
 
     def has_token_rows(self, product: Var | None) -> bool:
         return self.graph.op(product) == "matmul" and len(shape_of(product)) > 2

@@ -46,10 +46,22 @@ class LayerPlan:
     reason: str | None = None  # why it is not the precision that was asked for
     row_scales: bool = False  # in int8, each row of its operand is scaled at run time
     weights_only: bool = False  # Its activations stay float32. Set for a target, and never saved.
+    head_scales: bool = (
+        False  # in int8 and bf16, attention rounds each head to integers at run time
+    )
 
     @property
     def scales_rows(self) -> bool:
         return self.row_scales and self.precision == "int8"
+
+    @property
+    def scales_heads(self) -> bool:
+        return self.head_scales and self.precision in ("bf16", "int8")
+
+    @property
+    def reads_float32(self) -> bool:
+        """Whether its operands stay as they are, although it is lowered."""
+        return self.scales_rows or self.scales_heads or self.weights_only
 
 
 @dataclass(frozen=True)
@@ -174,7 +186,7 @@ def _parse(document: Any) -> Plan:
 
 def _layer(name: str, entry: Any) -> LayerPlan:
     entry = {"precision": entry} if isinstance(entry, str) else entry
-    kinds = {"precision": str, "reason": str, "row_scales": bool}
+    kinds = {"precision": str, "reason": str, "row_scales": bool, "head_scales": bool}
     layer = LayerPlan(**_fields(entry, f"Layer {name!r}", kinds, ("precision",)))
     check_precision(layer.precision, f"The precision of {name!r}")
     return layer

@@ -6,6 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from ..ir import kinds
+from ..ir.attention import weighting_of
+from ..ir.extents import typical
+from ..ir.graph import shape_of
 from ..ir.weights import weight_values
 from ..support.errors import Error, nearest
 from .channels import planned_gains
@@ -22,6 +25,8 @@ from .statistics import TensorStatistics
 _LONGEST_INT8_SUM = 65536
 _LARGEST_FP16 = float(np.finfo("float16").max)
 _LARGEST_WEIGHT = 1e38
+# Rounding the keys and values of a head pays only if so many queries meet so many of them.
+_SHORTEST_HEAD = 64
 _WIDE_GAIN = 4  # A channel that gets it would lose two bits without it.
 
 
@@ -82,6 +87,11 @@ class Planner:
             for smaller in ("fp16", "bf16"):
                 if not self._obstacle(layer, smaller):
                     return LayerPlan(smaller, "a table that is only looked up keeps 16 bits")
+        if self._scales_heads(layer, wanted):
+            is_override = name in self._pinned and wanted != precision
+            return LayerPlan(
+                wanted, "an override asks for it" if is_override else None, head_scales=True
+            )
         reason = self._obstacle(layer, wanted)
         if reason and name in self._pinned and layer.operands:
             raise Error(
@@ -97,6 +107,20 @@ class Planner:
         if name in self._pinned and not reason and (wanted != precision or self._is_raised(name)):
             return LayerPlan(wanted, "an override asks for it", by_row)
         return LayerPlan("fp32" if reason else wanted, reason, by_row)
+
+    def _scales_heads(self, layer: GraphLayer, wanted: str) -> bool:
+        graph, attention = self._layers.graph, self._layers.integer_attention(layer)
+        is_asked = wanted in ("bf16", "int8") and self._options.row_scales
+        if attention is None or not is_asked or self._given.applies:
+            return False
+        masks = set(map(graph.viewed, graph.operands(attention)[3:]))  # They stay in float32.
+        rounded = replace(layer, operands=[x for x in layer.operands if x not in masks])
+        scores = shape_of(weighting_of(graph, attention).params[0])
+        pays = min(map(typical, scores[-2:])) >= _SHORTEST_HEAD
+        is_safe = not any(map(self._magnified.get, layer.members))
+        return (layer.name in self._pinned or (pays and is_safe)) and not self._obstacle(
+            rounded, wanted
+        )
 
     def _own_half(self, layer: GraphLayer) -> str | None:
         """The 16-bit precision of a layer's weights in the model, unless something forbids it."""
@@ -196,12 +220,13 @@ class Planner:
                 or layer.role in (Role.WEIGHTED, Role.TABLE)
                 or precision == "fp32"
                 or self.is_given(layer.name)
+                or decided[layer.name].scales_heads
             ):
                 continue
             readers = [name for result in layer.results for name in layers.readers.get(result, [])]
             producers = [layers.producer(tensor) for tensor in layer.operands]
             if layers.outputs.intersection(layer.results) or any(
-                differs(name, precision) or decided[name].scales_rows for name in readers
+                differs(name, precision) or decided[name].reads_float32 for name in readers
             ):
                 reason = "its result is needed in another precision"
             elif layer.role is Role.GENTLE and any(differs(name, precision) for name in producers):
@@ -242,7 +267,8 @@ def replay(layers: Layers, saved: Plan, pinned: Mapping[str, str]) -> Plan:
             if saved.precision != "auto":
                 is_as_asked = entry.precision == saved.precision
                 reason = checked.reason if is_as_asked else reason or "the plan says so"
-            decided[name] = replace(entry, reason=reason, row_scales=by_row)
+            by_head = entry.head_scales and checked.head_scales
+            decided[name] = replace(entry, reason=reason, row_scales=by_row, head_scales=by_head)
         elif name not in wanted:
             decided[name] = replace(checked, reason="the plan does not list it")
     return replace(saved, layers=decided, splits=layers.graph.splits)

@@ -88,13 +88,13 @@ def _operand(
     seen, entry = statistics[name], plan.layers[layer]
     below = cumulative(seen, np.linspace(seen.low, seen.high, _BARS + 1)[1:-1])
     counts = np.diff(np.rint([0, *below, seen.counts.sum()])).astype(int).tolist()
-    is_static = entry.precision == "int8" and not entry.row_scales and name in plan.tensors
+    is_static = entry.precision == "int8" and not entry.reads_float32 and name in plan.tensors
     covered = None
     if is_static:
         scale, zero_point = ranges.of(layers[layer].operands[0])
         covered = -zero_point * scale, (STEPS - zero_point) * scale
     histogram = {"name": name, "low": seen.low, "high": seen.high, "counts": counts}
-    return histogram | {"range": covered, "row_scales": entry.scales_rows}
+    return histogram | {"range": covered, "row_scales": entry.scales_rows or entry.scales_heads}
 
 
 def _strict(value: Any) -> Any:

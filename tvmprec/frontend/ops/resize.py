@@ -63,7 +63,10 @@ def _resize(node: Node) -> Expr:
         raise Invalid("its roi does not have two ends for each axis")
     regions = roi.astype("float32").reshape(2, -1).T
     outside = {}
-    for axis, scale, size, (start, end) in zip(axes, scales, sizes.tolist(), regions, strict=True):
+    steps = zip(axes, scales, sizes.tolist(), regions, strict=True)
+    # The last axis is gathered element by element, so its turn is when the tensor is smallest.
+    in_turn = sorted(steps, key=lambda x: (1, -x[0]) if x[1] > 1 else (0, x[0]))
+    for axis, scale, size, (start, end) in in_turn:
         if (scale, start, end) == (1, 0, 1):
             continue
         if size < 1:

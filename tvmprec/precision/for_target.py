@@ -1,4 +1,4 @@
-"""fp16 where nothing has shown that the activations fit in it."""
+"""A plan is the same for every target. These leave out what one of them would not gain from."""
 
 from dataclasses import replace
 
@@ -19,3 +19,8 @@ def with_only_weights_in_fp16(layers: Layers, plan: Plan) -> Plan:
             replace(entry, weights_only=True) if has_weights else LayerPlan("fp32", _UNCHECKED)
         )
     return replace(plan, layers=entries)
+
+
+def with_attention_in_fp32(plan: Plan) -> Plan:
+    exact = LayerPlan("fp32", "this target runs attention in fp32")
+    return replace(plan, layers={n: exact if x.scales_heads else x for n, x in plan.layers.items()})

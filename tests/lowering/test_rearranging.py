@@ -1,0 +1,54 @@
+"""Shuffles, transposes and windows, which a slow kernel would let dominate a model."""
+
+import numpy as np
+import pytest
+
+from tests.support import graphs
+from tests.support.graphs import check, weights
+from tests.support.templates import Layers
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_shuffles_between_convolutions(tmp_path, precision):
+    layers = Layers()
+    for channels, groups in [(116, 2), (48, 3), (10, 5)]:
+        layers.add(
+            (2, 8, 5, 7),
+            """c@ = Conv(x@, w@) r@ = Reshape(c@, split@) t@ = Transpose<perm=[0,2,1,3,4]>(r@)
+            s@ = Reshape(t@, whole@) y@ = Conv(s@, v@)""",
+            w=weights(channels, 8, 1, 1),
+            v=weights(9, channels, 1, 1),
+            split=[2, groups, -1, 5, 7],
+            whole=[2, channels, 5, 7],
+        )
+    for mode, side, channels in [("CRD", 4, 3), ("DCR", 2, 16), ("CRD", 3, 8)]:
+        layers.add(
+            (1, channels, 9, 40),
+            f"""c@ = Conv(x@, w@) d@ = DepthToSpace<blocksize={side}, mode="{mode}">(c@)
+            u@ = Resize<mode="linear">(x@, , scales@) y@ = Add(d@, u@)""",
+            w=weights(channels * side**2, channels, 1, 1),
+            scales=[1.0, 1.0, side, side],
+        )
+    body = "s@ = SpaceToDepth<blocksize=2>(x@) y@ = Conv(s@, w@)"
+    layers.add((1, 3, 12, 64), body, w=weights(8, 12, 1, 1))
+    check(layers.model(), tmp_path, precision)
+
+
+def test_a_block_with_channels_last_inside_needs_no_transposition(tmp_path):
+    text = """g (float[1,16,6,6] x) => (float[] y) {
+        a = Conv(x, w) t = Transpose<perm=[0,2,3,1]>(a) n = LayerNormalization(t, gain)
+        b = Transpose<perm=[0,3,1,2]>(n) u = Transpose<perm=[0,2,3,1]>(b) m = MatMul(u, dense)
+        f = Transpose<perm=[0,3,1,2]>(m) r = Add(f, b) c = Conv(r, w) y = GlobalAveragePool(c) }"""
+    model = graphs.model(text, w=weights(16, 16, 1, 1), gain=np.ones(16), dense=weights(16, 16))
+    kernels = {x.name: x.kernel for x in check(model, tmp_path).layers}
+    assert "generic" not in kernels["m"] + kernels["c"] + kernels["n"]
+
+
+def test_a_window_far_larger_than_its_map_and_norms_over_a_map(tmp_path):
+    layers = Layers()
+    pool = "c@ = Conv(x@, w@) y@ = {}Pool<kernel_shape=[{}], strides=[{}], ceil_mode=1>(c@)"
+    for kind in ("Average", "Max"):
+        layers.add((1, 4, 7, 9), pool.format(kind, "99,8", "99,8"), w=weights(20, 4, 1, 1))
+    norm = "c@ = Conv(x@, w@) y@ = InstanceNormalization(c@, g@, g@)"
+    layers.add((2, 4, 17, 19), norm, w=weights(20, 4, 1, 1), g=weights(20))
+    check(layers.model(), tmp_path)
