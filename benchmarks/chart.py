@@ -18,7 +18,10 @@ def draw(cells: Sequence[Cell], setting: str, path: Path) -> None:
 
     models = list(dict.fromkeys(cell.model for cell in cells))
     precisions = list(dict.fromkeys(cell.precision for cell in cells))
-    figure, width = Figure((8, 3.2), layout="constrained"), 0.8 / len(precisions)
+    figure, width = (
+        Figure((max(8, 1.3 * len(models)), 3.2), layout="constrained"),
+        0.8 / len(precisions),
+    )
     axes = figure.subplots()
     for at, precision in enumerate(precisions):
         own = [cell for cell in cells if cell.precision == precision]

@@ -1,4 +1,4 @@
-"""Writes a workload's ONNX file and data. Only this needs PyTorch."""
+"""Writes a workload's ONNX file and data. Only this and its networks need PyTorch."""
 
 import csv
 import re
@@ -14,28 +14,39 @@ from PIL import Image, ImageOps
 
 from examples.demo.photos import calibration_pixels
 
+from .networks import NETWORKS, untrained
+
 Arrays = dict[str, np.ndarray]
 
 TOKENS, CALIBRATION_SAMPLES, MOST_SAMPLES = 128, 100, 1000
 _IMAGENET = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
 _SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+_WHISPER, _RATE = "openai/whisper-tiny", 16000
+_LARGE_SAMPLES = 32  # of inputs that are large
 _VISION = {"resnet50": "microsoft/resnet-50", "vit": "google/vit-base-patch16-224"}
 
 
 def export(name: str, path: Path, batch: int, photos: Path | None, sentences: Path | None) -> None:
-    if (
-        name == "minilm"
-    ):  # A published file, with dynamic axes and its LayerNorm and GELU in pieces.
+    if name == "minilm":  # A published file, with dynamic axes, and LayerNorm and GELU in pieces.
         data = _tokens("sentence-transformers/all-MiniLM-L6-v2", sentences, "token_type_ids")
         model = None
+    elif name == "whisper":
+        features = transformers.AutoFeatureExtractor.from_pretrained(_WHISPER)
+        data = {"mel": features(_hums(), sampling_rate=_RATE, return_tensors="np").input_features}
+        model = transformers.AutoModel.from_pretrained(_WHISPER).encoder
+    elif name in NETWORKS:
+        pixels, size = (_photos(photos) - _IMAGENET[0]) / _IMAGENET[1], NETWORKS[name][1]
+        is_large = size != pixels.shape[2:]
+        chosen = torch.tensor(pixels[: _LARGE_SAMPLES if is_large else None], dtype=torch.float32)
+        resized = torch.nn.functional.interpolate(chosen, size)
+        data, model = {"pixels": resized.numpy()}, untrained(name, resized[: 4 if is_large else 32])
     elif name == "distilbert":
         data = _tokens(_SST2, sentences)
         model = transformers.AutoModelForSequenceClassification.from_pretrained(_SST2)
     else:
         mean, deviation = (0.5, 0.5) if name == "vit" else _IMAGENET
         data = {"pixels": ((_photos(photos) - mean) / deviation).astype("float32")}
-        pretrained = transformers.AutoModelForImageClassification.from_pretrained
-        model = pretrained(_VISION[name]) if name in _VISION else _mobilenet(data["pixels"][:32])
+        model = transformers.AutoModelForImageClassification.from_pretrained(_VISION[name])
 
     order = np.random.default_rng(0).permutation(len(next(iter(data.values()))))
     parts = np.split(order, [min(CALIBRATION_SAMPLES, len(order) // 2)])
@@ -61,20 +72,18 @@ class _Logits(torch.nn.Module):
         self.model = model
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
-        return self.model(*inputs).logits
+        result = self.model(*inputs)
+        return result if isinstance(result, torch.Tensor) else result[0]
 
 
-def _mobilenet(pixels: np.ndarray) -> torch.nn.Module:
-    """With random weights. One pass in training mode gives batch norm realistic statistics."""
-    torch.manual_seed(0)
-    config = transformers.MobileNetV2Config(num_labels=1000, tf_padding=False)
-    model = transformers.MobileNetV2ForImageClassification(config)
-    for layer in model.modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):
-            layer.momentum = 1.0
-    with torch.no_grad():
-        model.train()(torch.tensor(pixels))
-    return model
+def _hums() -> list[np.ndarray]:
+    """Clips of 20 s with a voice's harmonics and rhythm. They serve to time a speech model."""
+    seconds, clips = np.arange(20 * _RATE) / _RATE, []
+    for pitch, pace in np.random.default_rng(0).uniform((90, 2), (250, 5), (_LARGE_SAMPLES, 2)):
+        phase = 2 * np.pi * np.cumsum(pitch * (1 + np.sin(pace * seconds) / 5)) / _RATE
+        voice = sum(np.sin(n * phase) / n for n in range(1, 20))
+        clips.append((voice * np.sin(np.pi * pace * seconds) ** 2 / 4).astype("float32"))
+    return clips
 
 
 def _photos(folder: Path | None) -> np.ndarray:

@@ -11,16 +11,14 @@ _PER_CHANNEL_OPSET = 13
 
 
 def peers(workload: Workload, precision: str, is_ragged: bool = False) -> dict[str, Path]:
-    """Each engine's name, and the file that it opens."""
-    if precision == "int8":
-        quantized = _for_openvino(workload, is_ragged)
-        return {
-            "onnxruntime": _for_onnxruntime(workload),
-            "openvino+f32": quantized,
-            "openvino+bf16": quantized,
-        }
-    engines = ["onnxruntime", "openvino+f32"] if precision == "fp32" else ["openvino+bf16"]
-    return dict.fromkeys(engines, workload.model)
+    """Each engine's name, and the file that it opens. bf16 must beat the peers' fp32 too."""
+    # Without the instruction, OpenVINO emulates bf16 or ignores the request.
+    has_bf16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    openvino = ["openvino+f32", *["openvino+bf16"] * (has_bf16 and precision != "fp32")]
+    if precision != "int8":
+        return dict.fromkeys(["onnxruntime", *openvino], workload.model)
+    quantized = _for_openvino(workload, is_ragged)
+    return {"onnxruntime": _for_onnxruntime(workload), **dict.fromkeys(openvino, quantized)}
 
 
 def _is_transformer(workload: Workload) -> bool:

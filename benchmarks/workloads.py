@@ -13,7 +13,10 @@ import tvmprec
 
 Feed = dict[str, np.ndarray]
 
-NAMES = ("resnet50", "mobilenetv2", "minilm", "distilbert", "vit")
+NAMES = (
+    *("resnet50", "mobilenetv2", "minilm", "distilbert", "vit"),
+    *("detector", "unet", "upscaler", "whisper"),
+)
 
 
 @dataclass(frozen=True)

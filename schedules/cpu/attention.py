@@ -70,18 +70,19 @@ class AttentionTemplate:
         # A fixed distance between the rows of scores spares each an address of its own.
         self.line = most(self.pitch) | unit.lanes
         self.scores = builder.local(self.knobs.rows * self.line)
+        self.packed = builder.carried()  # One more than the head that this thread has packed.
         self.factors = builder.local(self.knobs.rows)
 
     def kernel(self) -> Kernel:
         builder = self.builder
         strips = Product(self.rows, 1, 1, batches=math.prod(self.batch_shape))
         grid = TileGrid(strips, Knobs(self.knobs.rows, 1, 1, 1, False), self.unit)
-        packed = builder.carried()  # One more than the head that this thread has packed.
+        packed = self.packed
 
         def pack(batch: Expr) -> None:
             with builder.when(tirx.NE(packed.load(0).astype("int64"), batch + 1)):
+                self.pack(batch)
                 builder.store(packed, 0, (batch + 1).astype("int32"))
-                self.pack(unravel(batch, self.batch_shape))
 
         for strip in grid.visit(builder, pack):
             self._strip(strip)
@@ -89,8 +90,8 @@ class AttentionTemplate:
         stages = (builder.finish(grid.tasks),)
         return Kernel(f"attention {tile} {self.dot.name}", stages, multiplies=self.dot.weight)
 
-    def pack(self, head: list[Expr]) -> None:
-        spec = self.spec
+    def pack(self, batch: Expr) -> None:
+        spec, head = self.spec, unravel(batch, self.batch_shape)
         for at, line in self.in_vectors(self.keys, spec.keys, head, spec.depth, self.length):
             self.builder.store(self.packed_keys, at, line)
         for at, line in self.in_vectors(self.values, spec.values, head, self.length, spec.width):
@@ -164,8 +165,11 @@ class AttentionTemplate:
         x = sums * splat(factor, lanes_of(sums))
         x = x if shift is None else x + shift
         if self.spec.softmax and self.spec.softmax.clears_nan:
-            return tirx.Select(tirx.isnan(factor), constant_like(x, 0), x)
+            return tirx.Select(self.is_cleared(row, factor), constant_like(x, 0), x)
         return x
+
+    def is_cleared(self, row: int, factor: Expr) -> Expr:
+        return tirx.isnan(factor)
 
     def _products(
         self, left: list[Memory], right: Memory, length: Size, columns: Size

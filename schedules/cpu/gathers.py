@@ -9,6 +9,7 @@ import tvm_ffi
 from tvm import ir, sym, tirx
 
 from ..builder import Expr, lanes_of
+from ..kernel import ceil_div
 
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv, tirx.FloorMod)
 _WIDEST_GAP = 4  # Loading what lies between two lanes is cheaper than a second load.
@@ -35,6 +36,8 @@ def by_runs(body: tirx.Stmt, nest: tirx.For) -> tirx.Stmt:
         parts = [tirx.BufferLoad(node.source, [_span(first, run)]) for run in runs]
         if len(runs) == 1 and loaded == offsets:
             return parts[0]
+        # TVM refuses a result with more lanes than its sources have, as a broadcast's may.
+        parts *= ceil_div(len(offsets), len(loaded))
         return tirx.Shuffle(parts, list(map(loaded.index, offsets)))
 
     def store(node: tirx.BufferStore) -> tirx.Stmt:

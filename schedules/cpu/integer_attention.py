@@ -3,16 +3,17 @@
 Each channel of a head's keys and values is centred on its mean, and gets a scale of its own. So
 neither a bias nor a strong channel costs the others bits, and a weight that rounds to zero stands
 for the mean value. The keys' scales go into the queries, which are then scaled row by row.
+Positions that every query masks are left out, since padding and unused caches may hold anything.
 """
 
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
-from ...ir.extents import Size, is_fixed, maximum, most
+from ...ir.extents import Size, is_fixed, most
 from .. import elementwise
 from ..builder import (
     Expr,
@@ -26,15 +27,21 @@ from ..builder import (
     lanes_of,
     reduced,
     splat,
+    unravel,
+    within,
 )
+from ..epilogue import Result
 from ..kernel import Kernel, ceil_div, round_up
 from ..specs import Attention, Strided
 from .accumulators import Accumulators, Weights
 from .attention import AttentionTemplate
 from .instructions import VectorUnit, intrinsic, retyped
+from .rows import RowWriter
 
 _INT32 = 2**31 - 1
 _SMALLEST_REACH = 1e-30
+_GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly between two integers.
+_MASKED = -1000  # A mask adds less than this. Exporters use -10,000 or lower.
 
 # From a position and a channel to the values from there on, of which there are so many.
 _Lines = Callable[[Index, Index, int], Expr]
@@ -84,10 +91,47 @@ class _Template(AttentionTemplate):
         self.row_steps, self.row_shifts = builder.local(rows), builder.local(rows)
         self.weights = builder.local(rows * self.line, self.dot.activation)
         self.sums = builder.local(rows * widest)
+        self.attended = builder.local(self.pitch)  # The most that the masks leave of each position.
 
-    def pack(self, head: list[Expr]) -> None:
+    def pack(self, batch: Expr) -> None:
+        if self.spec.weighting.operands:
+            self._find_attended(batch)
+        head = unravel(batch, self.batch_shape)
         self._pack_keys(head)
         self._pack_values(head)
+
+    def _find_attended(self, batch: Expr) -> None:
+        """By weighting scores of zero, up to the softmax's powers. Heads often share a mask."""
+        builder, program, lanes = self.builder, self.spec.weighting, self.unit.lanes
+        assert self.spec.softmax
+        count = self.spec.softmax.powers.steps - 1
+        exponents = replace(program, steps=program.steps[:count], outputs=(Result(count),))
+        writer = RowWriter(builder, exponents, self.unit, like=self.weighting)
+
+        def varies(axis: int) -> bool:
+            return any(len(x.shape) >= -axis and x.shape[axis] != 1 for x in program.operands)
+
+        def keep(_: int, column: Expr, x: Expr, __: Expr | None) -> None:
+            builder.store(
+                self.attended, column, tirx.Max(x, self.attended.load(column, lanes_of(x)))
+            )
+
+        heads = 1 if varies(-3) or not self.batch_shape else self.batch_shape[-1]
+        last = builder.let(self.packed.load(0).astype("int64") - 1)
+        first_head = builder.let(batch - tirx.truncmod(batch, index(heads)))
+        with builder.when(tirx.Not(within(last - first_head, heads))):
+            for column, width in builder.pieces(self.pitch, lanes, lanes):
+                for memory, number in ((self.scores, 0), (self.attended, -math.inf)):
+                    builder.store(memory, column, splat(tirx.const(number, "float32"), width))
+            with builder.loop(0, self.rows if varies(-2) else 1) as row:
+                writer.write(batch * self.rows + row, keep, self.scores)
+
+    def _is_attended(self, position: Index) -> Expr | bool:
+        return self.attended.load(position) > _MASKED if self.spec.weighting.operands else True
+
+    def is_cleared(self, row: int, factor: Expr) -> Expr:
+        """A key's NaN reaches the rows that mask it too, and those must not pass for empty."""
+        return tirx.And(tirx.isnan(factor), tirx.Not(tirx.isnan(self.row_shifts.load(row))))
 
     def _lines(self, source: Memory, where: Strided, head: list[Expr], channels: int) -> _Lines:
         """Of [positions, channels]. Channels that lie apart are brought together first."""
@@ -111,12 +155,14 @@ class _Template(AttentionTemplate):
                 builder.register(splat(tirx.const(n, "float32"), count))
                 for n in (0, math.inf, -math.inf)
             )
-            with builder.loop(0, self.length) as at:
+            seen = builder.register(index(0))
+            with builder.loop(0, self.length) as at, builder.when(self._is_attended(at)):
                 x = builder.let(lines(at, channel, count))
+                builder.assign(seen, seen.load(0) + 1)
                 for register, combine in ((total, tirx.Add), (low, tirx.Min), (high, tirx.Max)):
                     builder.assign(register, combine(register.load(0), x))
             # Integers cannot hold NaN. The mean keeps it, and passes it on to the result.
-            positions = builder.scalar(maximum(self.length, 1))
+            positions = tirx.max(seen.load(0), 1).astype("float32")
             mean = builder.let(total.load(0) / splat(positions, count))
             reach = tirx.Max(high.load(0) - mean, mean - low.load(0))
             reach = builder.let(tirx.Max(reach, constant_like(mean, _SMALLEST_REACH)))
@@ -125,7 +171,8 @@ class _Template(AttentionTemplate):
             builder.store(steps, channel, reach * constant_like(mean, 1 / levels))
 
             def integers(at: Index, c: Expr = channel, m: Expr = mean, i: Expr = inverse) -> Expr:
-                return _rounded((lines(at, c, lanes_of(m)) - m) * i)
+                x, is_used = _rounded((lines(at, c, lanes_of(m)) - m) * i), self._is_attended(at)
+                return x if is_used is True else tirx.Select(is_used, x, constant_like(x, 0))
 
             yield channel, integers
 
@@ -229,7 +276,10 @@ class _Template(AttentionTemplate):
             builder.store(self.rounded, row * depth + channel, whole)
 
     def keep_weights(self, row: Expr, column: Expr, powers: Expr) -> None:
-        whole = _rounded(powers * constant_like(powers, self.levels.weights))
+        """Each lane rounds up from another fraction, so that many small weights keep their sum."""
+        steps, lanes = powers * constant_like(powers, self.levels.weights), lanes_of(powers)
+        offsets = [tirx.const((n * _GOLDEN + 0.5) % 1 - 0.5, "float32") for n in range(lanes)]
+        whole = _rounded(steps + (first_lanes(offsets, lanes) if lanes > 1 else offsets[0]))
         self.builder.store(self.weights, row * self.line + column, cast(whole, self.dot.activation))
 
     def mix(self, rows: int, result: Memory) -> None:

@@ -57,11 +57,22 @@ class RowWriter:
     A value's level is how many reductions lead to it. There is a pass over the row for each level.
     """
 
-    def __init__(self, builder: Builder, program: RowProgram, unit: VectorUnit) -> None:
+    def __init__(
+        self,
+        builder: Builder,
+        program: RowProgram,
+        unit: VectorUnit,
+        like: "RowWriter | None" = None,
+    ) -> None:
+        """`like` has declared the same operands already."""
         self._builder, self._program, self._length = builder, program, program.shape[-1]
         self._lanes = unit.lanes
         self._width = unit.lanes * (4 if typical(self._length) >= 8 * unit.lanes else 1)
-        self._operands = [BroadcastOperand(builder, x, program.shape) for x in program.operands]
+        self._operands: list[BroadcastOperand] = (
+            like._operands
+            if like
+            else [BroadcastOperand(builder, x, program.shape) for x in program.operands]
+        )
         self._steps = {Result(number): step for number, step in enumerate(program.steps, 1)}
         self._levels: dict[Value, int] = {}
         self._is_wide: dict[Value, bool] = {Result(0): True}

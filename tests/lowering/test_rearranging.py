@@ -52,3 +52,19 @@ def test_a_window_far_larger_than_its_map_and_norms_over_a_map(tmp_path):
     norm = "c@ = Conv(x@, w@) y@ = InstanceNormalization(c@, g@, g@)"
     layers.add((2, 4, 17, 19), norm, w=weights(20, 4, 1, 1), g=weights(20))
     check(layers.model(), tmp_path)
+
+
+def test_short_last_axes_that_are_broadcast_or_reversed(tmp_path):
+    layers = Layers()
+    layers.add(
+        (1, 3, 32, 32),
+        "s@ = Sub(x@, m@) y@ = Conv(s@, w@)",
+        m=weights(1, 3, 1, 1),
+        w=weights(8, 3, 3, 3),
+    )
+    layers.add((64, 4), "y@ = Mul(x@, c@)", c=weights(4))
+    layers.add((64, 4), "y@ = Mul(x@, c@)", c=weights(64, 1))
+    layers.add((64, 1), "y@ = Expand(x@, sizes@)", sizes=[64, 3])
+    layers.add((9, 16, 3), "y@ = Slice(x@, back@, end@, back@, back@)", back=[-1], end=[-9])
+    layers.add((48, 2), 'y@ = Pad<mode="reflect">(x@, pads@)', pads=[0, 1, 0, 1])
+    check(layers.model(), tmp_path)

@@ -70,6 +70,32 @@ def test_lengths_that_vary_and_nan(tmp_path, target, precision):
         assert (np.isnan(library.run(spoiled)["y"]) == np.isnan(want[0])).all()
 
 
+@pytest.mark.parametrize(("precision", "rows"), [("int8", 1), ("bf16", 70)])
+def test_what_lies_behind_a_mask_does_not_count(tmp_path, monkeypatch, precision, rows):
+    text = f"""g (float[2,3,70,8] q, float[2,3,75,8] k, bool[2,1,{rows},75] keep) => (float[] y) {{
+        t = Transpose<perm=[0,1,3,2]>(k)  s = MatMul(q, t)  u = Where(keep, s, lowest)
+        p = Softmax(u)  y = MatMul(p, k) }}"""
+    model, keys = graphs.model(text, lowest=-np.inf), normal(2, 3, 75, 8, seed=1) / 2
+    keep = np.arange(75) < np.array([31, 60]).reshape(2, 1, 1, 1)
+    window = abs(np.arange(75) - np.arange(rows)[:, None] // 2) < (9 if rows > 1 else 99)
+    sample = {"q": normal(2, 3, 70, 8), "k": keys, "keep": keep & window}
+    options = {"target": wide_target(monkeypatch), "tolerance": TOLERANCE[precision]}
+    report = graphs.check(model, tmp_path, precision, [sample], **options)
+    assert report.layers[-1].precision == precision
+    spoiled = sample | {"k": np.where(keep.swapaxes(2, 3), keys, np.float32(1e20))}
+    (got,) = graphs.results(report.library, [sample, spoiled])
+    assert (got[0] == got[1]).all()
+
+
+def test_many_small_weights_keep_their_sum(tmp_path, monkeypatch):
+    """One key takes half of the weight. Half of the others share the rest."""
+    sample = {"q": np.ones((2, 64, 20), "f4"), "k": np.zeros((2, 2048, 20), "f4")}
+    sample["k"][:, 0], sample["k"][:, 1024:], sample["v"] = 7, -7, np.ones((2, 2048, 36), "f4")
+    sample["v"][:, 1024:] = 0
+    model = graphs.model(HEADS.replace("R", "64").replace("L", "2048"), scale=0.05)
+    graphs.check(model, tmp_path, "int8", [sample], 0.06, target=wide_target(monkeypatch))
+
+
 @pytest.mark.parametrize("style", ["whole", "pieces"])
 def test_masks_overrides_and_plans(tmp_path, monkeypatch, style):
     """Some rows are masked whole. So short a head is lowered only when asked."""

@@ -4,6 +4,7 @@ It computes `weighting(queries @ keys, *others) @ values`. Its operands are the 
 values, then the others, such as a mask. The weighting is a Relax function that works row by row.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from .strides import Places
 
 _OPERATOR = "relax.fused_attention"
 _WORD = 4
+_SMOOTH = ("add", "divide", "multiply", "negative", "subtract", "tanh", "where")
 
 
 def _type(call: ir.Call, _: object) -> relax.TensorType:
@@ -50,10 +52,22 @@ def final_softmax(weighting: Graph) -> Var | None:
 
 
 def suits_integers(graph: Graph, attention: Var) -> bool:
-    """Weights must lie between 0 and 1, and a head's channels fill whole words."""
+    """Weights must lie between 0 and 1, and a head's channels fill whole words.
+
+    Which positions are masked must not depend on the scores.
+    """
     depth, width = (shape_of(x)[-1] for x in (graph.operands(attention)[0], attention))
-    has_softmax = final_softmax(weighting_of(graph, attention)) is not None
-    return has_softmax and depth % _WORD == width % _WORD == 0
+    weighting = weighting_of(graph, attention)
+    if (softmax := final_softmax(weighting)) is None or depth % _WORD or width % _WORD:
+        return False
+    scored = {weighting.params[0]}
+    for var in itertools.takewhile(lambda var: var != softmax, weighting.values):
+        op, operands = weighting.op(var), weighting.operands(var)
+        if read := [x for x in operands if x in scored]:
+            if op not in _SMOOTH or (op == "divide" and read != operands[:1]):
+                return False
+            scored.add(var)
+    return True
 
 
 def weighting_of(graph: Graph, attention: Var) -> Graph:

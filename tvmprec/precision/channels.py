@@ -8,6 +8,7 @@ from collections.abc import Container
 import numpy as np
 
 from ..ir import kinds
+from ..ir.extents import is_fixed
 from ..ir.graph import Expr, Graph, Var, array_of, dtype_of, is_constant, shape_of
 from ..support.errors import Error
 from .layers import Layers, Role
@@ -64,6 +65,8 @@ def _links(graph: Graph, var: Var, axis: int) -> list[_Link] | None:
     op, call, shape = graph.op(var), graph.values[var], shape_of(var)
     parts = [x for x in graph.operands(var) if dtype_of(x) == "float32"]
     if any(len(shape_of(x)) != len(shape) for x in parts):
+        return None
+    if not is_fixed(shape[axis], *(shape_of(x)[axis] for x in parts)):
         return None
     every, own = np.arange(shape[axis]), np.arange(shape_of(parts[0])[axis])
     if op == "concat" and call.attrs.axis % len(shape) == axis:
