@@ -12,7 +12,7 @@ from ..elementwise import widen
 from ..kernel import ceil_div
 from .instructions import Dot
 
-_FEW_SUMS = 4
+_FEW_SUMS, _SHORT_LOOP = 4, 16
 
 
 @dataclass(frozen=True)
@@ -75,14 +75,9 @@ class Accumulators:
         whole, together = length // self._dot.depth, self._dot.steps
         if not is_fixed(whole) or whole >= unroll:
             turns: Index = whole // unroll
-            if (
-                isinstance(turns, int)
-                and turns > 1
-                and len(self._sums) * len(self._sums[0]) > _FEW_SUMS
-            ):
-                turns = self._builder.opaque(
-                    turns
-                )  # LLVM would unroll a short loop until it spills.
+            has_many_sums = len(self._sums) * len(self._sums[0]) > _FEW_SUMS
+            if isinstance(turns, int) and 1 < turns <= _SHORT_LOOP and has_many_sums:
+                turns = self._builder.opaque(turns)  # LLVM would unroll it until it spills.
             with self._builder.loop(0, turns) as outer:
                 if prefetch:
                     address, stride = prefetch
