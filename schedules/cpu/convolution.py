@@ -16,9 +16,10 @@ from ..epilogue import Epilogue, EpilogueWriter
 from ..kernel import Kernel, Stage, ceil_div, round_up
 from ..window import Window
 from .accumulators import Accumulators, Weights, with_corrections
-from .cost import choose_knobs, most_chunk
+from .cost import MOST_ROWS, choose_knobs, most_chunk
 from .instructions import Dot, VectorUnit
 from .tiling import Knobs, Product, Tile, TileGrid
+from .winograd_arithmetic import has_small_sums
 
 _FEW_ROWS, _MANY_ROWS = 4, 240
 _SHORT_RUN, _FEWEST_TILES_IN_A_LINE = 64, 4
@@ -33,6 +34,7 @@ class Convolution:
     window: Window
     groups: int
     epilogue: Epilogue
+    has_large_sums: bool = False  # for Winograd on integers
 
     @property
     def channels(self) -> int:
@@ -80,8 +82,11 @@ def pack_weights(weights: np.ndarray, spec: Convolution, unit: VectorUnit) -> np
 def without_saturation(weights: np.ndarray, spec: Convolution) -> Convolution:
     """With the fastest form of its instruction that these weights cannot overflow."""
     dot = spec.dot.for_weights(weights.reshape(-1, spec.run_length))
-    if dot.fp16_steps and (spec.window.size, spec.window.strides) == ((3, 3), (1, 1)):
-        return spec  # Winograd, which needs fp32, saves more.
+    if (spec.window.size, spec.window.strides) == ((3, 3), (1, 1)):
+        if dot.fp16_steps:
+            return spec  # Winograd, which needs fp32, saves more.
+        if dot.activation == "uint8":
+            spec = replace(spec, has_large_sums=not has_small_sums(weights))
     return replace(spec, dot=dot, source=Tensor(spec.source.shape, dot.activation))
 
 
@@ -99,6 +104,7 @@ def product_of(spec: Convolution) -> Product:
         reduction=spec.window.taps * spec.channels,
         groups=spec.groups,
         scattered_rows=not spec.is_pointwise,
+        is_mostly_plain=has_plain_tiles(spec, MOST_ROWS),
         run=0 if spec.is_pointwise else spec.run_length,
     )
 

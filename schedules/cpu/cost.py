@@ -13,7 +13,7 @@ from .tiling import Knobs, Product, row_tiles
 
 _LOADS_PER_CYCLE = 2
 _MOST_VECTORS = 8
-_MOST_ROWS, _MOST_SCATTERED_ROWS = 12, 8
+MOST_ROWS, _MOST_SCATTERED_ROWS = 12, 8
 # What a load adds even where the ports have room for it, in cycles. Weights come from L2.
 _ACTIVATION_LOAD, _WEIGHT_LOAD = 0.05, 0.15
 _ROW_ADDRESS = 1.5  # Cycles to find a scattered row, once for each run.
@@ -36,7 +36,8 @@ def fits(rows: int, vectors: int, dot: Dot, unit: VectorUnit) -> bool:
 def choose_knobs(product: Product, dot: Dot, unit: VectorUnit, row_bytes: Size) -> Knobs:
     """`row_bytes` is how much of the source each further row brings into the cache."""
     product, row_bytes = at_typical((product, row_bytes))
-    most_rows = min(product.rows, _MOST_SCATTERED_ROWS if product.scattered_rows else _MOST_ROWS)
+    is_scattered = product.scattered_rows and not product.is_mostly_plain
+    most_rows = min(product.rows, _MOST_SCATTERED_ROWS if is_scattered else MOST_ROWS)
     all_vectors = ceil_div(product.columns, unit.lanes)
     tiles = [
         (rows, vectors)

@@ -1,7 +1,7 @@
 """What a vector unit offers the templates. The table's rows are in `x86.py` and `arm.py`."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -87,10 +87,26 @@ def _fma(total: Expr, x: Expr, w: Expr) -> Expr:
     return x * widen(w) + total
 
 
-def float_dots(name: str, **traits: Any) -> dict[str, Dot]:
+def widening(fma: Dot, weight: str) -> Dot:
     """With no 16-bit arithmetic, operands are stored small and multiplied in fp32."""
     notes = {"float32": "", "bfloat16": " on widened bf16", "float16": " on widened fp16"}
-    return {
-        weight: Dot(name + note, "float32", weight, "float32", 1, _fma, **traits)
-        for weight, note in notes.items()
-    }
+    return replace(fma, name=fma.name + notes[weight], weight=weight)
+
+
+def float_dots(name: str, **traits: Any) -> dict[str, Dot]:
+    fma = Dot(name, "float32", "float32", "float32", 1, _fma, **traits)
+    return {weight: widening(fma, weight) for weight in ("float32", "bfloat16", "float16")}
+
+
+def wrapping(operation: str, x: Expr, y: Expr) -> Expr:
+    """Modulo 2**32. TVM tells LLVM that its own integer arithmetic never overflows."""
+    return tirx.call_pure_extern(str(x.ty.dtype), f"wrapping_{operation}", x, y)
+
+
+def wrapping_helpers(lanes: int) -> str:
+    vector = f"<{lanes} x i32>"
+    return "".join(
+        f"define {vector} @wrapping_{name}({vector} %x, {vector} %y) alwaysinline {{\n"
+        f"  %z = {name} {vector} %x, %y\n  ret {vector} %z\n}}\n"
+        for name in ("add", "sub", "mul")
+    )

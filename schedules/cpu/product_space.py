@@ -9,7 +9,7 @@ from ...ir.tensor import Tensor
 from ..kernel import PRECISION_OF, ceil_div
 from ..parameters import at_typical
 from ..space import Space
-from . import winograd
+from . import winograd_plan as winograd
 from .convolution import Convolution, product_of, row_bytes
 from .cost import choose_knobs, fits, product_cycles
 from .instructions import Dot, VectorUnit
@@ -20,7 +20,7 @@ _WORTHWHILE = 0.8  # Winograd's cycles are a rougher estimate than the direct on
 _MOST_ROWS, _MOST_VECTORS = 14, 8
 # Tiles whose arithmetic is this much slower than the best one's are not worth a trial.
 _SLOWEST_TILE = 1.25
-_CHUNKS, _PATCHES = (1, 2, 4, 8, 16, 32, 64, 128), (16, 24, 32, 48, 64, 96, 128)
+_CHUNKS, _PATCHES = (1, 2, 4, 8, 16, 32, 64, 128), (6, 12, 16, 24, 32, 48, 64, 96, 128)
 _PARTS, _UNROLLS = (1, 2, 4, 8), (1, 2, 4, 8)
 
 
@@ -28,6 +28,7 @@ def product_space(spec: Convolution, unit: VectorUnit) -> Space:
     spec = at_typical(spec)
     window = f"conv {spec.window} groups {spec.groups}" if spec.window.size else "matmul"
     instruction = spec.dot.name + (f" x{spec.dot.steps}" if spec.dot.steps > 1 else "")
+    instruction += " with large sums" * spec.has_large_sums
     default = _by_rule(spec, unit)
     return Space(
         f"{window} {spec.source} {spec.epilogue.summary()} by {instruction}",
@@ -41,7 +42,7 @@ def product_space(spec: Convolution, unit: VectorUnit) -> Space:
 
 def _by_rule(spec: Convolution, unit: VectorUnit) -> Knobs:
     direct = choose_knobs(product_of(spec), spec.dot, unit, row_bytes(spec))
-    if not winograd.applies(spec):
+    if not winograd.applies(spec, unit):
         return direct
     other = winograd.winograd_knobs(spec, unit)
     is_faster = _cycles(spec, other, unit) < _WORTHWHILE * _cycles(spec, direct, unit)
@@ -81,10 +82,10 @@ def _direct(spec: Convolution, unit: VectorUnit) -> Iterator[Knobs]:
 
 
 def _winograd(spec: Convolution, unit: VectorUnit) -> Iterator[Knobs]:
-    if winograd.applies(spec):
+    if winograd.applies(spec, unit):
         for chunk in sorted({winograd.even_chunk(spec, most) for most in _PATCHES}):
             product = Product(chunk, spec.epilogue.output.shape[-1], spec.channels)
-            for tile in tile_choices(product, unit.dots["float32"], unit):
+            for tile in tile_choices(product, winograd.dot_of(spec, unit), unit):
                 yield replace(tile, chunk=chunk, winograd=True)
 
 

@@ -27,6 +27,7 @@ class Product:
     batches: Size = 1
     # Each row has an address of its own, which takes a scalar register.
     scattered_rows: bool = False
+    is_mostly_plain: bool = False  # Most tiles make do with one address all the same.
     run: int = 0  # how many activations follow each such address
 
 

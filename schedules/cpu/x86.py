@@ -8,15 +8,15 @@ from tvm import tirx
 from ..builder import Expr, cast, constant_like, first_lanes, lanes_of, splat
 from ..saturation import INT16_LIMIT, MOST_INT16_STEPS, int16_reach
 from ..transcendental import Let
-from .instructions import KB, Dot, VectorUnit, float_dots, in_groups, intrinsic, retyped
+from .instructions import KB, Dot, VectorUnit, float_dots, in_groups, intrinsic, retyped, wrapping, wrapping_helpers
 
 _PMADDUBSW = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 _PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
 
 
-def _add_pairs(total: Expr, x: Expr, w: Expr) -> Expr:
-    lanes = lanes_of(total)
-    return total + intrinsic(f"int32x{lanes}", f"llvm.x86.{_PMADDWD[lanes]}", x, w)
+def _pairs(x: Expr, w: Expr) -> Expr:
+    lanes = lanes_of(x) // 2
+    return intrinsic(f"int32x{lanes}", f"llvm.x86.{_PMADDWD[lanes]}", x, w)
 
 
 def _vpmaddwd(total: Expr, x: Expr, w: Expr) -> Expr:
@@ -24,7 +24,7 @@ def _vpmaddwd(total: Expr, x: Expr, w: Expr) -> Expr:
     words, zero = retyped(x, "uint8", 4), 4 * lanes_of(x)
     order = [at for word in range(0, zero, 4) for at in (word, zero, word + 1, zero)]
     pairs = tirx.Shuffle([words, constant_like(words, 0)], order)
-    return _add_pairs(total, tirx.reinterpret(f"int16x{lanes_of(w)}", pairs), cast(w, "int16"))
+    return total + _pairs(tirx.reinterpret(f"int16x{lanes_of(w)}", pairs), cast(w, "int16"))
 
 
 def _vpmaddubsw(total: Expr, xs: list[Expr], ws: list[Expr]) -> Expr:
@@ -34,11 +34,11 @@ def _vpmaddubsw(total: Expr, xs: list[Expr], ws: list[Expr]) -> Expr:
         for x, w in zip(xs, ws, strict=True)
     )
     ones = splat(tirx.const(1, "int16"), 2 * lanes)
-    return _add_pairs(total, functools.reduce(tirx.Add, pairs), ones)
+    return total + _pairs(functools.reduce(tirx.Add, pairs), ones)
 
 
 def _vpmaddwd_on_words(total: Expr, x: Expr, w: Expr) -> Expr:
-    return _add_pairs(total, retyped(x, "int16", 2), w)
+    return wrapping("add", total, _pairs(retyped(x, "int16", 2), w))
 
 
 def _vpdpwssd(total: Expr, x: Expr, w: Expr) -> Expr:
@@ -121,16 +121,16 @@ SSE2 = VectorUnit(
 )
 # One temporary short: it parks one sum of eight on the stack, where it would lose a row of four.
 AVX2 = VectorUnit(
-    8, 16, 512 * KB, _FMA | {"uint8": _without_vnni(temporaries=2), "int16": _IN_WORDS}
+    8, 16, 512 * KB, _FMA | {"uint8": _without_vnni(temporaries=2), "int16": _IN_WORDS}, llvm_helpers=wrapping_helpers(8)
 )
 # With two ports for vectors, a product and a sum of int16 are no faster than two of float32.
 AVX512 = VectorUnit(16, 32, 1024 * KB, _FMA | {"uint8": _without_vnni(temporaries=3)})
-AVX512_VNNI = VectorUnit(16, 32, 1024 * KB, _FMA | {"uint8": _VPDPBUSD, "int16": _VPDPWSSD})
+AVX512_VNNI = VectorUnit(16, 32, 1024 * KB, _FMA | {"uint8": _VPDPBUSD, "int16": _VPDPWSSD}, llvm_helpers=wrapping_helpers(16))
 AVX512_BF16 = VectorUnit(
     16,
     32,
     1024 * KB,
     {**AVX512_VNNI.dots, "bfloat16": _VDPBF16PS},
     native={"narrow_bf16": _vcvtneps2bf16},
-    llvm_helpers=_BF16_HELPERS,
+    llvm_helpers=AVX512_VNNI.llvm_helpers + _BF16_HELPERS,
 )
