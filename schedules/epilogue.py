@@ -1,7 +1,7 @@
 """The elementwise work that a template does on a tile before storing it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ..ir.extents import Shape
@@ -14,6 +14,7 @@ from .builder import (
     Memory,
     constant_like,
     element_type,
+    index,
     lane_range,
     lanes_of,
     ravel_broadcast,
@@ -102,6 +103,8 @@ class EpilogueWriter:
             BroadcastOperand(builder, x, epilogue.output.shape) for x in epilogue.operands
         ]
         self.output = output or builder.argument(epilogue.output.dtype)
+        # From a row, a column and the sums there, to what the first step takes.
+        self.prepare: Callable[[Expr, Expr, Expr], Expr] = lambda _row, _column, sums: sums
 
     def write(self, row: Expr, column: Index, accumulator: Expr, count: Expr | None = None) -> None:
         """Finish adjacent elements of the output: one for each lane, or else `count`."""
@@ -130,7 +133,7 @@ class EpilogueWriter:
 
     def finished(self, row: Expr, column: Index, accumulator: Expr) -> Expr:
         builder, lanes = self._builder, lanes_of(accumulator)
-        results = [builder.let(accumulator)]
+        results = [builder.let(self.prepare(row, index(column), accumulator))]
 
         def evaluate(value: Value) -> Expr:
             if isinstance(value, Operand):

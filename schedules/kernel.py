@@ -26,7 +26,7 @@ def round_up(value: Size, multiple: int) -> Size:
 
 
 PRECISION_OF = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
-PRECISION_OF |= {"uint8": "int8", "int8": "int8"}
+PRECISION_OF |= {"uint8": "int8", "int8": "int8", "int16": "bf16"}
 
 
 @dataclass(frozen=True)

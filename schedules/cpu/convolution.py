@@ -52,6 +52,10 @@ class Convolution:
         return self.window.taps == 1 and set(self.window.strides) <= {1} and not self.padded_axes
 
     @property
+    def rounds_rows(self) -> bool:
+        return self.dot.activation == "int16"
+
+    @property
     def taps_per_run(self) -> int:
         """Taps whose activations are adjacent in memory are reduced as one run."""
         last = len(self.window.size) - 1
@@ -97,21 +101,22 @@ def padding_row(spec: Convolution, zero_point: int) -> np.ndarray:
 
 
 def product_of(spec: Convolution) -> Product:
-    output = spec.epilogue.output
+    output, is_scattered = spec.epilogue.output, not (spec.is_pointwise or spec.rounds_rows)
     return Product(
         rows=math.prod(output.shape[:-1]),
         columns=output.shape[-1] // spec.groups,
         reduction=spec.window.taps * spec.channels,
         groups=spec.groups,
-        scattered_rows=not spec.is_pointwise,
+        scattered_rows=is_scattered,
         is_mostly_plain=has_plain_tiles(spec, MOST_ROWS),
-        run=0 if spec.is_pointwise else spec.run_length,
+        run=spec.run_length if is_scattered else 0,
     )
 
 
 def row_bytes(spec: Convolution) -> int:
     """How much of the source each further row of the product brings into the cache."""
     pixels = math.prod(map(min, spec.window.size, spec.window.strides))
+    pixels = spec.window.taps if spec.rounds_rows else pixels
     return Tensor((pixels, spec.source.shape[-1]), spec.dot.activation).nbytes
 
 
@@ -130,18 +135,30 @@ def has_plain_tiles(spec: Convolution, rows: int) -> bool:
     return typical(spec.epilogue.output.shape[-2]) >= _FEWEST_TILES_IN_A_LINE * rows
 
 
-def convolution(spec: Convolution, knobs: Knobs, unit: VectorUnit) -> Kernel:
+def convolution(
+    spec: Convolution,
+    knobs: Knobs,
+    unit: VectorUnit,
+    tiles_type: "Callable[..., ConvolutionTiles] | None" = None,
+) -> Kernel:
+    def stage(knobs: Knobs) -> Stage:
+        builder, grid = Builder(), TileGrid(product, knobs, unit)
+        tiles = (tiles_type or ConvolutionTiles)(builder, spec, knobs, unit, chunk=grid.chunk)
+        for tile in grid.visit(builder):
+            tiles.compute(tile)
+        return builder.finish(grid.tasks)
+
     dot, product = spec.dot, product_of(spec)
     name = "conv" if spec.window.size else "matmul"
     label = f"{name} {knobs.rows}x{knobs.vectors * unit.lanes} {dot.name}"
     if is_fixed(product.rows):
-        return Kernel(label, (_stage(spec, knobs, unit),), multiplies=dot.weight)
-    stages = [_stage(spec, _for_any_rows(spec, knobs, unit), unit)]
+        return Kernel(label, (stage(knobs),), multiplies=dot.weight)
+    stages = [stage(_for_any_rows(spec, knobs, unit))]
     if typical(product.rows) < _FEW_ROWS < most(product.rows) / 2:
         # Knobs for a row or two would hold many rows back, so those get a stage of their own.
         many = replace(product, rows=min(most(product.rows), _MANY_ROWS))
         knobs = choose_knobs(many, dot, unit, row_bytes(spec))
-        few, other = stages[0], _stage(spec, _for_any_rows(spec, knobs, unit), unit)
+        few, other = stages[0], stage(_for_any_rows(spec, knobs, unit))
         stages = [
             replace(few, tasks=choose(product.rows - _FEW_ROWS, 0, few.tasks)),
             replace(other, tasks=choose(product.rows - _FEW_ROWS, other.tasks, 0)),
@@ -154,14 +171,6 @@ def _for_any_rows(spec: Convolution, knobs: Knobs, unit: VectorUnit) -> Knobs:
     if knobs.chunk == 1 or knobs.chunk * knobs.rows < typical(product_of(spec).rows):
         return knobs
     return replace(knobs, chunk=max(knobs.chunk, most_chunk(knobs.rows, row_bytes(spec), unit)))
-
-
-def _stage(spec: Convolution, knobs: Knobs, unit: VectorUnit) -> Stage:
-    builder, grid = Builder(), TileGrid(product_of(spec), knobs, unit)
-    tiles = ConvolutionTiles(builder, spec, knobs, unit, chunk=grid.chunk)
-    for tile in grid.visit(builder):
-        tiles.compute(tile)
-    return builder.finish(grid.tasks)
 
 
 class ConvolutionTiles:
@@ -183,7 +192,7 @@ class ConvolutionTiles:
         self.weights = self.builder.argument(self.dot.weight)
         self.padding = self.builder.argument(spec.source.dtype)
         self.writer = EpilogueWriter(self.builder, spec.epilogue, output)
-        if spec.source.dtype != self.dot.activation:
+        if spec.source.dtype != self.dot.activation == "float32":
             self.widened = self.builder.local(knobs.rows * spec.channels)
             self.widened_row = self.builder.register(index(-1))
         self.runs = spec.window.taps // spec.taps_per_run
@@ -290,13 +299,15 @@ class ConvolutionTiles:
             address = self.source.address(offset + shift)
             if inside := [within(corner[a] + reach[a], extents[a]) for a in spec.padded_axes]:
                 address = tirx.Select(tirx.all(*inside), address, self.padding.address(0))
-            rows.append(builder.view(address, self.dot.activation))
+            rows.append(builder.view(address, spec.source.dtype))
         return rows
 
+    def _key(self, tile: Tile) -> Expr:
+        """Tiles of two heights may start on one row, if the later was moved back."""
+        return self.builder.let(tile.row * self.knobs.rows + (tile.rows - 1))
+
     def _widened_rows(self, tile: Tile) -> list[Memory]:
-        builder, channels = self.builder, self.spec.channels
-        # Tiles of two heights may start on one row, if the later was moved back.
-        key = builder.let(tile.row * self.knobs.rows + (tile.rows - 1))
+        builder, channels, key = self.builder, self.spec.channels, self._key(tile)
         with builder.when(tirx.NE(self.widened_row.load(0), key)):
             builder.assign(self.widened_row, key)
             for at, lanes in builder.pieces(tile.rows * channels, 2 * self.unit.lanes):

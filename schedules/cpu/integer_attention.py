@@ -35,7 +35,7 @@ from ..kernel import Kernel, ceil_div, round_up
 from ..specs import Attention, Strided
 from .accumulators import Accumulators, Weights
 from .attention import AttentionTemplate
-from .instructions import VectorUnit, intrinsic, retyped
+from .instructions import VectorUnit, retyped, rounded
 from .rows import RowWriter
 
 _INT32 = 2**31 - 1
@@ -58,10 +58,6 @@ class _Levels:
 
 def integer_attention(spec: Attention, unit: VectorUnit) -> Kernel:
     return _Template(spec, unit).kernel()
-
-
-def _rounded(x: Expr) -> Expr:
-    return intrinsic(f"int32x{lanes_of(x)}", "llvm.lrint", x)
 
 
 class _Template(AttentionTemplate):
@@ -171,7 +167,7 @@ class _Template(AttentionTemplate):
             builder.store(steps, channel, reach * constant_like(mean, 1 / levels))
 
             def integers(at: Index, c: Expr = channel, m: Expr = mean, i: Expr = inverse) -> Expr:
-                x, is_used = _rounded((lines(at, c, lanes_of(m)) - m) * i), self._is_attended(at)
+                x, is_used = rounded((lines(at, c, lanes_of(m)) - m) * i), self._is_attended(at)
                 return x if is_used is True else tirx.Select(is_used, x, constant_like(x, 0))
 
             yield channel, integers
@@ -271,7 +267,7 @@ class _Template(AttentionTemplate):
         builder.store(self.row_shifts, row, reduced(builder, tirx.Add, shift.load(0)))
         inverse = builder.let(constant_like(reach, self.levels.scores) / reach)
         for channel, count in builder.pieces(depth, lanes):
-            whole = _rounded(self.scaled.load(channel, count) * splat(inverse, count))
+            whole = rounded(self.scaled.load(channel, count) * splat(inverse, count))
             whole = cast(whole + constant_like(whole, self.zero_point), self.dot.activation)
             builder.store(self.rounded, row * depth + channel, whole)
 
@@ -279,7 +275,7 @@ class _Template(AttentionTemplate):
         """Each lane rounds up from another fraction, so that many small weights keep their sum."""
         steps, lanes = powers * constant_like(powers, self.levels.weights), lanes_of(powers)
         offsets = [tirx.const((n * _GOLDEN + 0.5) % 1 - 0.5, "float32") for n in range(lanes)]
-        whole = _rounded(steps + (first_lanes(offsets, lanes) if lanes > 1 else offsets[0]))
+        whole = rounded(steps + (first_lanes(offsets, lanes) if lanes > 1 else offsets[0]))
         self.builder.store(self.weights, row * self.line + column, cast(whole, self.dot.activation))
 
     def mix(self, rows: int, result: Memory) -> None:

@@ -11,7 +11,7 @@ from ..parameters import at_typical
 from ..space import Space
 from . import winograd_plan as winograd
 from .convolution import Convolution, product_of, row_bytes
-from .cost import choose_knobs, fits, product_cycles
+from .cost import choose_knobs, fits, most_chunk, product_cycles
 from .instructions import Dot, VectorUnit
 from .tiling import Knobs, Product, row_tiles
 
@@ -75,6 +75,8 @@ def _direct(spec: Convolution, unit: VectorUnit) -> Iterator[Knobs]:
         blocks = ceil_div(product.columns, tile.vectors * unit.lanes)
         mosts = (*_CHUNKS, count) if blocks * product.groups > 1 else (1,)
         for chunk in sorted({ceil_div(count, ceil_div(count, most)) for most in mosts}):
+            if spec.rounds_rows and chunk > 2 * most_chunk(tile.rows, row_bytes(spec), unit):
+                break  # Each thread would need room for them all.
             for parts in _PARTS:
                 # Any other setting would repeat an order.
                 if parts == 1 or (blocks % parts == 0 and parts < blocks and chunk < count):

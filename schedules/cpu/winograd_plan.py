@@ -28,7 +28,7 @@ class Plan:
 def applies(spec: Convolution, unit: VectorUnit) -> bool:
     window, dot = spec.window, spec.dot
     is_plain = (window.size, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))
-    if not is_plain or spec.groups > 1 or spec.channels % dot.depth:
+    if not is_plain or spec.groups > 1 or spec.rounds_rows or spec.channels % dot.depth:
         return False
     return dot.activation != "uint8" or ("int16" in unit.dots and not spec.has_large_sums)
 

@@ -1,6 +1,7 @@
 """Models that meet every template."""
 
 import dataclasses
+import functools
 
 from tvm import tirx
 
@@ -8,7 +9,7 @@ from tests.support import graphs
 from tests.support.graphs import dims, weights
 from tvmprec.schedules import targets
 from tvmprec.schedules.builder import cast, lanes_of
-from tvmprec.schedules.cpu.instructions import retyped
+from tvmprec.schedules.cpu.instructions import retyped, wrapping, wrapping_helpers
 from tvmprec.schedules.elementwise import widen
 
 PRECISIONS = ["fp32", "bf16", "fp16", "int8"]
@@ -80,23 +81,23 @@ def every_template():
     return layers.model()
 
 
-def _in_lanes(total, products):
+def _in_lanes(add, total, products):
     """Adds each lane's adjacent products to it."""
     lanes, count = lanes_of(total), lanes_of(products)
     depth = count // lanes
-    return sum(
-        (tirx.Shuffle([products], list(range(at, count, depth))) for at in range(depth)), total
-    )
+    parts = (tirx.Shuffle([products], list(range(at, count, depth))) for at in range(depth))
+    return functools.reduce(add, parts, total)
 
 
 def _plain_integers(dtype, depth):
+    add = functools.partial(wrapping, "add")
     return lambda total, x, w: _in_lanes(
-        total, cast(retyped(x, dtype, depth), "int32") * cast(w, "int32")
+        add, total, cast(retyped(x, dtype, depth), "int32") * cast(w, "int32")
     )
 
 
 def _plain_bf16(total, x, w):
-    return _in_lanes(total, widen(retyped(x, "uint16", 2)) * widen(w))
+    return _in_lanes(tirx.Add, total, widen(retyped(x, "uint16", 2)) * widen(w))
 
 
 def wide_target(monkeypatch):
@@ -106,7 +107,8 @@ def wide_target(monkeypatch):
     plain["bfloat16"] = _plain_bf16
     dots = {name: dataclasses.replace(wide.dots[name], apply=x) for name, x in plain.items()}
     # The stand-in for vcvtneps2bf16 takes whole vectors, as the instruction does.
-    unit = dataclasses.replace(wide, dots={**wide.dots, **dots}, llvm_helpers=_NARROW_BF16)
+    helpers = _NARROW_BF16 + wrapping_helpers(wide.lanes)
+    unit = dataclasses.replace(wide, dots={**wide.dots, **dots}, llvm_helpers=helpers)
     stand_in = dataclasses.replace(host, name="wide", load_unit=lambda: unit)
     monkeypatch.setattr(targets, "TARGETS", (*targets.TARGETS, stand_in))
     return stand_in.name

@@ -16,6 +16,7 @@ from ..schedules.cpu.convolution import (
 )
 from ..schedules.cpu.instructions import VectorUnit
 from ..schedules.cpu.product_space import product_space
+from ..schedules.cpu.rounded_rows import in_int16, round_weights, rounded_product
 from ..schedules.cpu.tiling import Knobs
 from ..schedules.cpu.winograd import winograd
 from ..schedules.epilogue import Epilogue
@@ -24,9 +25,18 @@ from ..schedules.space import Chooser
 
 def launch_product(product: Weighted, unit: VectorUnit, choose: Chooser) -> Launch:
     spec = convolution_of(product, unit)
-    pick = choose(product_space(spec, unit))
-    spec, operands = with_operands(product, spec, pick.choice, unit)
-    template = winograd if pick.choice.winograd else convolution
+    space = product_space(spec, unit)
+    # Rounding changes the results, so no tuning log has a say in it.
+    rounding = None if space.default.winograd else in_int16(spec, product.weights, unit)
+    pick = choose(product_space(rounding, unit) if rounding else space)
+    if rounding:
+        spec, template = rounding, rounded_product
+        scales, weights = round_weights(product.weights, spec, unit)
+        operands: list[Argument] = [scales, product.source, weights, padding_row(spec, 0)]
+        operands += product.epilogue_operands
+    else:
+        spec, operands = with_operands(product, spec, pick.choice, unit)
+        template = winograd if pick.choice.winograd else convolution
     alone = launch(
         template, (spec, pick.choice, unit), operands, product.epilogue.output,
         operations=product.operations, pick=pick, takes_pitch=True,

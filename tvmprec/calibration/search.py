@@ -163,6 +163,7 @@ def _cycles_per_product(target: Target, precision: str) -> float:
     if target.gpu:
         return 1 / target.gpu.instruction(STORAGE[precision].replace("uint8", "int8")).rate
     dot = target.unit.dots[STORAGE[precision]]
+    dot = target.unit.dots.get("int16", dot) if precision == "bf16" else dot
     return dot.interval / dot.depth
 
 
