@@ -22,6 +22,7 @@ Expr: TypeAlias = ir.Expr
 Index: TypeAlias = Expr | int | Extent
 
 OPAQUE = "tvmprec_opaque"  # an identity that code generation defines
+FENCE = "tvmprec_fence"  # likewise, an instruction that does nothing
 _UNBOUNDED = 1 << 40
 _SIZE_FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "choose": lambda test, a, b: tirx.Select(test >= 0, a, b),
@@ -255,6 +256,10 @@ class Builder:
     def opaque(self, value: Index) -> Expr:
         """Hides how an index was computed. LLVM would compute a `min` anew in the inner loops."""
         return self.let(tirx.call_pure_extern("int64", OPAQUE, index(value)))
+
+    def fence(self) -> None:
+        """No load and no vector register crosses it, so what follows has all the registers."""
+        self.emit(tirx.Evaluate(tirx.call_extern("int32", FENCE)))
 
     def prefetch(self, address: Expr) -> None:
         """Start moving a cache line to L2. Any address is safe."""

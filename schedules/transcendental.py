@@ -14,9 +14,9 @@ from .builder import Expr, bitcast, constant_like
 Let = Callable[[Expr], Expr]
 
 
-def _fit(function: Callable[[np.ndarray], np.ndarray], terms: int, reach: float) -> list[float]:
-    """A polynomial that is nearly the best from -reach to reach."""
-    points = reach * np.cos(np.pi * (np.arange(64) + 0.5) / 64)
+def _fit(function: Callable[[np.ndarray], np.ndarray], terms: int, reach: float, middle: float = 0) -> list[float]:
+    """A polynomial that is nearly the best within `reach` of `middle`."""
+    points = middle + reach * np.cos(np.pi * (np.arange(64) + 0.5) / 64)
     return np.polynomial.polynomial.polyfit(points, function(points), terms - 1).tolist()
 
 
@@ -50,6 +50,7 @@ _TAIL_END = min(
     if x.real > 0 and not x.imag
 )
 _ROUGH_EXP2 = [1, *_fit(lambda r: np.expm1(r * math.log(2)) / r, 3, 0.5)]
+ROUGH_EXP2_OF_FRACTION = [1, *_fit(lambda r: np.expm1(r * math.log(2)) / r, 3, 0.5, 0.5)]
 _ROUGH_TAIL_END = 4.0
 _ROUGH_TAIL = _fit_rough_tail(8, _ROUGH_TAIL_END)
 # Abramowitz and Stegun, formula 7.1.26.
@@ -66,7 +67,7 @@ def clamp(x: Expr, low: float, high: float) -> Expr:
     return tirx.Min(constant_like(x, high), tirx.Max(constant_like(x, low), x))
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     total = constant_like(x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total * x + constant_like(x, coefficient)
@@ -106,14 +107,14 @@ def exp(let: Let, x: Expr) -> Expr:
     # Scaling in two halves reaches the largest floats, infinity and the smallest floats.
     biased = let(bits - bitcast(constant_like(x, ROUNDER), "int32") + constant_like(bits, 127))
     half = let(biased >> constant_like(bits, 1))
-    series = _polynomial(rest, [1 / math.factorial(n) for n in range(8)])
+    series = polynomial(rest, [1 / math.factorial(n) for n in range(8)])
     return series * _power_of_two(half) * _power_of_two(biased - half)
 
 
 def exp_of_negative(let: Let, x: Expr) -> Expr:
     """Half the work of `exp`, for x up to 88. It is 0 where the result is not a normal float."""
     bits, rest = _reduced(let, let(tirx.Max(constant_like(x, -88), x)))
-    return _polynomial(rest, _EXP_FIT) * _power_of_two(bits)
+    return polynomial(rest, _EXP_FIT) * _power_of_two(bits)
 
 
 def sigmoid(let: Let, x: Expr) -> Expr:
@@ -128,19 +129,19 @@ def tanh(let: Let, x: Expr) -> Expr:
         / (exp_of_negative(let, let(size * constant_like(x, -2))) + constant_like(x, 1))
         - constant_like(x, 1)
     )
-    near = x * _polynomial(let(x * x), _TANH_SERIES)
+    near = x * polynomial(let(x * x), _TANH_SERIES)
     return tirx.Select(size < constant_like(x, 0.3), near, _with_sign_of(x, far))
 
 
 def _erfc_of_positive(let: Let, x: Expr) -> Expr:
     t = let(constant_like(x, 1) / (x * constant_like(x, _ERFC_P) + constant_like(x, 1)))
-    return t * _polynomial(t, _ERFC_TERMS) * exp_of_negative(let, let(constant_like(x, 0) - x * x))
+    return t * polynomial(t, _ERFC_TERMS) * exp_of_negative(let, let(constant_like(x, 0) - x * x))
 
 
 def erf(let: Let, x: Expr) -> Expr:
     size = let(tirx.abs(x))
     far = let(constant_like(x, 1) - _erfc_of_positive(let, size))
-    near = x * _polynomial(let(x * x), _ERF_SERIES)
+    near = x * polynomial(let(x * x), _ERF_SERIES)
     return tirx.Select(size < constant_like(x, 0.5), near, _with_sign_of(x, far))
 
 
@@ -160,7 +161,7 @@ def softplus(let: Let, x: Expr) -> Expr:
     # log(1 + t) = 2 atanh(t / (2 + t)), whose series is short for t up to 1.
     t = let(exp_of_negative(let, let(constant_like(x, 0) - tirx.abs(x))))
     s = let(t / (t + constant_like(x, 2)))
-    log1p = s * _polynomial(let(s * s), [2 / (2 * n + 1) for n in range(7)])
+    log1p = s * polynomial(let(s * s), [2 / (2 * n + 1) for n in range(7)])
     return tirx.Max(constant_like(x, 0), x) + log1p
 
 
@@ -168,7 +169,7 @@ def _rough_exp2(let: Let, x: Expr) -> Expr:
     """For x from -127, where it is 0, to 128."""
     shifted = let(x + constant_like(x, ROUNDER + 127))
     rest = let(x - let(shifted - constant_like(x, ROUNDER + 127)))
-    return _polynomial(rest, _ROUGH_EXP2) * _power_of_two(let(bitcast(shifted, "int32")))
+    return polynomial(rest, _ROUGH_EXP2) * _power_of_two(let(bitcast(shifted, "int32")))
 
 
 def rough_exp_of_negative(let: Let, x: Expr) -> Expr:

@@ -72,6 +72,7 @@ class AttentionTemplate:
         self.scores = builder.local(self.knobs.rows * self.line)
         self.packed = builder.carried()  # One more than the head that this thread has packed.
         self.factors = builder.local(self.knobs.rows)
+        self.sums = builder.local(self.knobs.rows * self.knobs.vectors * unit.lanes)
 
     def kernel(self) -> Kernel:
         builder = self.builder
@@ -134,7 +135,7 @@ class AttentionTemplate:
             return memory.after(builder.let(where.start(head) + first * where.strides[-2]))
 
         self.score(strip.rows, first_row(self.queries, spec.queries))
-        with builder.loop(0, strip.rows) as at:
+        with builder.loop(0, builder.opaque(strip.rows)) as at:
 
             def keep(output: int, column: Expr, x: Expr, _: Expr | None) -> None:
                 if not output:
@@ -148,19 +149,26 @@ class AttentionTemplate:
 
     def score(self, rows: int, queries: Memory) -> None:
         left = [queries.after(at * self.spec.queries.strides[-2]) for at in range(rows)]
-        for at, column, sums in self._products(left, self.packed_keys, self.spec.depth, self.pitch):
-            self.builder.store(self.scores, at * self.line + column, sums)
+        for column, sums in self._products(left, self.packed_keys, self.spec.depth, self.pitch):
+            for at, row in enumerate(sums):
+                self.builder.store(self.scores, at * self.line + column, row)
 
     def keep_weights(self, row: Expr, column: Expr, weights: Expr) -> None:
         self.builder.store(self.scores, row * self.line + column, weights)
 
     def mix(self, rows: int, result: Memory) -> None:
         spec, left = self.spec, [self.scores.after(at * self.line) for at in range(rows)]
-        for at, column, sums in self._products(left, self.packed_values, self.length, spec.width):
-            x = self.normalized(at, sums) if spec.softmax else sums
-            self.builder.store(result, at * spec.result.strides[-2] + column, x)
+        for column, sums in self._products(left, self.packed_values, self.length, spec.width):
+            count = lanes_of(sums[0])
+            for at, row in enumerate(sums):
+                self.builder.store(self.sums, at * count, row)
+            # In a loop, since LLVM spills the sums around the branches of `normalized`.
+            with self.builder.loop(0, self.builder.opaque(rows)) as at:
+                x = self.sums.load(at * count, count)
+                x = self.normalized(at, x) if spec.softmax else x
+                self.builder.store(result, at * spec.result.strides[-2] + column, x)
 
-    def normalized(self, row: int, sums: Expr, shift: Expr | None = None) -> Expr:
+    def normalized(self, row: Expr, sums: Expr, shift: Expr | None = None) -> Expr:
         factor = self.builder.let(self.factors.load(row))
         x = sums * splat(factor, lanes_of(sums))
         x = x if shift is None else x + shift
@@ -168,16 +176,17 @@ class AttentionTemplate:
             return tirx.Select(self.is_cleared(row, factor), constant_like(x, 0), x)
         return x
 
-    def is_cleared(self, row: int, factor: Expr) -> Expr:
+    def is_cleared(self, row: Expr, factor: Expr) -> Expr:
         return tirx.isnan(factor)
 
     def _products(
         self, left: list[Memory], right: Memory, length: Size, columns: Size
-    ) -> Iterator[tuple[int, Expr, Expr]]:
-        """Each row of each tile, with its first column."""
+    ) -> Iterator[tuple[Expr, list[Expr]]]:
+        """Each tile's first column, and its rows."""
         builder, lanes = self.builder, self.unit.lanes
         for column, count in builder.pieces(columns, self.knobs.vectors * lanes, lanes):
+            builder.fence()
             sums = Accumulators(builder, len(left), count, self.dot, lanes)
             weights = Weights(right, column * length, lanes, length * lanes)
             sums.add(left, weights, length, self.knobs.unroll)
-            yield from ((at, column, row) for at, row in enumerate(sums.rows()))
+            yield column, sums.rows()

@@ -7,7 +7,7 @@ import tvm
 from tvm import ir, tirx
 
 from .. import elementwise
-from ..builder import OPAQUE
+from ..builder import FENCE, OPAQUE
 from ..kernel import Stage
 from .instructions import VectorUnit
 
@@ -19,12 +19,23 @@ define i64 @{OPAQUE}(i64 %x) alwaysinline nounwind willreturn memory(none) {{
 """
 
 
+def _fence(unit: VectorUnit, triple: object) -> str:
+    name = "xmm" if str(triple).startswith("x86") else "v"
+    spoilt = ["memory", *(f"{name}{number}" for number in range(unit.registers))]
+    return f"""
+define i32 @{FENCE}() alwaysinline nounwind {{
+  call void asm sideeffect "", "{",".join(f"~{{{x}}}" for x in spoilt)}"() nounwind
+  ret i32 0
+}}
+"""
+
+
 def write_object(
     stages: Mapping[str, Stage], unit: VectorUnit, llvm_target: Mapping[str, object], path: Path
 ) -> None:
     """Each stage becomes a plain C function of its name, which needs no TVM runtime."""
     target = tvm.target.Target({"kind": "llvm", **llvm_target})
-    functions, helpers = {}, unit.llvm_helpers + _OPAQUE
+    functions, helpers = {}, unit.llvm_helpers + _OPAQUE + _fence(unit, llvm_target["mtriple"])
     for name, stage in stages.items():
         body = elementwise.expand(stage.func.body, unit.native)
         if helpers:

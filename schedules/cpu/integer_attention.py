@@ -86,7 +86,6 @@ class _Template(AttentionTemplate):
         self.rounded = builder.local(rows * spec.depth, self.dot.activation)
         self.row_steps, self.row_shifts = builder.local(rows), builder.local(rows)
         self.weights = builder.local(rows * self.line, self.dot.activation)
-        self.sums = builder.local(rows * widest)
         self.attended = builder.local(self.pitch)  # The most that the masks leave of each position.
 
     def pack(self, batch: Expr) -> None:
@@ -125,7 +124,7 @@ class _Template(AttentionTemplate):
     def _is_attended(self, position: Index) -> Expr | bool:
         return self.attended.load(position) > _MASKED if self.spec.weighting.operands else True
 
-    def is_cleared(self, row: int, factor: Expr) -> Expr:
+    def is_cleared(self, row: Expr, factor: Expr) -> Expr:
         """A key's NaN reaches the rows that mask it too, and those must not pass for empty."""
         return tirx.And(tirx.isnan(factor), tirx.Not(tirx.isnan(self.row_shifts.load(row))))
 
@@ -235,6 +234,7 @@ class _Template(AttentionTemplate):
             self._round_query(row, queries.after(row * spec.queries.strides[-2]))
         left = [self.rounded.after(at * spec.depth) for at in range(rows)]
         for column, count in builder.pieces(self.pitch, self.knobs.vectors * lanes, lanes):
+            builder.fence()
             starts = self.key_starts.after(column) if self.zero_point else None
             sums = Accumulators(builder, rows, count, dot, lanes, starts=starts)
             keys = Weights(
@@ -286,6 +286,7 @@ class _Template(AttentionTemplate):
         for column, count in builder.pieces(spec.width, self.knobs.vectors * lanes):
 
             def part(first: Index, length: Size, c: Expr = column, n: int = count) -> list[Expr]:
+                builder.fence()
                 sums = Accumulators(builder, rows, n, dot, lanes)
                 start = builder.let(c * index(self.reach) + first * lanes)
                 values = Weights(self.packed_values, start, lanes * dot.depth, self.reach * lanes)
@@ -293,18 +294,17 @@ class _Template(AttentionTemplate):
                 sums.add(left, values, length, self.knobs.unroll)
                 return [builder.let(cast(row, "float32")) for row in sums.rows()]
 
-            totals = part(whole * block, rest)
+            for at, total in enumerate(part(whole * block, rest)):
+                builder.store(self.sums, at * count, total)
             if whole:
-                for at, total in enumerate(totals):
-                    builder.store(self.sums, at * count, total)
                 with builder.loop(0, whole) as number:
                     for at, more in enumerate(part(number * block, block)):
                         builder.store(
                             self.sums, at * count, self.sums.load(at * count, count) + more
                         )
-                totals = [self.sums.load(at * count, count) for at in range(rows)]
             steps = self.value_steps.load(column, count)
             steps = builder.let(elementwise.apply("multiply", steps, 1 / self.levels.weights))
-            for at, total in enumerate(totals):
-                x = self.normalized(at, total * steps, self.value_means.load(column, count))
-                builder.store(result, at * spec.result.strides[-2] + column, x)
+            with builder.loop(0, builder.opaque(rows)) as row:
+                total = self.sums.load(row * count, count)
+                x = self.normalized(row, total * steps, self.value_means.load(column, count))
+                builder.store(result, row * spec.result.strides[-2] + column, x)
