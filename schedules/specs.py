@@ -65,6 +65,12 @@ class Planes:
 
 
 @dataclass(frozen=True)
+class Transposition:
+    source: Tensor  # whose last two axes are swapped
+    epilogue: Epilogue  # the same for every element
+
+
+@dataclass(frozen=True)
 class RowProgram:
     """`Result(n)` is the value of step n, from 1. `Result(0)` is a row that is handed in."""
 

@@ -14,7 +14,9 @@ from .builder import Expr, bitcast, constant_like
 Let = Callable[[Expr], Expr]
 
 
-def _fit(function: Callable[[np.ndarray], np.ndarray], terms: int, reach: float, middle: float = 0) -> list[float]:
+def _fit(
+    function: Callable[[np.ndarray], np.ndarray], terms: int, reach: float, middle: float = 0
+) -> list[float]:
     """A polynomial that is nearly the best within `reach` of `middle`."""
     points = middle + reach * np.cos(np.pi * (np.arange(64) + 0.5) / 64)
     return np.polynomial.polynomial.polyfit(points, function(points), terms - 1).tolist()

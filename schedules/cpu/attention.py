@@ -17,8 +17,6 @@ from ..builder import (
     Expr,
     Memory,
     constant_like,
-    interleave,
-    lane_range,
     lanes_of,
     splat,
     unravel,
@@ -31,6 +29,7 @@ from .cost import choose_knobs
 from .instructions import Dot, VectorUnit
 from .rows import RowWriter
 from .tiling import Knobs, Product, Tile, TileGrid
+from .transposition import transposed
 
 
 def attention(spec: Attention, unit: VectorUnit) -> Kernel:
@@ -115,17 +114,8 @@ class AttentionTemplate:
             ]
             for row, count in builder.pieces(rows, lanes):
                 block = [builder.let(source.load(start + at + row, lanes)) for at in places]
-                for offset, line in enumerate(self._transposed(block)[:count]):
+                for offset, line in enumerate(transposed(builder, block)[:count]):
                     yield (vector * rows + row + offset) * lanes, line
-
-    def _transposed(self, block: list[Expr]) -> list[Expr]:
-        lanes, let = len(block), self.builder.let
-        for _ in range(lanes.bit_length() - 1):
-            pairs = [
-                let(interleave([block[at], block[at + lanes // 2]])) for at in range(lanes // 2)
-            ]
-            block = [let(lane_range(pair, at, at + lanes)) for pair in pairs for at in (0, lanes)]
-        return block
 
     def _strip(self, strip: Tile) -> None:
         builder, spec = self.builder, self.spec

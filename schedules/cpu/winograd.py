@@ -1,7 +1,7 @@
 """3x3 convolution by Winograd's F(4x4, 3x3), with a quarter of the multiplications.
 
-Weights are transformed at run time, in the thread's own memory. That keeps the library its size, and
-costs less than fetching four times the weights from memory.
+Weights are transformed at run time, in the thread's own memory. That keeps the library its size,
+and costs less than fetching four times the weights from memory.
 """
 
 import itertools
@@ -135,7 +135,9 @@ class _Template:
             y, x = unravel(at, (IN, IN))
             exists = tirx.all(within(top + y, height), within(left + x, width))
             address = self.source.address(ravel([image, top + y, left + x, 0], source.shape))
-            pixel = builder.view(tirx.Select(exists, address, self.padding.address(0)), source.dtype)
+            pixel = builder.view(
+                tirx.Select(exists, address, self.padding.address(0)), source.dtype
+            )
             size = 4 * self.lanes // Tensor((), source.dtype).nbytes
             for channel, count in builder.pieces(channels, size):
                 builder.store(pixels, at * channels + channel, pixel.load(channel, count))
@@ -146,7 +148,9 @@ class _Template:
         builder, dot, keeps = self._start(), self.dot, self.plan.keeps_weights
         self.block_plane = self.spec.channels * self.width + self.gap
         self.sums_plane = self.most_chunk * self.width + CACHE_LINE // 4
-        lines = builder.local((self.blocks * IN if keeps else 1) * IN * self.block_plane, dot.weight)
+        lines = builder.local(
+            (self.blocks * IN if keeps else 1) * IN * self.block_plane, dot.weight
+        )
         self.sums = builder.local(POSITIONS * self.sums_plane, dot.accumulator)
         self.pixels = builder.local(OUT * OUT * self.width, dot.accumulator)
         done = builder.carried()  # One more than the chunk that this thread has transformed.

@@ -10,7 +10,17 @@ from tvm import tirx
 from ..builder import Expr, cast, constant_like, first_lanes, lanes_of, splat
 from ..saturation import INT16_LIMIT, MOST_INT16_STEPS, int16_reach
 from ..transcendental import ROUGH_EXP2_OF_FRACTION, Let, polynomial
-from .instructions import KB, Dot, VectorUnit, float_dots, in_groups, intrinsic, retyped, wrapping, wrapping_helpers
+from .instructions import (
+    KB,
+    Dot,
+    VectorUnit,
+    float_dots,
+    in_groups,
+    intrinsic,
+    retyped,
+    wrapping,
+    wrapping_helpers,
+)
 
 _PMADDUBSW = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 _PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
@@ -155,11 +165,17 @@ SSE2 = VectorUnit(
 )
 # One temporary short: it parks one sum of eight on the stack, where it would lose a row of four.
 AVX2 = VectorUnit(
-    8, 16, 512 * KB, _FMA | {"uint8": _without_vnni(temporaries=2), "int16": _IN_WORDS}, llvm_helpers=wrapping_helpers(8)
+    8,
+    16,
+    512 * KB,
+    _FMA | {"uint8": _without_vnni(temporaries=2), "int16": _IN_WORDS},
+    llvm_helpers=wrapping_helpers(8),
 )
 # With two ports for vectors, a product and a sum of int16 are no faster than two of float32.
 AVX512 = VectorUnit(16, 32, 1024 * KB, _FMA | {"uint8": _without_vnni(temporaries=3)}, _ROUGH)
-AVX512_VNNI = VectorUnit(16, 32, 1024 * KB, _FMA | {"uint8": _VPDPBUSD, "int16": _VPDPWSSD}, _ROUGH, wrapping_helpers(16))
+AVX512_VNNI = VectorUnit(
+    16, 32, 1024 * KB, _FMA | {"uint8": _VPDPBUSD, "int16": _VPDPWSSD}, _ROUGH, wrapping_helpers(16)
+)
 AVX512_BF16 = VectorUnit(
     16,
     32,

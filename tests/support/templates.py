@@ -109,7 +109,9 @@ def wide_target(monkeypatch):
     # The stand-in for vcvtneps2bf16 takes whole vectors, as the instruction does.
     native = {"narrow_bf16": wide.native["narrow_bf16"]}
     helpers = _NARROW_BF16 + wrapping_helpers(wide.lanes)
-    unit = dataclasses.replace(wide, dots={**wide.dots, **dots}, native=native, llvm_helpers=helpers)
+    unit = dataclasses.replace(
+        wide, dots={**wide.dots, **dots}, native=native, llvm_helpers=helpers
+    )
     stand_in = dataclasses.replace(host, name="wide", load_unit=lambda: unit)
     monkeypatch.setattr(targets, "TARGETS", (*targets.TARGETS, stand_in))
     return stand_in.name

@@ -10,11 +10,12 @@ from ..export.c_text import c_struct, c_table
 from ..export.link import Engine
 from ..export.program import Program
 from ..ir.algorithm import Algorithm
-from ..ir.extents import is_fixed
+from ..ir.extents import is_fixed, least
+from ..ir.graph import Var
 from ..ir.packing import Packing
 from ..ir.tensor import Tensor
 from ..lowering.backend import PackedConv, Weighted
-from ..lowering.launch import Argument, Launch
+from ..lowering.launch import Argument, Launch, launch
 from ..schedules.cpu import copying
 from ..schedules.cpu.attention import attention
 from ..schedules.cpu.codegen import write_object
@@ -27,11 +28,19 @@ from ..schedules.cpu.peak import peak
 from ..schedules.cpu.planes import interleave_planes
 from ..schedules.cpu.rows import rowwise
 from ..schedules.cpu.sequential import CALL_BACK, sequential
+from ..schedules.cpu.transposition import transposition
 from ..schedules.epilogue import Epilogue
 from ..schedules.kernel import OVERREAD_BYTES, Kernel, Stage
 from ..schedules.parameters import Scalar
 from ..schedules.space import Chooser
-from ..schedules.specs import Attention, BatchedMatmul, Channelwise, Planes, RowProgram
+from ..schedules.specs import (
+    Attention,
+    BatchedMatmul,
+    Channelwise,
+    Planes,
+    RowProgram,
+    Transposition,
+)
 from ..schedules.targets import Target
 from ..support.limits import check_room
 from .cpu_products import launch_packed, launch_product, packed_convolution
@@ -80,6 +89,12 @@ class CpuBackend:
 
     def interleave_planes(self, spec: Planes) -> Kernel:
         return interleave_planes(spec, self._unit)
+
+    def transposition(self, spec: Transposition, source: Var) -> Launch | None:
+        if min(map(least, spec.source.shape[-2:])) < self._unit.lanes:
+            return None
+        settings = spec, self._unit
+        return launch(transposition, settings, [source], spec.epilogue.output, takes_pitch=True)
 
     def mapping(self, source: Tensor, epilogue: Epilogue) -> Kernel:
         return mapping(source, epilogue, self._unit)

@@ -21,9 +21,11 @@ from ..schedules.cpu.tiling import Knobs
 from ..schedules.cpu.winograd import winograd
 from ..schedules.epilogue import Epilogue
 from ..schedules.space import Chooser
+from .cpu_pixels import with_pixels_joined
 
 
 def launch_product(product: Weighted, unit: VectorUnit, choose: Chooser) -> Launch:
+    asked, product = product, with_pixels_joined(product, unit.lanes)
     spec = convolution_of(product, unit)
     space = product_space(spec, unit)
     # Rounding changes the results, so no tuning log has a say in it.
@@ -38,11 +40,11 @@ def launch_product(product: Weighted, unit: VectorUnit, choose: Chooser) -> Laun
         spec, operands = with_operands(product, spec, pick.choice, unit)
         template = winograd if pick.choice.winograd else convolution
     alone = launch(
-        template, (spec, pick.choice, unit), operands, product.epilogue.output,
-        operations=product.operations, pick=pick, takes_pitch=True,
+        template, (spec, pick.choice, unit), operands, asked.epilogue.output,
+        operations=product.operations, pick=pick, takes_pitch=product is asked,
     )  # fmt: skip
     # Whether its reader may absorb it must not depend on the tuning logs.
-    return alone if pick.space.default.winograd else replace(alone, work=product)
+    return alone if pick.space.default.winograd else replace(alone, work=asked)
 
 
 def launch_packed(

@@ -11,7 +11,7 @@ from ..export.c_text import c_struct, c_table, embedded
 from ..export.link import Engine
 from ..export.program import Call, Program
 from ..ir.algorithm import Algorithm
-from ..ir.graph import tensor_of
+from ..ir.graph import Var, tensor_of
 from ..ir.packing import Packing
 from ..ir.tensor import Tensor
 from ..lowering.backend import PackedConv, Weighted
@@ -32,7 +32,14 @@ from ..schedules.epilogue import Epilogue
 from ..schedules.kernel import Kernel, NoKernel, Stage
 from ..schedules.parameters import Scalar, unless_zero
 from ..schedules.space import Chooser
-from ..schedules.specs import Attention, BatchedMatmul, Channelwise, Planes, RowProgram
+from ..schedules.specs import (
+    Attention,
+    BatchedMatmul,
+    Channelwise,
+    Planes,
+    RowProgram,
+    Transposition,
+)
 from ..support.errors import Error, as_internal_error
 from .kernel_cache import KernelCache
 from .nvrtc import compile_cubin, nvrtc
@@ -87,6 +94,9 @@ class CudaBackend:
 
     def interleave_planes(self, spec: Planes) -> Kernel:
         return copying.interleave_planes(spec)
+
+    def transposition(self, spec: Transposition, source: Var) -> Launch | None:
+        return None
 
     def mapping(self, source: Tensor, epilogue: Epilogue) -> Kernel:
         return copying.mapping(source, epilogue)

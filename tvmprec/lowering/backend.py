@@ -17,7 +17,14 @@ from ..ir.tensor import Tensor
 from ..schedules.epilogue import Epilogue
 from ..schedules.kernel import Kernel, Stage
 from ..schedules.parameters import Scalar
-from ..schedules.specs import Attention, BatchedMatmul, Channelwise, Planes, RowProgram
+from ..schedules.specs import (
+    Attention,
+    BatchedMatmul,
+    Channelwise,
+    Planes,
+    RowProgram,
+    Transposition,
+)
 from ..schedules.window import Window
 from .launch import Argument, Launch
 
@@ -76,6 +83,9 @@ class Backend(Protocol):
     def rowwise(self, program: RowProgram, outputs: tuple[Tensor, ...]) -> Kernel: ...
 
     def interleave_planes(self, spec: Planes) -> Kernel: ...
+
+    def transposition(self, spec: Transposition, source: Var) -> Launch | None:
+        """None leaves it to the generic kernel."""
 
     def mapping(self, source: Tensor, epilogue: Epilogue) -> Kernel: ...
 

@@ -25,6 +25,7 @@ from .planes import lower_planes
 from .rows import lower_attention, lower_rows
 from .steps import NARROWINGS, operation_of, step_of
 from .subnormals import flushed, flushed_if_constant
+from .transposition import lower_transposition
 
 
 def lower(func: relax.Function, backend: Backend) -> Launch:
@@ -34,7 +35,8 @@ def lower(func: relax.Function, backend: Backend) -> Launch:
         reductions = [var for var in graph.values if kinds.is_row_reduction(graph, var)]
         if reductions:
             return lower_rows(graph, reductions[0], backend)
-        return lower_planes(graph, backend) or lower_generic(graph, backend)
+        moved = lower_planes(graph, backend) or lower_transposition(graph, backend)
+        return moved or lower_generic(graph, backend)
     if kinds.is_branch(graph, anchor):
         return lower_generic(graph, backend)
     if kinds.has_weights(graph, anchor):

@@ -22,6 +22,7 @@ from ..passes.recognize_attention import RecognizeAttention
 from ..passes.recognize_gelu import RecognizeGelu
 from ..passes.recognize_quantization import RecognizeQuantization
 from ..passes.share_constants import ShareConstants
+from ..passes.ungroup_maps import UngroupMaps
 from ..precision.plan import Plan
 
 
@@ -61,6 +62,7 @@ PASSES: list[tuple[Phase, Callable[[Settings], Pass]]] = [
     (Phase.MERGE, lambda s: MergeProjections(s.precision, s.pinned, s.plan, s.mergeable)),
     (Phase.MERGE, lambda s: ShareConstants(s.constants)),
     (Phase.APPLY, lambda s: _lower_precision(s)),
+    (Phase.APPLY, lambda s: UngroupMaps()),
     (Phase.LAYOUT, lambda s: ChannelsLast(any_weights=s.packs_at_run_time)),
     (Phase.LAYOUT, lambda s: FoldTransposes(int8_weights=not s.avoid_saturation)),
     (Phase.LAYOUT, lambda s: PadThinInputs()),
