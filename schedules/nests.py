@@ -14,7 +14,7 @@ from .parameters import Slot
 # Code generation is exponential in how deeply operations that reuse their operand are nested.
 _REUSE = dict.fromkeys(("erf", "exp", "gelu", "sigmoid", "softplus", "tanh"), 3)
 _REUSE |= dict.fromkeys(("maximum", "minimum", "narrow_bf16"), 1)
-_MOST_REUSE, _MOST_REPEATED_DIVISIONS = 6, 64
+_MOST_REUSE = 6
 SPATIAL = 0  # tirx.IterVar.DataPar
 LOWERING = [
     s_tir.transform.LowerInitBlock(),
@@ -132,8 +132,6 @@ def _inline(schedule: s_tir.Schedule) -> None:
             loads += [work_of(reader) for load in found if load.source.same_as(written)]
         operations = _count(node.body, ir.Call) + _count(node.body, ir.TensorLoad)
         repeats = sum(loads) / work_of(node)
-        if repeats > _MOST_REPEATED_DIVISIONS and _count(node.body, tirx.FloorDiv):
-            continue  # Its reader would have to load each lane alone.
         if (repeats <= 2 and operations * len(loads) <= 64) or operations <= 2:
             schedule.compute_inline(block)
 

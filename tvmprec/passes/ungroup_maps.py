@@ -1,10 +1,11 @@
 """Keeps a feature map in its own shape through a group norm, so its channels can stay last."""
 
+import numpy as np
 from tvm import relax
 
 from ..ir import kinds
 from ..ir.extents import Shape, is_fixed
-from ..ir.graph import Expr, Graph, Var, dtype_of, shape_of, substitute, typed
+from ..ir.graph import Expr, Graph, Var, array_of, constant, dtype_of, is_constant, shape_of, substitute, typed
 from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
 
@@ -37,7 +38,7 @@ class _Ungrouper(Rewriter):
             source = self._maps[grouped[0]]
             shape = shape_of(source)
             if op == "reshape" and shape_of(var) == shape:
-                return relax.op.reshape(source, shape)
+                return source
             if self._is_mean(var):
                 means = relax.op.mean(source, list(range(2, len(shape))), True)
                 groups = shape_of(var)[1]
@@ -75,6 +76,8 @@ class _Ungrouper(Rewriter):
     def _as_map(self, operand: Expr, shape: Shape, serves: str) -> Expr:
         if operand in self._maps or not shape_of(operand):
             return self._maps.get(operand, self.new(operand))
+        if is_constant(operand) and np.unique(array_of(operand)).size == 1:
+            return constant(array_of(operand).flat[0])
         batch, groups, _ = (1, 1, *shape_of(operand))[-3:]
         x = relax.op.reshape(self.new(operand), (batch, groups, 1))
         x = relax.op.broadcast_to(x, (batch, groups, shape[1] // groups))
