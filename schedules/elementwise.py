@@ -48,7 +48,7 @@ def _narrow_bf16(let: Let, x: Expr) -> Expr:
     return cast(tirx.Select(tirx.isnan(x), constant_like(bits, 0x7FC0), nearest), "uint16")
 
 
-def _to_uint8(let: Let, x: Expr) -> Expr:
+def to_uint8(let: Let, x: Expr) -> Expr:
     """Rounds and saturates. The integer clamp costs nothing where it becomes a pack."""
     lanes = lanes_of(x)
     bounded = tirx.Min(x, constant_like(x, 255))  # So that it fits in an int32.
@@ -58,9 +58,11 @@ def _to_uint8(let: Let, x: Expr) -> Expr:
     )
 
 
-def _quantize(let: Let, x: Expr, inverse_scale: Expr, zero_point: Expr) -> Expr:
+def quantize(
+    let: Let, x: Expr, inverse_scale: Expr, zero_point: Expr, saturate: Callable = to_uint8
+) -> Expr:
     scaled = x * inverse_scale
-    return _to_uint8(let, let(scaled + zero_point if _constant(zero_point) != 0 else scaled))
+    return saturate(let, let(scaled + zero_point if _constant(zero_point) != 0 else scaled))
 
 
 def _dequantize(_: Let, x: Expr, scale: Expr, zero_point: Expr) -> Expr:
@@ -96,7 +98,7 @@ _DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "narrow_bf16": _narrow_bf16,
     "narrow_fp16": lambda _, x: cast(x, "float16"),
     "negative": lambda _, x: x * constant_like(x, -1),
-    "quantize": _quantize,
+    "quantize": quantize,
     "relu": lambda _, x: tirx.Max(constant_like(x, 0), x),
     "rough_exp_of_negative": transcendental.rough_exp_of_negative,
     "rough_gelu": transcendental.rough_gelu,
@@ -108,7 +110,7 @@ _DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "sqrt": lambda _, x: tirx.sqrt(x),
     "subtract": lambda _, x, y: tirx.Sub(x, y),
     "tanh": transcendental.tanh,
-    "to_uint8": _to_uint8,
+    "to_uint8": to_uint8,
     "where": lambda _, condition, x, y: tirx.Select(condition, x, y),
     "widen": lambda _, x: widen(x),
 }

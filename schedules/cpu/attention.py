@@ -22,18 +22,45 @@ from ..builder import (
     unravel,
 )
 from ..epilogue import roughly
-from ..kernel import Kernel, ceil_div, round_up
+from ..kernel import PRECISION_OF, Kernel, ceil_div, round_up
+from ..space import Space
 from ..specs import Attention, RowProgram, Strided
 from .accumulators import Accumulators, Weights
 from .cost import choose_knobs
 from .instructions import Dot, VectorUnit
+from .product_space import tile_choices
 from .rows import RowWriter
 from .tiling import Knobs, Product, Tile, TileGrid
 from .transposition import transposed
 
+_VERSION = 1
 
-def attention(spec: Attention, unit: VectorUnit) -> Kernel:
-    return AttentionTemplate(spec, unit, unit.dots["float32"]).kernel()
+
+def attention_space(spec: Attention, dot: Dot, unit: VectorUnit) -> Space:
+    """`rows` is also the height of a strip, whose scores wait in the cache."""
+    *batch, rows, length = spec.weighting.shape
+    # A tile that was fitted to a short sequence would hold the long ones back.
+    rows, length = (min(most(n), max(typical(n), 48)) for n in (rows, length))
+    product, heads = Product(rows, min(spec.width, length), length), typical(math.prod(batch))
+    default = replace(choose_knobs(product, dot, unit, 4 * length), chunk=1, prefetch=False)
+    sizes, steps = [heads, rows, length, spec.depth, spec.width], len(spec.weighting.steps)
+
+    def choices() -> list[Knobs]:
+        tiles = (x for x in tile_choices(product, dot, unit) if not x.prefetch)
+        return list(dict.fromkeys([default, *tiles]))
+
+    return Space(
+        f"attention {'x'.join(map(str, sizes))} in {steps} steps by {dot.name}",
+        PRECISION_OF[dot.weight],
+        _VERSION,
+        default,
+        choices,
+        lambda knobs: [*sizes, knobs.rows, knobs.vectors, knobs.unroll],
+    )
+
+
+def attention(spec: Attention, knobs: Knobs, unit: VectorUnit) -> Kernel:
+    return AttentionTemplate(spec, knobs, unit, unit.dots["float32"]).kernel()
 
 
 def _unnormalized(spec: Attention) -> RowProgram:
@@ -50,13 +77,9 @@ def _unnormalized(spec: Attention) -> RowProgram:
 class AttentionTemplate:
     """A task is a strip of rows of one head. Its scores are made, weighted, and then mixed."""
 
-    def __init__(self, spec: Attention, unit: VectorUnit, dot: Dot) -> None:
-        self.spec, self.unit, self.dot = spec, unit, dot
+    def __init__(self, spec: Attention, knobs: Knobs, unit: VectorUnit, dot: Dot) -> None:
+        self.spec, self.knobs, self.unit, self.dot = spec, knobs, unit, dot
         *self.batch_shape, self.rows, self.length = spec.weighting.shape
-        # A tile that was fitted to a short sequence would hold the long ones back.
-        rows, length = (min(most(n), max(typical(n), 48)) for n in (self.rows, self.length))
-        product = Product(rows, min(spec.width, length), length)
-        self.knobs = choose_knobs(product, dot, unit, row_bytes=4 * length)
         self.builder = builder = Builder()
         self.queries, self.keys, self.values = (builder.argument("float32") for _ in range(3))
         self.weighting = RowWriter(builder, _unnormalized(spec), unit)

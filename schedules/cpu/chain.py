@@ -53,18 +53,22 @@ def chain_space(first: Convolution, second: Channelwise, unit: VectorUnit) -> Sp
     default = replace(
         choose_knobs(product, first.dot, unit, row_bytes(first)), chunk=1, prefetch=False
     )
+    apart = replace(default, apart=True)
+
+    def tiles() -> list[Knobs]:
+        return [x for x in tile_choices(product, first.dot, unit) if not x.prefetch]
+
     before = f"conv {first.window} {first.source} {first.epilogue.summary()} by {first.dot.name}"
     return Space(
         f"{before} x{first.dot.steps}, depthwise {second.window} {second.epilogue.summary()}",
         PRECISION_OF[first.dot.weight],
         _VERSION,
         default,
-        lambda: list(
-            dict.fromkeys(
-                [default, *(x for x in tile_choices(product, first.dot, unit) if not x.prefetch)]
-            )
-        ),
-        lambda x: [product.rows, product.columns, product.reduction, x.rows, x.vectors, x.unroll],
+        lambda: list(dict.fromkeys([default, apart, *tiles()])),
+        lambda x: [
+            *(product.rows, product.columns, product.reduction),
+            *(x.rows, x.vectors, x.unroll, x.apart),
+        ],
     )
 
 

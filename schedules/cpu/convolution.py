@@ -17,7 +17,7 @@ from ..kernel import Kernel, Stage, ceil_div, round_up
 from ..window import Window
 from .accumulators import Accumulators, Weights, with_corrections
 from .cost import MOST_ROWS, choose_knobs, most_chunk
-from .instructions import Dot, VectorUnit
+from .instructions import Dot, VectorUnit, widening
 from .tiling import Knobs, Product, Tile, TileGrid
 from .winograd_arithmetic import has_small_sums
 
@@ -91,6 +91,12 @@ def without_saturation(weights: np.ndarray, spec: Convolution) -> Convolution:
             return spec  # Winograd, which needs fp32, saves more.
         if dot.activation == "uint8":
             spec = replace(spec, has_large_sums=not has_small_sums(weights))
+    return replace(spec, dot=dot, source=Tensor(spec.source.shape, dot.activation))
+
+
+def widened(spec: Convolution, unit: VectorUnit) -> Convolution:
+    """With its 16-bit operands multiplied in fp32."""
+    dot = widening(unit.dots["float32"], spec.dot.weight)
     return replace(spec, dot=dot, source=Tensor(spec.source.shape, dot.activation))
 
 

@@ -35,8 +35,9 @@ from ..kernel import Kernel, ceil_div, round_up
 from ..specs import Attention, Strided
 from .accumulators import Accumulators, Weights
 from .attention import AttentionTemplate
-from .instructions import VectorUnit, retyped, rounded
+from .instructions import Dot, VectorUnit, retyped, rounded
 from .rows import RowWriter
+from .tiling import Knobs
 
 _INT32 = 2**31 - 1
 _SMALLEST_REACH = 1e-30
@@ -56,24 +57,27 @@ class _Levels:
     values: int
 
 
-def integer_attention(spec: Attention, unit: VectorUnit) -> Kernel:
-    return _Template(spec, unit).kernel()
+def attention_dot(spec: Attention, unit: VectorUnit) -> Dot:
+    """Without a four-way instruction, 8 bits are held in 16, where nothing can saturate."""
+    if not spec.integers or "int16" not in unit.dots:
+        return unit.dots["float32"]
+    return unit.dots["uint8" if spec.integers == 8 and not unit.dots["uint8"].forms else "int16"]
+
+
+def integer_attention(spec: Attention, knobs: Knobs, unit: VectorUnit) -> Kernel:
+    return _Template(spec, knobs, unit).kernel()
 
 
 class _Template(AttentionTemplate):
-    def __init__(self, spec: Attention, unit: VectorUnit) -> None:
-        assert spec.integers
-        on_bytes = unit.dots["uint8"]
-        # Without a four-way instruction, 8 bits are held in 16, where nothing can saturate.
-        in_bytes = spec.integers == 8 and not on_bytes.forms
+    def __init__(self, spec: Attention, knobs: Knobs, unit: VectorUnit) -> None:
         self.levels = (
             _Levels(127, 255, 127)
             if spec.integers == 8
             else _Levels(min(2**15 - 1, math.isqrt(_INT32 // spec.depth) - 1), 4095, 2047)
         )
-        super().__init__(spec, unit, on_bytes if in_bytes else unit.dots["int16"])
+        super().__init__(spec, knobs, unit, attention_dot(spec, unit))
         builder, lanes = self.builder, unit.lanes
-        self.zero_point = 128 * in_bytes  # of the queries
+        self.zero_point = 128 * (self.dot.activation == "uint8")  # of the queries
         self.words, self.reach = spec.depth // self.dot.depth, round_up(self.length, self.dot.depth)
         widest = round_up(max(spec.depth, spec.width), lanes)
         self.gathered = builder.local(widest * self.length)

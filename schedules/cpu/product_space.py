@@ -10,7 +10,7 @@ from ..kernel import PRECISION_OF, ceil_div
 from ..parameters import at_typical
 from ..space import Space
 from . import winograd_plan as winograd
-from .convolution import Convolution, product_of, row_bytes
+from .convolution import Convolution, product_of, row_bytes, widened
 from .cost import choose_knobs, fits, most_chunk, product_cycles
 from .instructions import Dot, VectorUnit
 from .tiling import Knobs, Product, row_tiles
@@ -35,7 +35,11 @@ def product_space(spec: Convolution, unit: VectorUnit) -> Space:
         PRECISION_OF[spec.dot.weight],
         _VERSION,
         default,
-        lambda: list(dict.fromkeys([default, *_direct(spec, unit), *_winograd(spec, unit)])),
+        lambda: list(
+            dict.fromkeys(
+                [default, *_direct(spec, unit), *_winograd(spec, unit), *_widened(spec, unit)]
+            )
+        ),
         lambda knobs: _features(spec, knobs, default, unit),
     )
 
@@ -91,6 +95,12 @@ def _winograd(spec: Convolution, unit: VectorUnit) -> Iterator[Knobs]:
                 yield replace(tile, chunk=chunk, winograd=True)
 
 
+def _widened(spec: Convolution, unit: VectorUnit) -> Iterator[Knobs]:
+    if spec.dot.activation == "bfloat16":
+        wide = widened(spec, unit)
+        yield replace(choose_knobs(product_of(wide), wide.dot, unit, row_bytes(wide)), widens=True)
+
+
 def _features(spec: Convolution, knobs: Knobs, default: Knobs, unit: VectorUnit) -> list[float]:
     """Mostly in bytes and ratios, so that what one layer teaches holds for the next."""
     product, width = product_of(spec), knobs.vectors * unit.lanes
@@ -116,6 +126,7 @@ def _features(spec: Convolution, knobs: Knobs, default: Knobs, unit: VectorUnit)
         _cycles(spec, knobs, unit) / _cycles(spec, default, unit),
         product.columns % width > 0,
         product.scattered_rows,
+        knobs.widens,
         len(spec.epilogue.steps),
         *(getattr(knobs, name) / getattr(default, name) for name in ("rows", "vectors", "chunk")),
     ]

@@ -41,6 +41,8 @@ class Knobs:
     # The blocks of columns are visited in so many parts, each of which meets all rows in turn.
     parts: int = 1
     winograd: bool = False  # Then `chunk` counts patches.
+    widens: bool = False  # bf16 is multiplied in fp32, though the CPU has an instruction for it.
+    apart: bool = False  # A convolution that could run inside its depthwise reader does not.
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,13 @@
 """The instruction table's rows for x86-64."""
 
 import functools
-import math
-from collections.abc import Callable
 from dataclasses import replace
 
 from tvm import tirx
 
-from ..builder import Expr, cast, constant_like, first_lanes, lanes_of, splat
+from ..builder import Expr, cast, constant_like, lanes_of, splat
 from ..saturation import INT16_LIMIT, MOST_INT16_STEPS, int16_reach
-from ..transcendental import ROUGH_EXP2_OF_FRACTION, Let, polynomial
+from .avx512 import NATIVE, vcvtneps2bf16
 from .instructions import (
     KB,
     Dot,
@@ -24,7 +22,6 @@ from .instructions import (
 
 _PMADDUBSW = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 _PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
-_DOWNWARDS = 9  # How `vreduceps` is to round.
 
 
 def _pairs(x: Expr, w: Expr) -> Expr:
@@ -85,45 +82,6 @@ def _vdpbf16ps(total: Expr, x: Expr, w: Expr) -> Expr:
     return tirx.call_pure_extern("float32x16", "dot_bf16", total, x, w)
 
 
-def _in_whole_vectors(function: Callable[[Let, Expr], Expr]) -> Callable[[Let, Expr], Expr]:
-    def on_any_lanes(let: Let, x: Expr) -> Expr:
-        filler = splat(tirx.const(0, "float32"), 16)
-        starts = range(0, lanes_of(x), 16)
-        parts = (let(tirx.Shuffle([x, filler], list(range(at, at + 16)))) for at in starts)
-        return first_lanes([function(let, part) for part in parts], lanes_of(x))
-
-    return on_any_lanes
-
-
-@_in_whole_vectors
-def _vcvtneps2bf16(_: Let, x: Expr) -> Expr:
-    return tirx.call_pure_extern("uint16x16", "narrow_bf16", x)
-
-
-def _masked(name: str, *operands: Expr, rounds: bool = True) -> Expr:
-    """LLVM has these only with a mask, what masked lanes keep, and a mode of rounding."""
-    more = [operands[0], tirx.const(-1, "int16"), *[tirx.const(4, "int32")] * rounds]
-    return intrinsic("float32x16", f"llvm.x86.avx512.{name}.ps.512", *operands, *more)
-
-
-def _rough_exp2(let: Let, x: Expr) -> Expr:
-    """`vscalefps` multiplies by 2 to the floor of its operand, so the fraction is from 0 to 1."""
-    fraction = let(_masked("mask.reduce", x, tirx.const(_DOWNWARDS, "int32")))
-    return _masked("mask.scalef", polynomial(fraction, ROUGH_EXP2_OF_FRACTION), x)
-
-
-@_in_whole_vectors
-def _rough_exp_of_negative(let: Let, x: Expr) -> Expr:
-    power = x * constant_like(x, 1 / math.log(2))
-    return _rough_exp2(let, let(tirx.Max(constant_like(x, -126), power)))
-
-
-@_in_whole_vectors
-def _rough_sigmoid(let: Let, x: Expr) -> Expr:
-    power = let(x * constant_like(x, -1 / math.log(2)))
-    return _masked("rcp14", let(_rough_exp2(let, power) + constant_like(x, 1)), rounds=False)
-
-
 def _in_int16(steps: int) -> Dot:
     """Widening to int32 takes a multiplier's turn, so doing it less often is faster.
 
@@ -155,7 +113,7 @@ _VDPBF16PS = Dot("vdpbf16ps", "bfloat16", "bfloat16", "float32", 2, _vdpbf16ps, 
 _IN_WORDS = Dot("vpmaddwd", "int16", "int16", "int32", 2, _vpmaddwd_on_words, 1, 1, most_unroll=1)
 _VPDPWSSD = Dot("vpdpwssd", "int16", "int16", "int32", 2, _vpdpwssd, latency=5)
 _FMA = float_dots("vfmadd231ps")
-_ROUGH = {"rough_exp_of_negative": _rough_exp_of_negative, "rough_sigmoid": _rough_sigmoid}
+
 
 SSE2 = VectorUnit(
     4,
@@ -172,15 +130,15 @@ AVX2 = VectorUnit(
     llvm_helpers=wrapping_helpers(8),
 )
 # With two ports for vectors, a product and a sum of int16 are no faster than two of float32.
-AVX512 = VectorUnit(16, 32, 1024 * KB, _FMA | {"uint8": _without_vnni(temporaries=3)}, _ROUGH)
+AVX512 = VectorUnit(16, 32, 1024 * KB, _FMA | {"uint8": _without_vnni(temporaries=3)}, NATIVE)
 AVX512_VNNI = VectorUnit(
-    16, 32, 1024 * KB, _FMA | {"uint8": _VPDPBUSD, "int16": _VPDPWSSD}, _ROUGH, wrapping_helpers(16)
+    16, 32, 1024 * KB, _FMA | {"uint8": _VPDPBUSD, "int16": _VPDPWSSD}, NATIVE, wrapping_helpers(16)
 )
 AVX512_BF16 = VectorUnit(
     16,
     32,
     1024 * KB,
     {**AVX512_VNNI.dots, "bfloat16": _VDPBF16PS},
-    native=_ROUGH | {"narrow_bf16": _vcvtneps2bf16},
+    native=NATIVE | {"narrow_bf16": vcvtneps2bf16},
     llvm_helpers=AVX512_VNNI.llvm_helpers + _BF16_HELPERS,
 )

@@ -10,18 +10,18 @@ from ..export.c_text import c_struct, c_table
 from ..export.link import Engine
 from ..export.program import Program
 from ..ir.algorithm import Algorithm
-from ..ir.extents import is_fixed, least
+from ..ir.extents import Size, is_fixed, least
 from ..ir.graph import Var
 from ..ir.packing import Packing
 from ..ir.tensor import Tensor
 from ..lowering.backend import PackedConv, Weighted
 from ..lowering.launch import Argument, Launch, launch
 from ..schedules.cpu import copying
-from ..schedules.cpu.attention import attention
+from ..schedules.cpu.attention import attention, attention_space
 from ..schedules.cpu.codegen import write_object
 from ..schedules.cpu.convolution import weight_packing
 from ..schedules.cpu.generic import generic
-from ..schedules.cpu.integer_attention import integer_attention
+from ..schedules.cpu.integer_attention import attention_dot, integer_attention
 from ..schedules.cpu.mapping import mapping
 from ..schedules.cpu.matmul import batched_matmul
 from ..schedules.cpu.peak import peak
@@ -79,10 +79,14 @@ class CpuBackend:
     def batched_matmul(self, spec: BatchedMatmul) -> Kernel:
         return batched_matmul(spec, self._unit)
 
-    def attention(self, spec: Attention) -> Kernel:
-        if spec.integers and "int16" in self._unit.dots:
-            return integer_attention(spec, self._unit)
-        return attention(spec, self._unit)
+    def attention(
+        self, spec: Attention, operands: list[Argument], result: Tensor, operations: Size
+    ) -> Launch:
+        dot = attention_dot(spec, self._unit)
+        pick = self._choose(attention_space(spec, dot, self._unit))
+        template = attention if dot.activation == "float32" else integer_attention
+        settings = spec, pick.choice, self._unit
+        return launch(template, settings, operands, result, operations=operations, pick=pick)
 
     def rowwise(self, program: RowProgram, outputs: tuple[Tensor, ...]) -> Kernel:
         return rowwise(program, outputs, self._unit)

@@ -11,6 +11,7 @@ from ..schedules.cpu.convolution import (
     convolution,
     pack_weights,
     padding_row,
+    widened,
     widens_its_rows,
     without_saturation,
 )
@@ -24,12 +25,16 @@ from ..schedules.space import Chooser
 from .cpu_pixels import with_pixels_joined
 
 
-def launch_product(product: Weighted, unit: VectorUnit, choose: Chooser) -> Launch:
+def launch_product(
+    product: Weighted, unit: VectorUnit, choose: Chooser, may_round: bool = True
+) -> Launch:
     asked, product = product, with_pixels_joined(product, unit.lanes)
     spec = convolution_of(product, unit)
     space = product_space(spec, unit)
     # Rounding changes the results, so no tuning log has a say in it.
-    rounding = None if space.default.winograd else in_int16(spec, product.weights, unit)
+    rounding = (
+        in_int16(spec, product.weights, unit) if may_round and not space.default.winograd else None
+    )
     pick = choose(product_space(rounding, unit) if rounding else space)
     if rounding:
         spec, template = rounding, rounded_product
@@ -37,6 +42,7 @@ def launch_product(product: Weighted, unit: VectorUnit, choose: Chooser) -> Laun
         operands: list[Argument] = [scales, product.source, weights, padding_row(spec, 0)]
         operands += product.epilogue_operands
     else:
+        spec = widened(spec, unit) if pick.choice.widens else spec
         spec, operands = with_operands(product, spec, pick.choice, unit)
         template = winograd if pick.choice.winograd else convolution
     alone = launch(

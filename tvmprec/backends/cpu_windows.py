@@ -8,9 +8,9 @@ from ..lowering.launch import Argument, Launch, launch
 from ..schedules.cpu.chain import chain, chain_space, pays
 from ..schedules.cpu.channelwise import channelwise, window_space
 from ..schedules.cpu.instructions import VectorUnit
-from ..schedules.space import Chooser
+from ..schedules.space import Chooser, by_rule
 from ..schedules.specs import Channelwise
-from .cpu_products import convolution_of, with_operands
+from .cpu_products import convolution_of, launch_product, with_operands
 
 
 def launch_window(
@@ -26,6 +26,12 @@ def launch_window(
         if not pays(first := convolution_of(product, unit), spec, unit):
             return None
         own = choose(chain_space(first, spec, unit))
+        if own.choice.apart:  # They remain one layer, whatever the logs say.
+            written = replace(launch_product(product, unit, by_rule, may_round=False), pick=own)
+            return launch(
+                channelwise, (spec, pick.space.default, unit), [written, *operands[1:]], result,
+                operations=operations, pick=own, takes_pitch=True,
+            )  # fmt: skip
         first, read = with_operands(product, first, own.choice, unit)
         settings = spec, pick.space.default, first, own.choice, unit
         return launch(

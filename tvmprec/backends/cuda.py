@@ -11,6 +11,7 @@ from ..export.c_text import c_struct, c_table, embedded
 from ..export.link import Engine
 from ..export.program import Call, Program
 from ..ir.algorithm import Algorithm
+from ..ir.extents import Size
 from ..ir.graph import Var, tensor_of
 from ..ir.packing import Packing
 from ..ir.tensor import Tensor
@@ -86,8 +87,10 @@ class CudaBackend:
     def batched_matmul(self, spec: BatchedMatmul) -> Kernel:
         return batched_matmul(spec, self._gpu)
 
-    def attention(self, spec: Attention) -> Kernel:
-        return attention(spec, self._gpu)
+    def attention(
+        self, spec: Attention, operands: list[Argument], result: Tensor, operations: Size
+    ) -> Launch:
+        return launch(attention, (spec, self._gpu), operands, result, operations=operations)
 
     def rowwise(self, program: RowProgram, outputs: tuple[Tensor, ...]) -> Kernel:
         return rowwise(program, outputs, self._gpu)

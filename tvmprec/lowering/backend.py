@@ -11,6 +11,7 @@ from tvm import tirx
 from ..export.link import Engine
 from ..export.program import Program
 from ..ir.algorithm import Algorithm
+from ..ir.extents import Size
 from ..ir.graph import Var
 from ..ir.packing import Packing
 from ..ir.tensor import Tensor
@@ -78,7 +79,9 @@ class Backend(Protocol):
 
     def batched_matmul(self, spec: BatchedMatmul) -> Kernel: ...
 
-    def attention(self, spec: Attention) -> Kernel: ...
+    def attention(
+        self, spec: Attention, operands: list[Argument], result: Tensor, operations: Size
+    ) -> Launch: ...
 
     def rowwise(self, program: RowProgram, outputs: tuple[Tensor, ...]) -> Kernel: ...
 

@@ -112,10 +112,4 @@ def lower_attention(graph: Graph, attention: Var, backend: Backend) -> Launch:
     outer = dict(zip(params, map(as_argument, others), strict=True))
     sources += [x if isinstance(x, np.ndarray) else outer[x] for x in reader.operands]
     operations = 2 * math.prod(shape) * (depth + width)
-    return launch(
-        backend.attention,
-        (spec,),
-        sources,
-        result,
-        operations=operations,
-    )
+    return backend.attention(spec, sources, result, operations)

@@ -4,7 +4,7 @@ from ..ir import kinds
 from ..ir.graph import Graph, dtype_of, shape_of
 from ..ir.strides import Places
 from ..ir.tensor import Tensor
-from ..schedules.epilogue import Epilogue, Result
+from ..schedules.epilogue import Epilogue, Result, Step
 from ..schedules.specs import Transposition
 from .backend import Backend
 from .launch import Launch
@@ -20,7 +20,7 @@ def lower_transposition(graph: Graph, backend: Backend) -> Launch | None:
         "uint8",
     ):
         return None
-    (source,), steps = graph.params, []
+    (source,), steps = graph.params, list[Step]()
     previous, places = source, Places.dense(shape_of(source))
     for var in graph.values:
         if graph.operands(var)[:1] != [previous]:

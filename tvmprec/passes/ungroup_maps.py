@@ -5,7 +5,18 @@ from tvm import relax
 
 from ..ir import kinds
 from ..ir.extents import Shape, is_fixed
-from ..ir.graph import Expr, Graph, Var, array_of, constant, dtype_of, is_constant, shape_of, substitute, typed
+from ..ir.graph import (
+    Expr,
+    Graph,
+    Var,
+    array_of,
+    constant,
+    dtype_of,
+    is_constant,
+    shape_of,
+    substitute,
+    typed,
+)
 from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
 

@@ -11,11 +11,17 @@ from .machine import Machine
 from .records import KEPT, SHIPPED, Record, log_files, read_logs
 
 
+def knobs_of(record: Record, space: Space) -> dict[str, object]:
+    """A knob that is newer than the record is off."""
+    return {**dict.fromkeys(vars(space.default), False), **record.knobs}
+
+
 def choice_of(record: Record, space: Space) -> Choice | None:
     """Only what the template itself offers is ever applied."""
     if record.template_version != space.version:
         return None
-    return next((choice for choice in space.choices() if vars(choice) == record.knobs), None)
+    knobs = knobs_of(record, space)
+    return next((choice for choice in space.choices() if vars(choice) == knobs), None)
 
 
 class Lookup:

@@ -16,7 +16,7 @@ import numpy as np
 
 from ..schedules.space import Choice
 from .confirmation import ENOUGH_ROUNDS, Arena, Setting, Times, beats, loses, ratio
-from .lookup import Lookup
+from .lookup import Lookup, knobs_of
 from .machine import Machine
 from .records import FAILED, KEPT, REJECTED, TRIAL, Log, Record
 from .runner import NoDevice, Runner
@@ -60,7 +60,7 @@ class Tuner:
                 continue
             if task not in known:
                 known[task] = {_text(vars(choice)): choice for choice in task.choices}
-            choice = known[task].get(_text(record.knobs))
+            choice = known[task].get(_text(knobs_of(record, task.space)))
             if choice is None or record.template_version != task.space.version:
                 outdated += 1
             elif record.kind == REJECTED:
