@@ -62,7 +62,8 @@ def test_qdq_fuses_with_no_glue(built):
     assert set(layers) == {*PRODUCTS, "pooled", "mean"}
     assert set(precisions(built).values()) == {"int8"}
     # That one is an output too, so it is widened.
-    assert [x.name for x in built.layers if "generic" in x.kernel] == ["features"]
+    glued = [x.name for x in built.layers if "generic" in x.kernel or "transpose" in x.kernel]
+    assert glued == ["features"]
     assert {"Add", "QuantizeLinear", "DequantizeLinear"} <= set(layers["block"].fused)
 
 

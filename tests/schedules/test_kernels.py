@@ -65,6 +65,27 @@ def test_large_maps_of_few_channels(tmp_path, precision):
     check(layers.model(), tmp_path, precision, tolerance=1e-5 if precision == "fp32" else None)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_few_filters_share_a_vector_among_pixels(tmp_path, precision):
+    layers = Layers()
+    layers.conv((2, 9, 7, 24), 3, (5, 5), pads=(2, 1, 2, 3))
+    layers.conv((1, 2, 6, 12), 2, (3, 3), pads=(1, 1, 1, 1), then="Add(c@, x@)")
+    layers.conv((1, 8, 69), 1, (7,), strides=(2,))
+    layers.conv((1, 8, 5, 13), 2, (3, 3))  # No count of pixels divides its width.
+    check(layers.model(), tmp_path, precision)
+
+
+def test_channels_move_first_in_squares(tmp_path):
+    layers = Layers().conv((2, 17, 9, 9), 70, (1, 1)).conv((1, 16, 4, 4), 16, (1, 1))
+    body = """a@ = Conv(x@, w@) b@ = Conv<strides=[2,2]>(x@, w@)
+              c@ = Reshape(a@, s@) d@ = Reshape(b@, s@) y@ = Concat<axis=2>(c@, d@)"""
+    layers.add((2, 3, 10, 11), body, w=weights(19, 3, 1, 1), s=[2, 19, -1])
+    report = check(layers.model(), tmp_path)
+    used = " ".join(layer.kernel for layer in report.layers)
+    assert used.count("transpose") == 4
+    assert "generic" not in used
+
+
 @st.composite
 def convolutions(draw):
     rank, group = draw(st.sampled_from([1, 2, 2, 2, 3])), draw(st.sampled_from([1, 1, 2, 3, 20]))

@@ -100,14 +100,15 @@ def _plain_bf16(total, x, w):
     return _in_lanes(tirx.Add, total, widen(retyped(x, "uint16", 2)) * widen(w))
 
 
-def wide_target(monkeypatch):
+def wide_target(monkeypatch, like="x86-avx512-bf16"):
     """AVX-512's tiles on any CPU. qemu has no AVX-512, so LLVM splits them into what this has."""
-    host, wide = targets.host_target(), targets.find_target("x86-avx512-bf16").unit
+    host, wide = targets.host_target(), targets.find_target(like).unit
     plain = {"uint8": _plain_integers("uint8", 4), "int16": _plain_integers("int16", 2)}
-    plain["bfloat16"] = _plain_bf16
+    native = {name: x for name, x in wide.native.items() if name == "narrow_bf16"}
+    if native:
+        plain["bfloat16"] = _plain_bf16
     dots = {name: dataclasses.replace(wide.dots[name], apply=x) for name, x in plain.items()}
     # The stand-in for vcvtneps2bf16 takes whole vectors, as the instruction does.
-    native = {"narrow_bf16": wide.native["narrow_bf16"]}
     helpers = _NARROW_BF16 + wrapping_helpers(wide.lanes)
     unit = dataclasses.replace(
         wide, dots={**wide.dots, **dots}, native=native, llvm_helpers=helpers

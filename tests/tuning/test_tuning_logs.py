@@ -9,6 +9,7 @@ import pytest
 
 import tvmprec
 from tests.support.graphs import check, model, weights
+from tests.support.templates import wide_target
 from tvmprec.api import compile as compiler
 from tvmprec.schedules.space import Pick, by_rule
 from tvmprec.schedules.targets import host_target
@@ -178,7 +179,8 @@ def test_cores_of_two_kinds_name_one_machine():
 def test_any_knobs_give_the_right_result(tmp_path, monkeypatch, precision):
     """Equal layers get different knobs here."""
     net = model(
-        """g (float[2,19,13,11] x, float[1,4,80,90] image) => (
+        """g (float[2,20,13,11] x, float[1,4,80,90] image, float[2,70,24] z) => (
+            float[2,70,24] mixed,
             float[2,67,13,11] a, float[2,67,13,11] b, float[2,67,13,11] c,
             float[2,96,7,6] d, float[2,192,13,11] e, float[2,192,13,11] f,
             float[2,192,7,6] pooled, float[2,67,13,11] filtered, float[1,40,78,88] chained
@@ -189,9 +191,11 @@ def test_any_knobs_give_the_right_result(tmp_path, monkeypatch, precision):
             pooled = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(f)
             filtered = Conv<group=67, pads=[2,2,2,2]>(a, s)
             wide = Conv(image, t)  chained = Conv<group=40>(wide, k)
+            keys = Transpose<perm=[0,2,1]>(z)  scores = MatMul(z, keys)
+            shares = Softmax(scores)  mixed = MatMul(shares, z)
         }""",
-        **{name: weights(67, 19, 3, 3, seed=at) for at, name in enumerate("wvu")},
-        **{name: weights(192, 19, 1, 1, seed=at) for at, name in enumerate("pq")},
+        **{name: weights(67, 20, 3, 3, seed=at) for at, name in enumerate("wvu")},
+        **{name: weights(192, 20, 1, 1, seed=at) for at, name in enumerate("pq")},
         r=weights(96, 96, 1, 1),
         s=weights(67, 1, 5, 5),
         t=weights(40, 4, 1, 1),
@@ -204,3 +208,25 @@ def test_any_knobs_give_the_right_result(tmp_path, monkeypatch, precision):
     # The target's cache decides whether `wide` and `chained` are one layer or two.
     drawn = {node for x in report.layers if x.schedule == "chance" for node in x.nodes}
     assert drawn == {node.output[0] for node in net.graph.node}
+
+
+@pytest.mark.parametrize(
+    ("knob", "kernel"), [("apart", "vdpbf16ps + depthwise"), ("widens", "on widened bf16")]
+)
+def test_a_log_can_part_a_chain_or_change_the_instruction(tmp_path, monkeypatch, knob, kernel):
+    net = model(
+        """g (float[1,8,80,90] x) => (float[] y) {
+            wide = Conv(x, t)  chained = Conv<group=48>(wide, k)  y = Conv(chained, v)
+        }""",
+        t=weights(48, 8, 1, 1),
+        k=weights(48, 1, 3, 3),
+        v=weights(5, 48, 1, 1),
+    )
+
+    def choose(space):
+        return Pick(space, next((x for x in space.choices() if vars(x).get(knob)), space.default))
+
+    monkeypatch.setattr(compiler, "Lookup", lambda *_: Chooser(choose))
+    report = check(net, tmp_path, "bf16", target=wide_target(monkeypatch))
+    assert [x.name for x in report.layers] == ["wide", "y"]
+    assert any(kernel in x.kernel for x in report.layers)
