@@ -23,6 +23,7 @@ from .winograd_arithmetic import has_small_sums
 
 _FEW_ROWS, _MANY_ROWS = 4, 240
 _SHORT_RUN, _FEWEST_TILES_IN_A_LINE = 64, 4
+_FEWEST_CHANNELS = 8  # With fewer, even a plain tile keeps an address for each row.
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,8 @@ def product_of(spec: Convolution) -> Product:
         reduction=spec.window.taps * spec.channels,
         groups=spec.groups,
         scattered_rows=is_scattered,
-        is_mostly_plain=has_plain_tiles(spec, MOST_ROWS),
+        is_mostly_plain=has_plain_tiles(spec, MOST_ROWS) and spec.channels >= _FEWEST_CHANNELS,
+        has_epilogue=True,
         run=spec.run_length if is_scattered else 0,
     )
 

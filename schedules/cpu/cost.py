@@ -19,6 +19,7 @@ _ACTIVATION_LOAD, _WEIGHT_LOAD = 0.05, 0.15
 _ROW_ADDRESS = 1.5  # Cycles to find a scattered row, once for each run.
 _FEWEST_IN_A_TURN = 32  # Multiplications, for the loop's own instructions not to show.
 _SMALL_TILE = 12
+_EPILOGUE_REGISTERS = 5  # besides two for each vector of columns
 
 
 def fits(rows: int, vectors: int, dot: Dot, unit: VectorUnit) -> bool:
@@ -45,9 +46,15 @@ def choose_knobs(product: Product, dot: Dot, unit: VectorUnit, row_bytes: Size) 
         for vectors in range(1, min(_MOST_VECTORS, all_vectors) + 1)
         if fits(rows, vectors, dot, unit)
     ]
-    rows, vectors = min(
-        tiles, key=lambda tile: _cycles(product, all_vectors, tile[0], tile[1], dot)
-    )
+
+    def cycles(tile: tuple[int, int]) -> float:
+        rows, vectors = tile
+        spilt = max(0, (rows + 2) * vectors + _EPILOGUE_REGISTERS - unit.registers)
+        count = ceil_div(product.rows, rows) * all_vectors / vectors * product.has_epilogue
+        steps = max(1, ceil_div(product.reduction, dot.depth))
+        return _cycles(product, all_vectors, *tile, dot) + count * spilt * unit.spill_cycles / steps
+
+    rows, vectors = min(tiles, key=cycles)
 
     weight_size = np.dtype(stored_as(dot.weight)).itemsize
     weight_bytes = product.groups * product.columns * product.reduction * weight_size

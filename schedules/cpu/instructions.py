@@ -68,6 +68,8 @@ class VectorUnit:
     # Elementwise operations that it has one instruction for.
     native: dict[str, Callable[..., Expr]] = field(default_factory=dict)
     llvm_helpers: str = ""
+    # What each register costs that an epilogue lacks. Only where a smaller tile has proved faster.
+    spill_cycles: float = 0
 
 
 def retyped(value: Expr, dtype: str, per_lane: int) -> Expr:

@@ -28,6 +28,7 @@ class Product:
     # Each row has an address of its own, which takes a scalar register.
     scattered_rows: bool = False
     is_mostly_plain: bool = False  # Most tiles make do with one address all the same.
+    has_epilogue: bool = False  # whose operands need registers beside the sums
     run: int = 0  # how many activations follow each such address
 
 

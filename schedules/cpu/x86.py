@@ -130,15 +130,15 @@ AVX2 = VectorUnit(
     llvm_helpers=wrapping_helpers(8),
 )
 # With two ports for vectors, a product and a sum of int16 are no faster than two of float32.
-AVX512 = VectorUnit(16, 32, 1024 * KB, _FMA | {"uint8": _without_vnni(temporaries=3)}, NATIVE)
-AVX512_VNNI = VectorUnit(
-    16, 32, 1024 * KB, _FMA | {"uint8": _VPDPBUSD, "int16": _VPDPWSSD}, NATIVE, wrapping_helpers(16)
+AVX512 = VectorUnit(
+    16, 32, 1024 * KB, _FMA | {"uint8": _without_vnni(temporaries=3)}, NATIVE, spill_cycles=3
 )
-AVX512_BF16 = VectorUnit(
-    16,
-    32,
-    1024 * KB,
-    {**AVX512_VNNI.dots, "bfloat16": _VDPBF16PS},
+AVX512_VNNI = replace(
+    AVX512, dots=_FMA | {"uint8": _VPDPBUSD, "int16": _VPDPWSSD}, llvm_helpers=wrapping_helpers(16)
+)
+AVX512_BF16 = replace(
+    AVX512_VNNI,
+    dots={**AVX512_VNNI.dots, "bfloat16": _VDPBF16PS},
     native=NATIVE | {"narrow_bf16": vcvtneps2bf16},
     llvm_helpers=AVX512_VNNI.llvm_helpers + _BF16_HELPERS,
 )

@@ -35,7 +35,7 @@ def test_winograd_on_bytes_is_exact_up_to_its_limit(tmp_path, target):
     edge = large.copy()
     edge[0], edge[1], large[0] = 126, -126, 127  # 255 x 9 x 116 x 126 is just under 2**25.
     model = graphs.model(
-        """g (uint8[2,60,37,42] x, uint8[1,116,28,28] z) => (float[] a, float[] b, float[] c) {
+        """g (uint8[2,60,39,43] x, uint8[1,116,28,28] z) => (float[] a, float[] b, float[] c) {
             i = ConvInteger<pads=[1,1,1,1]>(x, small, zero)  a = Cast<to=1>(i)
             j = ConvInteger<pads=[1,1,1,1]>(z, edge)  b = Cast<to=1>(j)
             k = ConvInteger<pads=[1,1,1,1]>(z, large)  c = Cast<to=1>(k)
@@ -49,9 +49,9 @@ def test_winograd_on_bytes_is_exact_up_to_its_limit(tmp_path, target):
     products = [layer.kernel for layer in report.layers if layer.operations]
     assert ["winograd" in kernel for kernel in products] == [True, True, False]
     x, z = (
-        255 * rng.integers(0, 2, shape, "uint8") for shape in [(2, 60, 37, 42), (1, 116, 28, 28)]
+        255 * rng.integers(0, 2, shape, "uint8") for shape in [(2, 60, 39, 43), (1, 116, 28, 28)]
     )
-    x[0, :, :12], z[:, :, :9] = rng.integers(0, 256, (60, 12, 42)), 255
+    x[0, :, :12], z[:, :, :9] = rng.integers(0, 256, (60, 12, 43)), 255
     x[1, :, :20], x[1, :, 1:20:2, 1::2] = 0, 255  # The source's transform is then at its largest.
     results = graphs.results(report.library, [{"x": x, "z": z}])
     for (got,), case in zip(results, [(x, small, 7), (z, edge, 0), (z, large, 0)], strict=True):
