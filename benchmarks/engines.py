@@ -12,7 +12,7 @@ os.environ["NNCF_CI"] = os.environ["CI"] = "true"  # Turns OpenVINO's telemetry 
 
 
 def open_engine(engine: str, path: str, shapes: Shapes, threads: int) -> Engine:
-    """`engine` is tvmprec, onnxruntime, or openvino with its float type, as in openvino+bf16."""
+    """`engine` is tvmprec, onnxruntime, or openvino or ncnn with its float type, as in openvino+bf16."""
     if engine == "tvmprec":
         import tvmprec
 
@@ -25,6 +25,8 @@ def open_engine(engine: str, path: str, shapes: Shapes, threads: int) -> Engine:
         options.intra_op_num_threads, options.log_severity_level = threads, 3
         session = onnxruntime.InferenceSession(path, options)
         return lambda feed: session.run(None, feed)[0]
+    if engine.startswith("ncnn"):
+        return _ncnn(path, engine.endswith("bf16"), threads)
     import openvino
 
     core = openvino.Core()
@@ -39,3 +41,21 @@ def open_engine(engine: str, path: str, shapes: Shapes, threads: int) -> Engine:
     }
     request = core.compile_model(graph, "CPU", settings).create_infer_request()
     return lambda feed: request.infer(feed, share_inputs=True)[0]
+
+
+def _ncnn(path: str, in_bf16: bool, threads: int) -> Engine:
+    """For one image in and one tensor out."""
+    import ncnn
+
+    net = ncnn.Net()
+    net.opt.num_threads, net.opt.use_bf16_storage = threads, in_bf16
+    net.opt.use_fp16_storage = net.opt.use_fp16_packed = net.opt.use_fp16_arithmetic = False
+    net.load_param(path)
+    net.load_model(path.removesuffix(".param") + ".bin")
+
+    def run(feed: dict[str, np.ndarray]) -> np.ndarray:
+        (images,), extractor = feed.values(), net.create_extractor()
+        extractor.input("in0", ncnn.Mat(images[0]).clone())
+        return np.array(extractor.extract("out0")[1])[None]
+
+    return run

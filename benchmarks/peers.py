@@ -1,6 +1,8 @@
 """What each peer runs in each precision, quantized as its own guide advises."""
 
 import logging
+import subprocess
+import sys
 from pathlib import Path
 
 import onnx
@@ -19,6 +21,15 @@ def peers(workload: Workload, precision: str, is_ragged: bool = False) -> dict[s
         return dict.fromkeys(["onnxruntime", *openvino], workload.model)
     quantized = _for_openvino(workload, is_ragged)
     return {"onnxruntime": _for_onnxruntime(workload), **dict.fromkeys(openvino, quantized)}
+
+
+def ncnn_peers(workload: Workload, precision: str) -> dict[str, Path]:
+    """Its int8 needs tools that its Python package lacks."""
+    path = workload.model.with_suffix(".ncnn.param")
+    if not path.exists():
+        command = [Path(sys.executable).with_name("pnnx"), workload.model.name, "fp16=0"]
+        subprocess.run(command, cwd=path.parent, check=True, capture_output=True)
+    return dict.fromkeys(["ncnn+f32", *["ncnn+bf16"] * (precision != "fp32")], path)
 
 
 def _is_transformer(workload: Workload) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from .chart import Cell, draw
 from .engines import Engine, open_engine
-from .peers import peers
+from .peers import ncnn_peers, peers
 from .workloads import (
     Feed,
     Workload,
@@ -54,7 +54,9 @@ def race(
             precision, library, target=arguments.target, threads=arguments.threads, cache=False
         )
         seconds = time.perf_counter() - start
-        for name, path in {"tvmprec": library, **peers(workload, precision)}.items():
+        rivals = (ncnn_peers if arguments.peers == "ncnn" else peers)(workload, precision)
+        rivals = {name: x for name, x in rivals.items() if name.startswith(arguments.peers)}
+        for name, path in {"tvmprec": library, **rivals}.items():
             try:
                 engines[name] = open_engine(name, str(path), workload.shapes, arguments.threads)
             except RuntimeError as error:
@@ -77,6 +79,9 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("--precisions", nargs="+", default=["fp32", "bf16", "int8"])
     options.add_argument("--target", default="native")
+    options.add_argument(
+        "--peers", default="", choices=["onnxruntime", "openvino", "ncnn"], help="only this one"
+    )
     options.add_argument("--rounds", type=int, default=7)
     options.add_argument("--chart", type=Path, default=Path("build/speed.svg"))
     arguments, cells = options.parse_args(), []
