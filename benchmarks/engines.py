@@ -12,7 +12,7 @@ os.environ["NNCF_CI"] = os.environ["CI"] = "true"  # Turns OpenVINO's telemetry 
 
 
 def open_engine(engine: str, path: str, shapes: Shapes, threads: int) -> Engine:
-    """`engine` is tvmprec, onnxruntime, or openvino or ncnn with its float type, as in openvino+bf16."""
+    """`engine` is tvmprec, onnxruntime, or another with its float type, as in openvino+bf16."""
     if engine == "tvmprec":
         import tvmprec
 

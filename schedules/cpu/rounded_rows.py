@@ -22,8 +22,9 @@ from .tiling import Knobs, Tile
 
 _LARGEST = 32760  # with room for float32's own rounding
 _LONGEST_ROW = 8192  # Longer ones would leave each number too few bits.
-# A weight is faint below this share of its filter's typical one.
-_FAINT, _MOST_FAINT, _MOST_FAINT_IN_A_FILTER = 1 / 256, 0.25, 0.75
+# A weight is faint or absent below these shares of its filter's typical one.
+_FAINT, _ABSENT = 2**-8, 2**-16
+_MOST_FAINT_IN_A_FILTER, _MOST_ABSENT = 0.5, 0.001
 _ROW_CYCLES, _SOURCE_CYCLES, _RESULT_CYCLES = 60, 8, 2  # The last two are for a vector.
 
 
@@ -35,7 +36,8 @@ def _longest(count: int) -> float:
 def _equalized(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Gains for the source, which weigh each channel as the filters do, and filters to match."""
     rows = weights.reshape(len(weights), -1).astype("float64")
-    gains = np.linalg.norm(rows, axis=0)
+    lengths = np.linalg.norm(rows, axis=1, keepdims=True)  # A loud filter has no more say.
+    gains = np.linalg.norm(rows / np.where(lengths, lengths, 1), axis=0)
     gains = (gains / (gains.max() or 1)).astype("float32")
     return gains, np.divide(rows, gains, out=np.zeros_like(rows), where=gains > 1e-30)
 
@@ -64,8 +66,9 @@ def _is_dense(weights: np.ndarray) -> bool:
     rows = rows[rows.any(1)][:, rows.any(0)]
     if not rows.size:
         return False
-    faint = (rows < _FAINT * np.sqrt(np.square(rows).mean(1, keepdims=True))).mean(1)
-    return bool(faint.mean() <= _MOST_FAINT and faint.max() <= _MOST_FAINT_IN_A_FILTER)
+    rows /= np.sqrt(np.square(rows).mean(1, keepdims=True))
+    is_even = (rows < _FAINT).mean(1).max() <= _MOST_FAINT_IN_A_FILTER
+    return bool(is_even and (rows < _ABSENT).mean() <= _MOST_ABSENT)
 
 
 def round_weights(

@@ -65,17 +65,18 @@ def in_bf16(x):
 def test_each_rounded_row_is_as_exact_as_bf16(tmp_path, target):
     rng, gains = np.random.default_rng(0), np.geomspace(1e-4, 1e4, 301)
     w = in_bf16(weights(301, 70) * gains[:, None])
-    w[:, 5] = 0
+    w[:, 5], w[:, 6] = 0, w[:, 6] * 2**-20
     x = rng.normal(size=(40, 301)) / gains * np.geomspace(1e-28, 1e30, 40)[:, None]
     x[0], x[1], x[2] = w[:, 0] / gains**2, -w[:, 1] / gains**2, 0  # The largest sums, and none.
     x[3], x[3, 7], x[4, 300], x[5, 0] = 0, 1, np.nan, -np.inf
-    blocks = np.kron(np.eye(2), weights(64, 48))
+    pruned = weights(128, 96)
+    pruned[:16, 48:] = 0
     layers = Layers().add(("N", 301), "y@ = MatMul(x@, w@)", w=w)
-    model = layers.add((2, 128), "y@ = MatMul(x@, w@)", w=blocks).model()
+    model = layers.add((2, 128), "y@ = MatMul(x@, w@)", w=pruned).model()
     options = {"precision": "bf16", "target": target, "shapes": {"x0": (Dim(1, 300), 301)}}
     library = Guarded(model, tmp_path, **options)
     assert ["rounded" in layer.kernel for layer in library.report.layers] == [True, False]
-    uneven = rng.normal(size=(2, 128)) * np.repeat([1e6, 1], 64)
+    uneven = rng.normal(size=(2, 128)) * np.repeat([1e6, 1], [16, 112])
     for count in (40, 1, 7):
         rows = in_bf16(x[:count])
         got, apart = library.run({"x0": rows.astype("f4"), "x1": uneven.astype("f4")}).values()
@@ -84,7 +85,7 @@ def test_each_rounded_row_is_as_exact_as_bf16(tmp_path, target):
         want = rows[is_finite] @ w
         errors = np.linalg.norm(got[is_finite] - want, axis=1)
         assert (errors <= 5e-4 * np.linalg.norm(want, axis=1)).all()
-    np.testing.assert_allclose(apart[:, 48:], (uneven @ blocks)[:, 48:], atol=0.03)
+    np.testing.assert_allclose(apart[:, 48:], (uneven @ pruned)[:, 48:], atol=0.03)
 
 
 def test_windows_are_rounded_as_rows(tmp_path, target):
@@ -93,3 +94,17 @@ def test_windows_are_rounded_as_rows(tmp_path, target):
     layers.conv((1, 256, 20, 20), 1100, (1, 1))
     report = graphs.check(layers.model(), tmp_path, "bf16", target=target)
     assert all("rounded" in layer.kernel for layer in report.layers)
+
+
+def test_a_loud_filter_or_weight_costs_the_others_nothing(tmp_path, target):
+    loud_filter, loud_weight = weights(256, 128), weights(256, 128)
+    loud_filter[:, 0] *= 1e6
+    loud_weight[0, 0] *= 1e6
+    layers = Layers()
+    for w in (loud_filter, loud_weight):
+        layers.add((40, 256), "y@ = MatMul(x@, w@)", w=w)
+    samples = graphs.random_samples(model := layers.model(), 1)
+    report = tvmprec.compile(model, tmp_path / "m.so", precision="bf16", target=target)
+    results = graphs.results(report.library, samples), graphs.reference(model, samples)
+    for got, want in zip(*results, strict=True):
+        assert graphs.relative_error(got[..., 1:], want[..., 1:]) < 3e-3
