@@ -77,7 +77,7 @@ def test_overrides_stand(tmp_path):
         auto(tmp_path, max_error=0.04, overrides={"fc2": "int8"})
 
 
-@pytest.mark.parametrize("target", ["x86-avx2", "arm-neon"])
+@pytest.mark.parametrize("target", ["x86-sse2", "arm-neon"])
 def test_another_target_gets_only_what_is_faster_there(tmp_path, target):
     report = auto(tmp_path, max_error=0.04, target=target)
     assert report.target == target
