@@ -117,6 +117,7 @@ class _RoundedTiles(ConvolutionTiles):
             builder.store(self.keys, tile.place_in_chunk, key)
             with builder.loop(0, builder.opaque(tile.rows)) as at:
                 self._round_row(replace(tile, row=builder.let(tile.row + at)), first + at)
+        builder.fence()
         block = builder.let(tirx.truncdiv(tile.column, lanes) * self.vector_size)
         start, sums = (
             builder.opaque(first * self.pitch),
