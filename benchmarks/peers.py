@@ -27,7 +27,7 @@ def ncnn_peers(workload: Workload, precision: str) -> dict[str, Path]:
     """Its int8 needs tools that its Python package lacks."""
     path = workload.model.with_suffix(".ncnn.param")
     if not path.exists():
-        command = [Path(sys.executable).with_name("pnnx"), workload.model.name, "fp16=0"]
+        command = [str(Path(sys.executable).with_name("pnnx")), workload.model.name, "fp16=0"]
         subprocess.run(command, cwd=path.parent, check=True, capture_output=True)
     return dict.fromkeys(["ncnn+f32", *["ncnn+bf16"] * (precision != "fp32")], path)
 
