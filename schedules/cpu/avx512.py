@@ -1,6 +1,5 @@
 """The elementwise operations that AVX-512 has shorter forms of."""
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -70,8 +69,12 @@ def _to_uint8(let: Let, x: Expr) -> Expr:
     return retyped(tirx.Shuffle([tirx.reinterpret("int32x16", packed)], order), "uint8", 4)
 
 
+def _quantize(let: Let, x: Expr, inverse_scale: Expr, zero_point: Expr) -> Expr:
+    return elementwise.quantize(let, x, inverse_scale, zero_point, _to_uint8)
+
+
 NATIVE: dict[str, Callable[..., Expr]] = {
-    "quantize": functools.partial(elementwise.quantize, saturate=_to_uint8),
+    "quantize": _quantize,
     "rough_exp_of_negative": _rough_exp_of_negative,
     "rough_sigmoid": _rough_sigmoid,
     "to_uint8": _to_uint8,

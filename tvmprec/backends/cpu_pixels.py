@@ -11,12 +11,13 @@ from ..lowering.backend import Weighted
 from ..schedules.window import Window
 
 _LEAST_GAIN = 1.3
+_MOST_FILTERS = 4  # With more, storing straight into a concatenation may be worth as much.
 
 
 def with_pixels_joined(product: Weighted, lanes: int) -> Weighted:
     """Neighbours along a row become more filters on a wider window. Memory is laid out the same."""
     window, (*pixels, filters) = product.window, product.epilogue.output.shape
-    if not window.size or product.groups > 1 or window.dilations[-1] > 1:
+    if not window.size or filters > _MOST_FILTERS or product.groups > 1 or window.dilations[-1] > 1:
         return product
     taps, stride = window.size[-1], window.strides[-1]
     counts = [
