@@ -75,8 +75,8 @@ def test_hits_give_the_same_library_with_no_code_generation(work, entries, targe
     assert built(NET, **options) == uncached
     work.clear()
     assert built(NET, **options) == uncached
-    # The stage that measures each type's peak is written anyway, but is not compiled.
-    assert work == ["finish"] * (1 + ("bf16" in target))
+    # The stage that measures the peak is written anyway, but is not compiled.
+    assert work == ["finish"]
 
 
 def test_targets_do_not_share_kernels():
