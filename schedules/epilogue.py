@@ -22,6 +22,7 @@ from .builder import (
     unravel,
 )
 from .parameters import Scalar
+from .stores import PixelShuffle, Store
 
 _WHOLE_LANES = 16
 _COSTLY = ("divide", "erf", "exp", "gelu", "log", "sigmoid", "softplus", "sqrt", "tanh")
@@ -61,7 +62,9 @@ class Epilogue:
     output: Tensor
     operands: tuple[Tensor, ...] = ()
     steps: tuple[Step, ...] = ()
-    pitch: int = 0  # between rows of the output, if it is part of a wider tensor
+    # One for each tensor that gets the output: between its rows, or 0 unless it is wider.
+    pitches: tuple[int, ...] = (0,)
+    shuffle: PixelShuffle | None = None
 
     def summary(self) -> str:
         """What it costs, without the numbers in which equal layers differ."""
@@ -102,7 +105,11 @@ class EpilogueWriter:
         self._operands = [
             BroadcastOperand(builder, x, epilogue.output.shape) for x in epilogue.operands
         ]
-        self.output = output or builder.argument(epilogue.output.dtype)
+        shape, dtype = epilogue.output.shape, epilogue.output.dtype
+        self.stores = [
+            Store(builder, output or builder.argument(dtype), shape, pitch, epilogue.shuffle)
+            for pitch in epilogue.pitches
+        ]
         # From a row, a column and the sums there, to what the first step takes.
         self.prepare: Callable[[Expr, Expr, Expr], Expr] = lambda _row, _column, sums: sums
 
@@ -115,8 +122,9 @@ class EpilogueWriter:
             self.write(row, column, lane_range(accumulator, 0, first))
             self.write(row, column + first, lane_range(accumulator, first, lanes))
             return
-        at = row * (self._epilogue.pitch or self._epilogue.output.shape[-1]) + column
-        self._builder.store_first(self.output, at, self.finished(row, column, accumulator), count)
+        value = self.finished(row, column, accumulator)
+        for store in self.stores:
+            store.write(row, column, value, count)
 
     def write_tile(self, first_row: Expr, column: Index, rows: Sequence[Expr]) -> None:
         """Costly steps run in a loop of their own, where the other sums hold no registers."""

@@ -30,7 +30,8 @@ class Channelwise:
     """Its operands are the source, the weights if it is depthwise, then the epilogue's.
 
     Weights are float32 [*window, channels]. The epilogue gets float32 with the zero point taken
-    off, except that the maximum of uint8 stays uint8.
+    off, except that the maximum of uint8 stays uint8. Integer weights are packed by the back end,
+    and their epilogue gets int32 sums in which the padding counts as zero points.
     """
 
     kind: Literal["depthwise", "max", "sum"]
@@ -39,6 +40,7 @@ class Channelwise:
     output_pixels: Shape  # batch, then spatial axes
     epilogue: Epilogue
     zero_point: Scalar = 0
+    has_integer_weights: bool = False
 
 
 def depthwise_packing(channels: int, window: Window) -> Packing:

@@ -15,7 +15,8 @@ from ..kernel import PRECISION_OF, Kernel
 from ..parameters import at_typical
 from ..space import Space
 from ..specs import Channelwise
-from .channelwise import WindowKnobs, WindowRows, is_unrolled
+from .channelwise import rows_for
+from .channelwise_rows import WindowKnobs, is_unrolled
 from .convolution import Convolution, ConvolutionTiles, product_of, row_bytes
 from .cost import choose_knobs
 from .instructions import VectorUnit
@@ -39,7 +40,7 @@ def pays(first: Convolution, second: Channelwise, unit: VectorUnit) -> bool:
     kept = weights.nbytes + Tensor((_span(second), *between.shape[2:]), between.dtype).nbytes
     return (
         second.kind == "depthwise"
-        and is_unrolled(second)
+        and is_unrolled(second.window)
         and min(second.output_pixels[1], between.shape[2]) >= _FEWEST_ROWS
         and between.nbytes > unit.cache_bytes // 2
         and kept <= unit.cache_bytes // 2
@@ -96,7 +97,7 @@ def chain(
         return ring.after(builder.let(unravel(row, (1, span))[1] * (width * channels)))
 
     tiles = ConvolutionTiles(builder, first, knobs, unit, ring, knobs.chunk)
-    rows, zero = WindowRows(builder, second, window_knobs, unit, ring_row), index(0)
+    rows, zero = rows_for(second)(builder, second, window_knobs, unit, ring_row), index(0)
     next_task = builder.carried()  # It would find the previous task's rows in the ring.
     with builder.loop(builder.begin, builder.end) as task:
         image, y = map(builder.let, unravel(task, second.output_pixels[:2]))
@@ -110,7 +111,7 @@ def chain(
         with builder.loop(
             builder.let(tirx.Select(follows, tirx.max(start, known), start)), stop
         ) as row:
-            tiles.writer.output = ring_row(row).after(row * -(width * channels))
+            tiles.writer.stores[0].memory = ring_row(row).after(row * -(width * channels))
             for _, pixel, count in Cover(width, knobs.rows).each(builder):
                 at, place = builder.let(row * width + pixel), (image, row - image * height, pixel)
                 for column, columns in builder.pieces(channels, knobs.vectors * unit.lanes):

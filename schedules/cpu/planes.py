@@ -16,14 +16,14 @@ def interleave_planes(spec: Planes, unit: VectorUnit) -> Kernel:
     source, writer = builder.argument(spec.source.dtype), EpilogueWriter(builder, spec.epilogue)
     _, rows, columns, _ = spec.epilogue.output.shape
     fill = builder.scalar(spec.fill, stored_as(spec.epilogue.output.dtype))
-    top, left = spec.before
+    output, (top, left) = writer.stores[0].memory, spec.before
     with builder.loop(builder.begin, builder.end) as task:
         image, row = unravel(task, (images, rows))
         y, start = builder.let(row - top), builder.let(task * (columns * channels))
 
         def pad(first: Size, stop: Size) -> None:
             for at, lanes in builder.pieces((stop - first) * channels, unit.lanes):
-                builder.store(writer.output, start + first * channels + at, splat(fill, lanes))
+                builder.store(output, start + first * channels + at, splat(fill, lanes))
 
         with builder.when(tirx.Not(within(y, height))):
             pad(0, columns)
@@ -34,6 +34,6 @@ def interleave_planes(spec: Planes, unit: VectorUnit) -> Kernel:
                     ((image * channels + plane) * height + y) * width for plane in range(channels)
                 ]
                 planes = [writer.finished(index(0), 0, source.load(at + x, lanes)) for at in starts]
-                builder.store(writer.output, start + (left + x) * channels, interleave(planes))
+                builder.store(output, start + (left + x) * channels, interleave(planes))
             pad(left + width, columns)
     return Kernel("interleave", (builder.finish(images * rows),))

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 from tvm import tirx
 
 from ..export.c_text import c_struct, c_table
@@ -22,6 +23,7 @@ from ..schedules.cpu.codegen import write_object
 from ..schedules.cpu.convolution import weight_packing
 from ..schedules.cpu.generic import generic
 from ..schedules.cpu.integer_attention import attention_dot, integer_attention
+from ..schedules.cpu.integer_depthwise import pack_lines, suits_integers
 from ..schedules.cpu.mapping import mapping
 from ..schedules.cpu.matmul import batched_matmul
 from ..schedules.cpu.peak import peak
@@ -42,6 +44,7 @@ from ..schedules.specs import (
     Transposition,
 )
 from ..schedules.targets import Target
+from ..schedules.window import Window
 from ..support.limits import check_room
 from .cpu_products import launch_packed, launch_product, packed_convolution
 from .cpu_windows import launch_window
@@ -62,6 +65,7 @@ _RUNTIME = (
 class CpuBackend:
     def __init__(self, target: Target, choose: Chooser) -> None:
         self._target, self._unit, self._choose = target, target.unit, choose
+        self.store_lanes = target.unit.lanes
         self._kernels = KernelCache(self, (target.unit, target.llvm), self._object_file)
 
     def weighted(self, product: Weighted) -> Launch:
@@ -72,6 +76,9 @@ class CpuBackend:
 
     def packed_conv(self, conv: PackedConv, operands: list[Argument]) -> Launch:
         return launch_packed(conv, operands, self._unit, self._choose)
+
+    def integer_taps(self, weights: np.ndarray, window: Window) -> np.ndarray | None:
+        return pack_lines(weights) if suits_integers(window, self._unit) else None
 
     def channelwise(self, spec: Channelwise, operands: list[Argument], operations: int) -> Launch:
         return launch_window(spec, operands, operations, self._unit, self._choose)

@@ -19,6 +19,8 @@ def with_pixels_joined(product: Weighted, lanes: int) -> Weighted:
     window, (*pixels, filters) = product.window, product.epilogue.output.shape
     if not window.size or filters > _MOST_FILTERS or product.groups > 1 or window.dilations[-1] > 1:
         return product
+    if product.epilogue.shuffle:
+        return product
     taps, stride = window.size[-1], window.strides[-1]
     counts = [
         n for n in range(1, lanes // filters + 1) if exact_quotient(pixels[-1], n) is not None

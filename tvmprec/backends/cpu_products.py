@@ -49,8 +49,7 @@ def launch_product(
         template, (spec, pick.choice, unit), operands, asked.epilogue.output,
         operations=product.operations, pick=pick, takes_pitch=product is asked,
     )  # fmt: skip
-    # Whether its reader may absorb it must not depend on the tuning logs.
-    return alone if pick.space.default.winograd else replace(alone, work=asked)
+    return replace(alone, work=asked)
 
 
 def launch_packed(

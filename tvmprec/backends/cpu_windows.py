@@ -23,6 +23,9 @@ def launch_window(
         # One layer of the report stands for both, so they must have one precision.
         if not isinstance(product, Weighted) or dtype_of(product.source) != spec.source.dtype:
             return None
+        # Whether it is absorbed must not depend on the tuning logs.
+        if product.epilogue.shuffle or (writer.pick and writer.pick.space.default.winograd):
+            return None
         if not pays(first := convolution_of(product, unit), spec, unit):
             return None
         own = choose(chain_space(first, spec, unit))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from pathlib import Path
 from typing import cast
 
+import numpy as np
 from tvm import tirx
 
 from ..export.c_text import c_struct, c_table, embedded
@@ -41,6 +42,7 @@ from ..schedules.specs import (
     RowProgram,
     Transposition,
 )
+from ..schedules.window import Window
 from ..support.errors import Error, as_internal_error
 from .kernel_cache import KernelCache
 from .nvrtc import compile_cubin, nvrtc
@@ -52,6 +54,8 @@ _MOST_BUFFERS = 500  # A kernel's arguments have 4 KB. Two slots take the room o
 
 
 class CudaBackend:
+    store_lanes = 0
+
     def __init__(self, gpu: Gpu, choose: Chooser) -> None:
         nvrtc()
         self._gpu, self._choose = gpu, choose
@@ -78,6 +82,9 @@ class CudaBackend:
 
     def packed_conv(self, conv: PackedConv, operands: list[Argument]) -> Launch:
         raise NoKernel("CUDA packs only constant weights")
+
+    def integer_taps(self, weights: np.ndarray, window: Window) -> None:
+        return None
 
     def channelwise(self, spec: Channelwise, operands: list[Argument], operations: int) -> Launch:
         return launch(

@@ -62,7 +62,7 @@ class Places:
             order = call.attrs.axes or reversed(range(len(shape)))
             return Places(self.offset, tuple(self.axes[int(axis)] for axis in order))
         if graph.op(var) != "strided_slice":
-            return self._reshaped(shape)
+            return self.reshaped(shape)
         offset, axes = self.offset, list(self.axes)
         cut, starts, _, *steps = (list(map(size_of, part.fields)) for part in call.args[1:])
         for axis, start, step in zip(
@@ -74,7 +74,7 @@ class Places:
             axes[axis] = _joined([(shape[axis], self.strides[axis] * step)])
         return Places(offset, tuple(axes))
 
-    def _reshaped(self, shape: Shape) -> "Places | None":
+    def reshaped(self, shape: Shape) -> "Places | None":
         left, axes = list(_joined(run for runs in self.axes for run in runs)), list[_Runs]()
         for needed in reversed(shape):
             own: _Runs = ()

@@ -66,12 +66,17 @@ class PackedConv:
 class Backend(Protocol):
     """Methods that give a launch have weights to pack or knobs to choose."""
 
+    store_lanes: int  # A product's writes start at multiples of it. 0 if they cannot be shuffled.
+
     def weighted(self, product: Weighted) -> Launch: ...
 
     def packing(self, conv: PackedConv) -> Packing:
         """The one that `weighted` would give constant weights."""
 
     def packed_conv(self, conv: PackedConv, operands: list[Argument]) -> Launch: ...
+
+    def integer_taps(self, weights: np.ndarray, window: Window) -> np.ndarray | None:
+        """A depthwise layer's int8 weights, packed. None if it is to multiply in float32."""
 
     def channelwise(
         self, spec: Channelwise, operands: list[Argument], operations: int

@@ -26,7 +26,7 @@ class Launch:
     pick: Pick | None = None  # if its template has knobs
     template: Callable[..., Kernel] | None = None
     settings: tuple[Any, ...] = ()  # the template's arguments
-    # Its first setting has an epilogue, whose `pitch` it heeds.
+    # Its first setting has an epilogue, whose `pitches` it heeds.
     takes_pitch: bool = False
     work: object = None  # what the back end was asked for, if a reader may absorb it
     # Given the launch that writes its first operand: one that does both, if that is faster.
@@ -38,12 +38,22 @@ class Launch:
         inner = (x.variables() if isinstance(x, Launch) else [x] for x in self.operands)
         return [x for operands in inner for x in operands if not isinstance(x, np.ndarray)]
 
-    def with_pitch(self, pitch: int) -> "Launch":
+    @property
+    def pitches(self) -> tuple[int, ...]:
+        return tuple(self.settings[0].epilogue.pitches) if self.takes_pitch else (0,)
+
+    def with_pitches(self, pitches: tuple[int, ...]) -> "Launch":
+        """It then has a result for each."""
+        if pitches == self.pitches:
+            return self
         assert self.template is not None
         spec, *rest = self.settings
-        settings = replace(spec, epilogue=replace(spec.epilogue, pitch=pitch)), *rest
+        settings = replace(spec, epilogue=replace(spec.epilogue, pitches=pitches)), *rest
         changed = launch(self.template, settings, list(self.operands), *self.results)
-        return replace(self, key=changed.key, build=changed.build, settings=settings)
+        results = self.results[:1] * len(pitches)
+        return replace(
+            self, key=changed.key, build=changed.build, settings=settings, results=results
+        )
 
 
 Argument: TypeAlias = Var | np.ndarray | Launch

@@ -65,8 +65,10 @@ class _Writer:
     def _results_of(self, var: Var) -> list[Buffer]:
         if var not in self._results:
             site = self._sites[var]
-            place = (self._results_of(site.into[0])[0], site.into[1]) if site.into else None
-            self._results[var] = [Buffer(x.nbytes, part_of=place) for x in site.launch.results]
+            places = {at: (self._results_of(x)[0], start) for at, (x, start) in site.into.items()}
+            self._results[var] = [
+                Buffer(x.nbytes, part_of=places.get(at)) for at, x in enumerate(site.launch.results)
+            ]
         return self._results[var]
 
     def add(self, var: Var, bodies: Mapping[Symbol | None, list[Var]]) -> None:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import tvm
 from tvm import ir
 
+from ..export.memory import ALIGNMENT
 from ..ir import kinds
 from ..ir.extents import NotFixed, is_fixed
 from ..ir.graph import Expr, Graph, Var
@@ -29,7 +30,8 @@ class Site:
     arguments: dict[Expr, Expr]  # from the launch's operands to the values of `main`
     layer: str | None
     conditions: list[Condition]
-    into: tuple[Var, int] | None = None  # the concatenation that it writes to, and at which byte
+    # For the results that lie in a concatenation, by position: which one, and at which byte.
+    into: dict[int, tuple[Var, int]] = field(default_factory=dict)
 
 
 @contextmanager
@@ -71,18 +73,25 @@ def _layer(graph: Graph, var: Var) -> str | None:
     return graph.layer(var)
 
 
-def _private(graph: Graph, site: Site, at: int) -> Expr | None:
-    """The value behind an operand, if nothing else reads it."""
+def _behind(graph: Graph, site: Site, at: int) -> tuple[Expr | None, bool]:
+    """The value that an operand is or views, and whether nothing else reads it."""
     operand = site.launch.operands[at]
-    if not isinstance(operand, ir.Var) or site.launch.variables().count(operand) > 1:
-        return None
+    if not isinstance(operand, ir.Var):
+        return None, False
     value = site.arguments[operand]
-    return value if graph.sole_user(value) is not None else None
+    is_private = site.launch.variables().count(operand) == 1
+    while graph.op(value) == "reshape":
+        is_private &= graph.sole_user(value) is not None
+        value = graph.operands(value)[0]
+    return value, is_private and graph.sole_user(value) is not None
 
 
 def _absorb_producer(graph: Graph, sites: dict[Var, Site], var: Var) -> None:
     reader = sites[var]
-    if reader.launch.absorb is None or (source := _private(graph, reader, 0)) not in sites:
+    if reader.launch.absorb is None:
+        return
+    source, is_private = _behind(graph, reader, 0)
+    if not is_private or source not in sites:
         return
     writer = sites[source]
     if writer.conditions != reader.conditions or writer.layer is None:
@@ -96,7 +105,8 @@ def _absorb_producer(graph: Graph, sites: dict[Var, Site], var: Var) -> None:
         assert again is not None
         return again
 
-    arguments = writer.arguments | {k: x for k, x in reader.arguments.items() if x != source}
+    others = {k: x for k, x in reader.arguments.items() if graph.viewed(x) != source}
+    arguments = writer.arguments | others
     sites[var] = Site(both, relower, arguments, writer.layer, reader.conditions)
     del sites[source]
 
@@ -108,24 +118,32 @@ def _place_parts(graph: Graph, sites: dict[Var, Site], var: Var, backend: Backen
         return
     (rows, row_bytes), placed = whole.launch.settings, []
     for at, length in enumerate(row_bytes):
-        value = _private(graph, whole, at)
-        while value is not None and graph.op(value) == "reshape":
-            value = graph.operands(value)[0]
-            value = value if graph.sole_user(value) is not None else None
-        if value not in sites or not sites[value].launch.takes_pitch:
+        value, is_private = _behind(graph, whole, at)
+        if value not in sites:
             continue
-        site, (part,) = sites[value], sites[value].launch.results
-        if not is_fixed(*row_bytes[:at]) or (rows != 1 and not is_fixed(*row_bytes)):
+        site, start = sites[value], sum(row_bytes[:at])
+        part, pitches = site.launch.results[0], site.launch.pitches
+        if not is_fixed(start) or (rows != 1 and not is_fixed(*row_bytes)):
             continue
         if rows != 1 and part.size != rows * part.shape[-1]:
             continue
         pitch = sum(row_bytes) * part.shape[-1] // length if rows != 1 else 0
+        if is_private and (site.launch.takes_pitch or (rows == 1 and _is_plain(site, start))):
+            pitches = (pitch,)
+        elif site.launch.takes_pitch and len(pitches) == 1 and site.conditions == whole.conditions:
+            pitches += (pitch,)  # Its other readers need it dense, so it is stored twice.
+        else:
+            continue
         placed.append(at)
-        sites[value] = replace(
-            site, launch=site.launch.with_pitch(pitch), into=(var, sum(row_bytes[:at]))
-        )
+        into = site.into | {len(pitches) - 1: (var, start)}
+        sites[value] = replace(site, launch=site.launch.with_pitches(pitches), into=into)
     if placed:
         rest = [x for at, x in enumerate(whole.launch.operands) if at not in placed]
         settings = rows, row_bytes, tuple(placed)
         copies = launch(backend.concatenate, settings, rest, *whole.launch.results)
         sites[var] = replace(whole, launch=copies)
+
+
+def _is_plain(site: Site, start: int) -> bool:
+    """Whether a kernel that knows nothing of concatenations may have its result at this byte."""
+    return start % ALIGNMENT == 0 and site.launch.template is None

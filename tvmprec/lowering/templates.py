@@ -23,6 +23,7 @@ from .launch import Argument, Launch, as_argument, launch
 from .packed import lower_packed
 from .planes import lower_planes
 from .rows import lower_attention, lower_rows
+from .shuffles import absorbing_convolution
 from .steps import NARROWINGS, operation_of, step_of
 from .subnormals import flushed, flushed_if_constant
 from .transposition import lower_transposition
@@ -36,7 +37,7 @@ def lower(func: relax.Function, backend: Backend) -> Launch:
         if reductions:
             return lower_rows(graph, reductions[0], backend)
         moved = lower_planes(graph, backend) or lower_transposition(graph, backend)
-        return moved or lower_generic(graph, backend)
+        return moved or absorbing_convolution(lower_generic(graph, backend), graph, backend)
     if kinds.is_branch(graph, anchor):
         return lower_generic(graph, backend)
     if kinds.has_weights(graph, anchor):
@@ -98,32 +99,36 @@ def _weighted(graph: Graph, anchor: Var, backend: Backend) -> Launch:
     scales = quantized.scales.ravel() * np.float32(scale) if quantized else 1
     result, operations = tensor_of(graph.outputs[0]), 2 * tensor_of(anchor).size * weights[0].size
 
-    if groups == len(weights) == shape_of(source)[-1] > 1:
-        taps = depthwise_packing(groups, window).of_array(weights.astype("float32")) * scales
-        depthwise = Channelwise(
-            "depthwise",
-            tensor_of(source),
-            window,
-            result.shape[:-1],
-            reader.read(anchor),
-            unless_zero(zero_point),
-        )
-        operands = [source, taps, *reader.operands]
-        return backend.channelwise(depthwise, operands, operations)
+    def depthwise(taps: np.ndarray, epilogue: Epilogue) -> Launch:
+        spec = Channelwise(
+            "depthwise", tensor_of(source), window, result.shape[:-1], epilogue,
+            unless_zero(zero_point), has_integer_weights=taps.dtype == "int8",
+        )  # fmt: skip
+        return backend.channelwise(spec, [source, taps, *reader.operands], operations)
 
+    is_depthwise = groups == len(weights) == shape_of(source)[-1] > 1
+    integers = backend.integer_taps(weights, window) if is_depthwise and is_int8 else None
+    if is_depthwise and integers is None:
+        taps = depthwise_packing(groups, window).of_array(weights.astype("float32")) * scales
+        return depthwise(taps, _finished(graph, reader.read(anchor), is_int8, weights))
     if is_int8:
         if zero_point:
             sums = weights.reshape(len(weights), -1).sum(1, dtype="int32")
             reader.then("subtract", sums * np.int32(zero_point))
         reader.then("widen")
-    epilogue = reader.read(anchor, scales)
-    if graph.may_be_rough and (is_int8 or weights.dtype.name == "bfloat16"):
-        epilogue = replace(epilogue, steps=roughly(epilogue.steps))
+    epilogue = _finished(graph, reader.read(anchor, scales), is_int8, weights)
+    if integers is not None:
+        return depthwise(integers, epilogue)
     product = Weighted(
         source, weights, window, groups, zero_point, epilogue, tuple(reader.operands), operations,
         lambda: _in_float32(graph, value, backend),
     )  # fmt: skip
     return backend.weighted(product)
+
+
+def _finished(graph: Graph, epilogue: Epilogue, is_int8: bool, weights: np.ndarray) -> Epilogue:
+    is_rough = graph.may_be_rough and (is_int8 or weights.dtype.name == "bfloat16")
+    return replace(epilogue, steps=roughly(epilogue.steps)) if is_rough else epilogue
 
 
 def _pool(graph: Graph, anchor: Var, backend: Backend) -> Launch:
