@@ -12,6 +12,7 @@ from ..ir.packing import Packing
 from ..ir.tensor import Tensor
 from .builder import Expr, index
 from .epilogue import Epilogue, Result, Step
+from .kernel import round_up
 from .parameters import Scalar
 from .window import Window
 
@@ -118,3 +119,30 @@ class Attention:
     weighting: RowProgram  # from the scores, [..., rows, length], to the weights
     softmax: Softmax | None = None  # if the weighting ends in one
     integers: int = 0  # The products may run on so many bits. It needs a softmax.
+
+
+@dataclass(frozen=True)
+class Heads:
+    shape: Shape  # [..., tokens, channels]
+    where: Strided
+    rotation: tuple[Strided, Strided] | None  # its cosines and sines
+
+
+@dataclass(frozen=True)
+class CachedAttention:
+    """Its operands are the queries, new keys and values, both caches, the bias, and the tables."""
+
+    queries: Heads
+    keys: Heads
+    values: Heads
+    result: Strided
+    bias: Strided | None
+    past: Size  # entries that the caches hold before the run
+    capacity: int
+    scale: float
+    clears_nan: bool
+
+
+def cache_capacity(entries: int) -> int:
+    """With room for the widest tile to start at any multiple of its width."""
+    return round_up(entries, 64)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..data.samples import Data, check_exists, samples, started
-from ..frontend.source import ModelSource, Shapes, check_max_length, check_source
+from ..frontend.source import ModelSource, Shapes, Streaming, check_max_length, check_source
 from ..precision.plan import check_overrides
 from ..precision.statistics import Statistics
 from ..runtime.dims import MAX_LENGTH
@@ -21,6 +21,8 @@ def calibrate(
     overrides: Mapping[str, str] | None = None,
     cache: bool = True,
     max_length: int = MAX_LENGTH,
+    state: Mapping[str, str] | None = None,
+    last_position: Sequence[str] | None = None,
 ) -> Statistics:
     """Statistics to save, merge, or pass to `compile` as its calibration.
 
@@ -30,6 +32,7 @@ def calibrate(
     check_overrides(overrides)
     check_max_length(max_length)
     check_exists(data)
+    streaming = Streaming.checked(state, last_position)
     # These import TVM, which takes seconds, so a mistake in the arguments is refused first.
     from ..calibration.collection import collect_statistics
     from ..calibration.screening import screened
@@ -50,6 +53,7 @@ def calibrate(
             precision="int8",
             overrides=overrides,
             max_length=int(max_length),
+            streaming=streaming,
         )
         stream = started(screened(samples(examples.data, *layered.input_sets)))
         return collect_statistics(layered, stream)

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from ..data.samples import Data, check_exists, samples, started
-from ..frontend.source import ModelSource, check_source
+from ..frontend.source import ModelSource, Streaming, check_source
 from ..precision.plan import ForeignPlan, Plan
 from ..runtime.info import read_info, read_plan_json
 from ..schedules.targets import find_target
@@ -37,13 +37,19 @@ def compare(
     from ..reporting.document import write_report
 
     stream = started(without_nan(samples(inputs, *(each.inputs for each in info.variants))))
-    shapes = [{x.name: x.axes for x in each.inputs} for each in info.variants]
+    shapes = [{x.name: x.axes for x in each.inputs} | info.state_shapes for each in info.variants]
     outputs = [x.name for x in info.outputs]
     max_length = None if find_target(info.target).gpu else info.max_length
     with caching(cache), show_progress() as progress:
         try:
             layered = read_layers(
-                model, progress, shapes=shapes, outputs=outputs, plan=plan, max_length=max_length
+                model,
+                progress,
+                shapes=shapes,
+                outputs=outputs,
+                plan=plan,
+                max_length=max_length,
+                streaming=Streaming(info.state, info.last_position),
             )
         except ForeignPlan:
             raise Error(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..calibration.options import Metric, checked_options
 from ..data.samples import Data
-from ..frontend.source import ModelSource, Shapes
+from ..frontend.source import ModelSource, Shapes, Streaming
 from ..precision.options import Quantization
 from ..precision.plan import Plan
 from ..precision.statistics import Statistics
@@ -63,6 +63,8 @@ def compile(
     dump_ir: PathLike | None = None,
     cache: bool = True,
     max_length: int = MAX_LENGTH,
+    state: Mapping[str, str] | None = None,
+    last_position: Sequence[str] | None = None,
 ) -> Report:
     """Compile an ONNX model to the library `output`, and write its header beside it."""
     machine = find_target(target)
@@ -71,7 +73,7 @@ def compile(
     check_threads(threads)
     options = checked_options(
         model, precision, calibration, shapes, overrides, (max_error, metric, max_drop), plan,
-        quantization, outputs, max_length,
+        quantization, outputs, max_length, Streaming.checked(state, last_position),
     )  # fmt: skip
     # Asking for a GPU's name starts its driver, so that is done only where a log may need it.
     lookup = Lookup(logs, machine.name, this_machine(threads, bool(machine.gpu and logs)))

@@ -19,6 +19,7 @@ from ..lowering.backend import PackedConv, Weighted
 from ..lowering.launch import Argument, Launch, launch
 from ..schedules.cpu import copying
 from ..schedules.cpu.attention import attention, attention_space
+from ..schedules.cpu.cached_attention import cached_attention
 from ..schedules.cpu.codegen import write_object
 from ..schedules.cpu.convolution import weight_packing
 from ..schedules.cpu.generic import generic
@@ -38,6 +39,7 @@ from ..schedules.space import Chooser
 from ..schedules.specs import (
     Attention,
     BatchedMatmul,
+    CachedAttention,
     Channelwise,
     Planes,
     RowProgram,
@@ -94,6 +96,9 @@ class CpuBackend:
         template = attention if dot.activation == "float32" else integer_attention
         settings = spec, pick.choice, self._unit
         return launch(template, settings, operands, result, operations=operations, pick=pick)
+
+    def cached_attention(self, spec: CachedAttention) -> Kernel:
+        return cached_attention(spec, self._unit)
 
     def rowwise(self, program: RowProgram, outputs: tuple[Tensor, ...]) -> Kernel:
         return rowwise(program, outputs, self._unit)

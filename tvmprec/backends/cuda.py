@@ -37,6 +37,7 @@ from ..schedules.space import Chooser
 from ..schedules.specs import (
     Attention,
     BatchedMatmul,
+    CachedAttention,
     Channelwise,
     Planes,
     RowProgram,
@@ -98,6 +99,9 @@ class CudaBackend:
         self, spec: Attention, operands: list[Argument], result: Tensor, operations: Size
     ) -> Launch:
         return launch(attention, (spec, self._gpu), operands, result, operations=operations)
+
+    def cached_attention(self, spec: CachedAttention) -> Kernel:
+        raise NoKernel("only a CPU keeps a cache that grows. Choose a CPU target")
 
     def rowwise(self, program: RowProgram, outputs: tuple[Tensor, ...]) -> Kernel:
         return rowwise(program, outputs, self._gpu)

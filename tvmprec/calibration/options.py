@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..data.samples import Data, check_exists
-from ..frontend.source import ModelSource, Shapes, check_max_length, check_source
+from ..frontend.source import ModelSource, Shapes, Streaming, check_max_length, check_source
 from ..precision.options import Quantization
 from ..precision.plan import Plan, check_overrides, check_precision
 from ..precision.statistics import Statistics
@@ -56,6 +56,7 @@ class ModelOptions:
     quantization: Quantization | None
     outputs: list[str] | None
     max_length: int
+    streaming: Streaming
 
 
 def checked_options(
@@ -69,6 +70,7 @@ def checked_options(
     quantization: Quantization | None,
     outputs: Sequence[str] | None,
     max_length: int,
+    streaming: Streaming,
 ) -> ModelOptions:
     """Refuses all that can be refused without reading the model. `limits` are those of `Bound`."""
     check_precision(precision, "The precision", ("auto",))
@@ -92,6 +94,7 @@ def checked_options(
         quantization,
         names,
         int(max_length),
+        streaming,
     )
 
 

@@ -59,6 +59,13 @@ def _override(text: str) -> tuple[str, str]:
     return pattern, precision.strip().lower()
 
 
+def _state(text: str) -> tuple[str, str]:
+    source, _, target = (part.strip() for part in text.partition("="))
+    if not (source and target):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like 'past_key_values.*=present.*'")
+    return source, target
+
+
 def _one_or_more(kind: type, example: str) -> Callable[[str], object]:
     def parse(text: str) -> object:
         try:
@@ -100,6 +107,7 @@ def parser() -> argparse.ArgumentParser:
     )
     calibrate.add_argument("-o", "--output", required=True, metavar="STATISTICS.npz")
     _size_options(calibrate)
+    _state_options(calibrate)
     _override_option(calibrate)
 
     run = command("run", "Run a library on samples", "library")
@@ -164,6 +172,23 @@ def _size_options(command: argparse.ArgumentParser) -> None:
     )
 
 
+def _state_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--state",
+        type=_state,
+        action="append",
+        default=[],
+        metavar="IN=OUT",
+        help="an input that the handle feeds from an output; * matches alike",
+    )
+    command.add_argument(
+        "--last-position",
+        action="append",
+        metavar="OUTPUT",
+        help="compute only its last position, as of logits",
+    )
+
+
 def _override_option(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--override",
@@ -204,11 +229,12 @@ def _request_options(command: argparse.ArgumentParser) -> None:
         default="fp32",
         type=str.lower,
         metavar="P",
-        help="fp32 (default), bf16, fp16, int8 or auto",
+        help="fp32 (default), bf16, fp16, int8, int4 or auto",
     )
     add("--calibration", metavar="DATA", help=f"{_DATA}, or saved statistics")
     add("--target", default="native", metavar="T", help="default: native")
     _size_options(command)
+    _state_options(command)
     _override_option(command)
     add("--max-error", type=float, metavar="E", help="for auto: each output's relative L2 error")
     add("--plan", metavar="FILE", help="a saved plan, in place of precision and calibration")

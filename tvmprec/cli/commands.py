@@ -56,6 +56,8 @@ def _request(arguments: Namespace) -> dict[str, Any]:
         "overrides": dict(arguments.override),
         "quantization": Quantization(**options) if options else None,
         "outputs": arguments.tensor,
+        "state": dict(arguments.state),
+        "last_position": arguments.last_position,
     }
 
 
@@ -101,6 +103,8 @@ def calibrate_command(arguments: Namespace) -> None:
             shapes=shapes,
             overrides=overrides,
             max_length=arguments.max_length,
+            state=dict(arguments.state),
+            last_position=arguments.last_position,
             cache=arguments.cache,
         )
 

@@ -70,6 +70,18 @@ class Peak:
     operations: int
 
 
+@dataclass(frozen=True)
+class StatePort:
+    """`rt_state` in runtime/c/program.h. Its shape is the input's largest."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    axis: int | None
+    in_place: bool
+    nbytes: int
+
+
 @dataclass
 class Routine:
     """What runs for one set of input shapes."""
@@ -81,6 +93,8 @@ class Routine:
     bounded: list[int] = field(default_factory=list)
     shapes: list[Shape] = field(default_factory=list)  # of the ports, unless all are fixed
     requirements: list[Requirement] = field(default_factory=list)
+    # These are the first inputs, and the last outputs before any real shapes.
+    state: list[StatePort] = field(default_factory=list)
 
     def loops(self) -> list[tuple[int, int]]:
         """Where each one's ENTER and AGAIN are. An inner loop comes before the one around it."""

@@ -1,7 +1,7 @@
 """The program as C tables, and the library's header."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from importlib import resources
 
@@ -24,6 +24,7 @@ _TABLES = {
     **{f"{x}s": x for x in ("routine", "port", "call", "argument", "parameter", "guard", "peak")},
     "requirements": "requirement",
     "regions": "size",
+    "states": "state",
     "features": "name",
     "layers": "name",
 }
@@ -65,7 +66,12 @@ def program_source(program: Program, memory: MemoryPlan, info: LibraryInfo) -> s
     ]
     rows["features"] = list(map(c_string, info.features))
     rows["layers"] = list(map(c_string, tables.layers))
-    output_axes = max(sum(len(x.shape) for x in variant.outputs) for variant in info.variants)
+    state = program.routines[0].state
+    rows["states"] = [
+        c_struct(axis=-1 if x.axis is None else x.axis, in_place=int(x.in_place), bytes=x.nbytes)
+        for x in state
+    ]
+    output_axes = max(sum(len(x.shape) for x in (*each.outputs, *state)) for each in info.variants)
     return "\n".join(
         [
             '#include "program.h"',
@@ -75,8 +81,9 @@ def program_source(program: Program, memory: MemoryPlan, info: LibraryInfo) -> s
             embedded("rt_plan", PLAN_FILE, PLAN_SECTION, ""),
             *(c_table(name, kind, rows[name]) for name, kind in _TABLES.items()),
             tables.sizes.source(),
-            f"const int rt_input_count = {len(info.inputs)};",
-            f"const int rt_output_count = {len(info.outputs)}, rt_output_axes = {output_axes};",
+            f"const int rt_input_count = {len(info.inputs) + len(state)};",
+            f"const int rt_output_count = {len(info.outputs) + len(state)};",
+            f"const int rt_output_axes = {output_axes};",
             f"const int rt_symbol_count = {tables.sizes.symbol_count};",
             f"const size_t rt_arena_bytes = {memory.arena_bytes}u;",
             f"const size_t rt_weight_bytes = {memory.constant_bytes}u;\n",
@@ -90,6 +97,7 @@ class _Tables:
         self.stages = {name: at for at, name in enumerate(program.stages)}
         self.rows: dict[str, list[str]] = defaultdict(list)
         self.sizes, self._memory = Expressions(), memory
+        self._movable: dict[Buffer, int] = {}  # of the routine at hand, with their ports from 1
 
     def _add(self, table: str, rows: Iterable[str]) -> dict[str, int]:
         """Gives the fields that point to the new rows."""
@@ -99,9 +107,15 @@ class _Tables:
 
     def add_routine(self, routine: Routine, variant: Variant, regions: tuple[int, list]) -> None:
         real = [TensorInfo("", "int64", (len(variant.outputs[x].shape),)) for x in routine.bounded]
-        tensors, inputs = [*variant.inputs, *variant.outputs, *real], len(variant.inputs)
-        links = {inputs + x: len(variant.outputs) + n - x for n, x in enumerate(routine.bounded)}
+        state = [TensorInfo(x.name, x.dtype, x.shape) for x in routine.state]
+        tensors = [*state, *variant.inputs, *variant.outputs, *state, *real]
+        inputs, outputs = len(routine.inputs), len(variant.outputs) + len(state)
+        links = {inputs + x: outputs + n - x for n, x in enumerate(routine.bounded)}
         buffers = [*routine.inputs, *routine.outputs]
+        blocks = Counter(buffer.place()[0] for buffer in buffers)
+        self._movable = {
+            x: at for at, x in enumerate(buffers[: inputs + outputs], 1) if blocks[x] == 1
+        }
         shapes = routine.shapes or [tensor.shape for tensor in tensors]
         ports = [
             self._port(*port, is_input=at < inputs, link=links.get(at, 0))
@@ -123,6 +137,9 @@ class _Tables:
     def _place(self, buffer: Buffer) -> dict[str, int]:
         return {"offset": self._memory.offset(buffer), "base": self._memory.base(buffer)}
 
+    def _argument(self, buffer: Buffer) -> str:
+        return c_struct(**self._place(buffer), port=self._movable.get(buffer.place()[0], 0))
+
     def _port(
         self, tensor: TensorInfo, buffer: Buffer, shape: Shape, is_input: bool, link: int
     ) -> str:
@@ -141,12 +158,13 @@ class _Tables:
             dtype=DTYPE_CODES[tensor.dtype],
             bytes=most(buffer.nbytes),
             real_shape=link,
+            is_movable=int(buffer in self._movable),
             **self._place(buffer),
             **fields,
         )
 
     def _call(self, call: Call, jump: int, requirements: list[Requirement]) -> str:
-        guards = (c_struct(**self._place(b), value=int(x)) for b, x in call.guards)
+        guards = (c_struct(flag=self._argument(b), value=int(x)) for b, x in call.guards)
         parameters = self._add("parameters", map(_parameter, call.parameters))
         fields: dict[str, str | int] = {"stage": self.stages[call.stage]} if call.stage else {}
         if call.count is not None:
@@ -160,7 +178,7 @@ class _Tables:
             action=f"RT_{call.action.name}",
             layer=self.layers.get(call.layer or "", -1),
             first_parameter=parameters["first_parameter"],
-            **self._add("arguments", (c_struct(**self._place(b)) for b in call.arguments)),
+            **self._add("arguments", map(self._argument, call.arguments)),
             **self._add("guards", guards),
             **fields,
         )

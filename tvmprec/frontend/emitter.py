@@ -25,7 +25,7 @@ from ..ir.extents import (
 )
 from ..ir.graph import Expr, constant, dtype_of, operator_of, shape_of, substitute, tensors_in
 from ..ir.rewriting import Emitter
-from ..support.errors import shape_text
+from ..support.errors import Error, shape_text
 from ..support.names import IN_LOOP
 from .broadcasting import broadcast_shape, for_concat, for_product, within
 from .refusals import Invalid, RunTimeLength
@@ -79,6 +79,16 @@ class SizedEmitter(Emitter):
             raise Invalid(problem.format(*map(_range_text, shown)))
         if most(excess) > 0:
             self._add(excess, problem, shown)
+
+    def require_in_words(self, excess: Size, message: str, *shown: Size) -> None:
+        """For the interface rather than a node. It is checked first, and replaces a node's own."""
+        parts = tuple(message.rsplit("{}", len(shown)))
+        if least(excess) > 0:
+            texts = [*map(_range_text, shown), ""]
+            raise Error("".join(a + b for a, b in zip(parts, texts, strict=True)))
+        if most(excess) > 0:
+            others = [x for x in self.requirements if x.excess != excess or x.check]
+            self.requirements[:] = [Requirement(excess, parts, shown), *others]
 
     def require_equal(self, a: Size, b: Size, what: str = "axes") -> None:
         problem = f"it needs equal {what}, and gets {{}} and {{}}"

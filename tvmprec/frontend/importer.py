@@ -13,14 +13,16 @@ from onnx import helper
 from tvm import ir, relax
 
 from ..ir.control import with_requirements
-from ..ir.extents import least, most
+from ..ir.extents import least, maximum, most
 from ..ir.graph import BOUNDED_ATTRIBUTE, Expr, constant
+from ..ir.operators import sliced
 from ..ir.passes import show_to_watchers
 from ..ir.provenance import Origin, Source, by_name, with_origins
+from ..ir.state import State, with_state
 from ..runtime.dims import Dim
 from ..runtime.info import TensorInfo
 from ..runtime.tensors import DTYPE_CODES
-from ..support.errors import Error, nearest, quoted
+from ..support.errors import Error, nearest, quoted, shape_text
 from . import bounded, loops, ops, sequences  # noqa: F401 - `ops` registers the converters.
 from .branches import Unfit
 from .brevity import brief, refusing_briefly
@@ -34,6 +36,8 @@ from .node import CONVERTERS, Converter, name_of, operator_of
 from .optimized import is_for_one_machine, plain_operators
 from .ranges import check_satisfiable, symbolic_shapes
 from .scope import READ_ONLY_SHAPES, Scope
+from .source import Streaming
+from .state import check_masks, checked_state
 from .values import HALVES, ImportedTensor, widened
 
 _MOST_LISTED = 5
@@ -45,13 +49,14 @@ def import_model(
     outputs: Sequence[str],
     converters: Mapping[str, Converter] = CONVERTERS,
     max_length: int | None = None,
+    streaming: Streaming | None = None,
 ) -> tvm.IRModule:
-    """`outputs` may name any tensors.
+    """`outputs` may name any tensors. The state in `streaming` is by exact names.
 
     Without a `max_length` every size is fixed. Loops are then unrolled, and outputs with a run-time
     length are padded, and followed by their shapes.
     """
-    func = _Importer(model, inputs, outputs, converters, max_length).function()
+    func = _Importer(model, inputs, outputs, converters, max_length, streaming).function()
     return show_to_watchers("Import", tvm.IRModule({"main": func}))
 
 
@@ -113,12 +118,16 @@ class _Importer:
         outputs: Sequence[str],
         converters: Mapping[str, Converter],
         max_length: int | None,
+        streaming: Streaming | None = None,
     ) -> None:
-        self.graph, self.outputs = FlatGraph(model), outputs
+        self.model, self.streaming = model, streaming or Streaming()
+        self.graph, self.outputs = FlatGraph(model), [*outputs, *self.streaming.state.values()]
         self.output_types = {x.name: x.type.tensor_type.elem_type for x in model.graph.output}
         self.emitter = SizedEmitter(self.graph.names, max_length)
         self.conversion = Conversion(self.emitter, converters)
-        self.shapes = symbolic_shapes(self.emitter, inputs, declared_inputs(model))
+        self.shapes = symbolic_shapes(
+            self.emitter, inputs, declared_inputs(model), self.streaming.state
+        )
         self.params = [
             relax.Var(x.name, relax.TensorType(self.shapes[x.name], x.dtype)) for x in inputs
         ]
@@ -142,6 +151,10 @@ class _Importer:
             warnings.warn(brief(notice), stacklevel=1)
         imported = list(map(self._imported, self.outputs))
         results = list(map(self._output, self.outputs, imported))
+        state = self._state(imported)
+        for name in self.streaming.last_position:
+            at = self.outputs.index(name)
+            results[at] = self._last_position(name, imported[at], results[at])
         shapes = {
             at: bounded.real_shape(self.emitter, x.value, x.length, self.outputs[at])
             for at, x in enumerate(imported)
@@ -153,7 +166,28 @@ class _Importer:
         result = ir.Tuple([*results, *shapes.values()])
         func = with_origins(self.emitter.function(self.params, result, attributes), origins)
         check_satisfiable(self.emitter.requirements)
-        return with_requirements(func, self.emitter.requirements)
+        return with_state(with_requirements(func, self.emitter.requirements), state)
+
+    def _state(self, results: list[ImportedTensor]) -> list[State]:
+        pairs, lengths = self.streaming.state, {}
+        for (name, output), x in zip(pairs.items(), results[-len(pairs) :], strict=False):
+            if x.length:
+                raise Error(f"The state {name!r} has a length that varies. Choose a CPU target.")
+            state = checked_state(self.emitter, name, output, self.shapes[name], x.declared)
+            lengths[state] = x.declared.shape
+        check_masks(self.emitter, self.model, self.shapes, lengths)
+        return list(lengths)
+
+    def _last_position(self, name: str, imported: ImportedTensor, value: Expr) -> Expr:
+        shape = imported.declared.shape
+        if len(shape) < 3 or imported.length or most(shape[1]) < 1:
+            raise Error(
+                f"Output {name!r} is {shape_text(shape)}. `last_position` takes one of "
+                "[batch, positions, ...]."
+            )
+        self.emitter.require_in_words(1 - shape[1], f"Output {name!r} would have no last position.")
+        last = maximum(shape[1] - 1, 0)
+        return self.emitter.helper(sliced(value, 1, last, last + 1), name)
 
     def _origins(self) -> dict[str, Origin]:
         origins = []

@@ -4,7 +4,7 @@ import math
 import operator
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -127,7 +127,10 @@ def declared_inputs(model: onnx.ModelProto) -> list[Declared]:
 
 
 @refusing_briefly()
-def resolve_inputs(model: onnx.ModelProto, shapes: Shapes | None) -> list[TensorInfo]:
+def resolve_inputs(
+    model: onnx.ModelProto, shapes: Shapes | None, state: Container[str] = ()
+) -> list[TensorInfo]:
+    """All but the `state`."""
     # NumPy has no bfloat16, so such inputs and outputs are passed as float32.
     inputs = [
         replace(value, dtype="float32") if value.dtype == "bfloat16" else value
@@ -148,7 +151,7 @@ def resolve_inputs(model: onnx.ModelProto, shapes: Shapes | None) -> list[Tensor
     for value in inputs:
         if value.dtype not in DTYPES.values():
             raise Error(f"Input {value.name!r} has the type {value.dtype}. Export it as float32.")
-    given = {v.name: _checked(v, shapes[v.name]) for v in inputs if v.name in shapes}
+    given = {v.name: checked_shape(v, shapes[v.name]) for v in inputs if v.name in shapes}
     named = [
         (axis, extent)
         for value in inputs
@@ -162,6 +165,7 @@ def resolve_inputs(model: onnx.ModelProto, shapes: Shapes | None) -> list[Tensor
         given[value.name] = tuple(
             ranges.get(str(k), n) if isinstance(n, Dim) else n for k, n in pairs
         )
+    inputs = [value for value in inputs if value.name not in state]
     resolved = {v.name: given[v.name] if v.name in given else _filled(v, symbols) for v in inputs}
     if dynamic := [value for value in inputs if resolved[value.name] is None]:
         raise _dynamic_axes(dynamic, {*symbols})
@@ -185,10 +189,10 @@ def _common_ranges(named: Sequence[tuple[str, int | Dim]]) -> dict[str, Dim]:
 def _filled(value: Declared, symbols: Mapping[str, int | Dim]) -> tuple[int | Dim, ...] | None:
     if value.shape is None or any(isinstance(n, str) and n not in symbols for n in value.shape):
         return None
-    return _checked(value, [symbols[n] if isinstance(n, str) else n for n in value.shape])
+    return checked_shape(value, [symbols[n] if isinstance(n, str) else n for n in value.shape])
 
 
-def _checked(value: Declared, given: Sequence[int | Dim]) -> tuple[int | Dim, ...]:
+def checked_shape(value: Declared, given: Sequence[int | Dim]) -> tuple[int | Dim, ...]:
     try:
         shape = tuple(n if isinstance(n, Dim) else operator.index(n) for n in given)
     except TypeError:

@@ -1,7 +1,7 @@
 """The symbols of the inputs' ranges."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 
@@ -17,7 +17,10 @@ _MOST_TRIED = 1 << 22
 
 
 def symbolic_shapes(
-    emitter: SizedEmitter, inputs: Sequence[TensorInfo], declared: Sequence[Declared]
+    emitter: SizedEmitter,
+    inputs: Sequence[TensorInfo],
+    declared: Sequence[Declared],
+    state: Container[str],
 ) -> dict[str, Shape]:
     """Axes that the model gives one name share a symbol."""
     names = {x.name: x.shape for x in declared}
@@ -26,6 +29,11 @@ def symbolic_shapes(
     def size(tensor: TensorInfo, axis: int, dim: int | Dim) -> Size:
         if not isinstance(dim, Dim):
             return dim
+        if not emitter.is_dynamic and tensor.name in state:
+            raise Error(
+                f"The state {tensor.name!r} grows, which only a library for a CPU can keep. "
+                "Choose a CPU target, or pass the cache as an input of fixed size."
+            )
         if not emitter.is_dynamic:
             raise Error(
                 f"Input {tensor.name!r} has the range {dim}, which only a library for a CPU can "

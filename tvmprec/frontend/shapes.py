@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,12 @@ import onnx
 from ..data.folders import photos_in
 from ..data.images import Images
 from ..data.samples import Data, array_shapes
-from ..runtime.dims import MOST_VARIANTS, Dim
+from ..runtime.dims import MAX_LENGTH, MOST_VARIANTS, Dim
 from ..runtime.info import TensorInfo
 from ..support.errors import Error, shape_text
 from .brevity import refusing_briefly
 from .model import Declared, Shapes, declared_inputs, resolve_inputs
+from .state import for_steps, state_inputs
 
 # What exporters call a dynamic axis 0.
 _BATCH = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)
@@ -147,9 +149,14 @@ def _with_medians(inputs: list[TensorInfo], found: list[Shapes]) -> list[TensorI
 
 @refusing_briefly()
 def resolve_variants(
-    model: onnx.ModelProto, shapes: Shapes | Sequence[Shapes] | None, examples: Examples | None
+    model: onnx.ModelProto,
+    shapes: Shapes | Sequence[Shapes] | None,
+    examples: Examples | None,
+    state: Mapping[str, str] = MappingProxyType({}),
+    max_length: int = MAX_LENGTH,
 ) -> list[list[TensorInfo]]:
-    inputs = declared_inputs(model)
+    """The `state` comes first in each."""
+    inputs = [x for x in declared_inputs(model) if x.name not in state]
     is_dynamic = any(x.shape is None or any(isinstance(n, str) for n in x.shape) for x in inputs)
     if not isinstance(shapes, Mapping | list | tuple | None):
         raise Error("`shapes` must be {input: shape}, or a list of them.")
@@ -160,13 +167,15 @@ def resolve_variants(
     for each in listed:
         if not isinstance(each, Mapping):
             raise Error(f"`shapes` holds {each!r}. Give {{input: shape}}, or a list of them.")
-        resolved = resolve_inputs(model, each)
+        resolved = resolve_inputs(model, each, state)
+        kept = state_inputs(model, state, resolved, each, max_length) if state else []
+        resolved = for_steps(resolved) if any(x.dims for x in kept) else resolved
         if examples and any(
             isinstance(n, Dim) and n.typical is None for x in resolved for n in x.axes
         ):
             with warnings.catch_warnings(action="ignore"):  # They are about shapes not given.
                 resolved = _with_medians(resolved, examples.shapes(inputs))
-        variants += [resolved] * (resolved not in variants)
+        variants += [kept + resolved] * (kept + resolved not in variants)
         if len(variants) > MOST_VARIANTS:
             raise Error(f"A library holds at most {MOST_VARIANTS} sets of shapes. Give fewer.")
     return variants

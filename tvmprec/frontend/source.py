@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -36,3 +37,23 @@ def check_source(source: ModelSource) -> None:
 
 def unreadable_model(path: Path, error: OSError) -> Error:
     return Error(f"Cannot read the model {str(path)!r}: {error.strerror}. Check the path.")
+
+
+@dataclass(frozen=True)
+class Streaming:
+    """The options that change a model's inputs and outputs for running step by step."""
+
+    state: Mapping[str, str] = field(default_factory=dict)  # patterns: an input, and its output
+    last_position: Sequence[str] = ()  # outputs that keep only the last index of axis 1
+
+    @staticmethod
+    def checked(state: object, last_position: object = None) -> "Streaming":
+        pairs = {} if state is None else state
+        if not isinstance(pairs, Mapping) or not all(
+            isinstance(x, str) for pair in pairs.items() for x in pair
+        ):
+            raise Error('`state` must look like {"past_key_values.*": "present.*"}.')
+        names = [last_position] if isinstance(last_position, str) else last_position or ()
+        if not isinstance(names, list | tuple) or not all(isinstance(x, str) for x in names):
+            raise Error('`last_position` must name outputs, as in ["logits"].')
+        return Streaming(dict(pairs), tuple(names))

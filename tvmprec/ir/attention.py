@@ -114,15 +114,17 @@ def layout_of(graph: Graph, attention: Var, may_join: Callable[[Var, Var], bool]
     if not axes or axes[-1] != len(axes) - 1 or not may_join(attention, merge):
         merge = None
     queries, keys, values = graph.operands(attention)[:3]
+    is_cached = graph.op(attention) == "cached_attention"  # Its keys are not transposed.
     return Layout(
         _view(graph, queries, attention, may_join, [-1], scaled=True),
-        _view(graph, keys, attention, may_join, [-2, -1], scaled=True),
+        _view(graph, keys, attention, may_join, [-1] if is_cached else [-2, -1], not is_cached),
         _view(graph, values, attention, may_join, [-1], scaled=False),
         merge,
     )
 
 
-def _scale(graph: Graph, var: Var) -> float | None:
+def scale_of(graph: Graph, var: Var) -> float | None:
+    """The factor, if the operation only multiplies or divides by a number."""
     if graph.op(var) not in ("multiply", "divide"):
         return None
     x, number = graph.operands(var)
@@ -146,7 +148,7 @@ def _view(
     chain, source = [], operand
     while graph.sole_user(source) == user and graph.operands(user).count(source) == 1:
         moves = graph.op(source) in ("permute_dims", "reshape", "strided_slice")
-        if not (moves or (scaled and _scale(graph, source))) or not may_join(source, user):
+        if not (moves or (scaled and scale_of(graph, source))) or not may_join(source, user):
             break
         chain.append(source)
         source, user = graph.operands(source)[0], source
@@ -161,7 +163,7 @@ def _follow(graph: Graph, source: Expr, chain: list[Var]) -> View | None:
     places: Places | None = Places.dense(shape_of(source))
     for var in chain:
         places = places.after(graph, var) if places else None
-    scale = math.prod(_scale(graph, var) or 1.0 for var in chain)
+    scale = math.prod(scale_of(graph, var) or 1.0 for var in chain)
     if places is None or not places.has_strides:
         return None
     return View(source, tuple(chain), places.offset, places.strides, scale)

@@ -33,7 +33,7 @@ class _Grouper:
     def groups(self) -> list[list[Var]]:
         graph = self.graph
         for var in self.order:
-            if graph.op(var) == "fused_attention":
+            if graph.op(var) in kinds.ATTENTIONS:
                 self._claim({var, *layout_of(graph, var, self._may_join).members})
         # Backwards, so that of two convolutions that meet in a sum, the later one takes it.
         for var in reversed(self.order):

@@ -6,7 +6,8 @@ from .operators import INSIDE
 from .windows import channels_first
 
 CONVOLUTIONS = {"conv1d", "conv2d", "conv3d"}
-PRODUCTS = CONVOLUTIONS | {"fused_attention", "matmul"}
+ATTENTIONS = {"cached_attention", "fused_attention"}
+PRODUCTS = CONVOLUTIONS | ATTENTIONS | {"matmul"}
 MAX_POOLS = {"max_pool1d", "max_pool2d", "max_pool3d"}
 POOLS = MAX_POOLS | {"avg_pool1d", "avg_pool2d", "avg_pool3d"}
 REDUCTIONS = {"max", "mean", "min", "prod", "sum"}
@@ -62,7 +63,7 @@ INJECTIVE = (
 # The engine carries these out itself. See `control.py`.
 CONTROL = {"carried", "checked", "define", "draw", "final", "loop"}
 # Anchors with no epilogue.
-_SELF_CONTAINED = ("concat", "fused_attention", "packed_conv", "sequential", *CONTROL)
+_SELF_CONTAINED = ("concat", "packed_conv", "quantized_rows", "sequential", *ATTENTIONS, *CONTROL)
 _SHORTEST_ROW = 8
 _HALVES = ("bfloat16", "float16")
 

@@ -21,6 +21,7 @@ from ..schedules.parameters import Scalar
 from ..schedules.specs import (
     Attention,
     BatchedMatmul,
+    CachedAttention,
     Channelwise,
     Planes,
     RowProgram,
@@ -87,6 +88,8 @@ class Backend(Protocol):
     def attention(
         self, spec: Attention, operands: list[Argument], result: Tensor, operations: Size
     ) -> Launch: ...
+
+    def cached_attention(self, spec: CachedAttention) -> Kernel: ...
 
     def rowwise(self, program: RowProgram, outputs: tuple[Tensor, ...]) -> Kernel: ...
 

@@ -81,6 +81,14 @@ def lower_rows(graph: Graph, first: Var, backend: Backend) -> Launch:
     return launch(backend.rowwise, (program, outputs), reader.operands, *outputs)
 
 
+def merged_strides(graph: Graph, attention: Var, merge: Var | None) -> Shape:
+    """Of attention's result in the function's, where the heads may lie side by side."""
+    rank = len(shape_of(attention))
+    order = range(rank) if merge is None else graph.values[merge].attrs.axes
+    dense = Places.dense(shape_of(graph.outputs[0])).strides
+    return tuple(dense[at] for at in np.argsort([int(axis) % rank for axis in order]))
+
+
 def lower_attention(graph: Graph, attention: Var, backend: Backend) -> Launch:
     found, weighting = layout_of(graph, attention, lambda *_: True), weighting_of(graph, attention)
     (scores, *params), reader = weighting.params, _WeightingReader(weighting)
@@ -92,16 +100,13 @@ def lower_attention(graph: Graph, attention: Var, backend: Backend) -> Launch:
     def strided(view: View) -> specs.Strided:
         return specs.Strided(view.offset, (0,) * (len(shape) - len(view.strides)) + view.strides)
 
-    order = range(len(shape)) if found.merge is None else graph.values[found.merge].attrs.axes
-    dense = Places.dense(result.shape).strides
-    written = tuple(dense[at] for at in np.argsort([int(a) % len(shape) for a in order]))
     program, last = reader.program(shape, weighting.outputs), final_softmax(weighting)
     clears_nan = last != weighting.outputs[0]
     spec = specs.Attention(
         strided(found.queries),
         strided(found.keys),
         strided(found.values),
-        specs.Strided(0, written),
+        specs.Strided(0, merged_strides(graph, attention, found.merge)),
         depth,
         width,
         program,

@@ -7,11 +7,14 @@ from typing import Any
 import tvm
 from tvm import ir, relax
 
-from ..export.program import Action, Buffer, Call, Guard, Routine
+from ..export.program import Action, Buffer, Call, Guard, Routine, StatePort
 from ..ir import control
 from ..ir.control import size_in, symbol_in
-from ..ir.extents import Symbol, is_fixed
-from ..ir.graph import Expr, Graph, Var, array_of, is_constant, shape_of, tensor_of
+from ..ir.extents import Symbol, is_fixed, most
+from ..ir.graph import Expr, Graph, Var, array_of, dtype_of, is_constant, shape_of, tensor_of
+from ..ir.state import State, first_state_output, state_of
+from ..ir.tensor import Tensor
+from ..schedules.specs import cache_capacity
 from ..support.progress import Progress
 from .assembler import Assembler
 from .branches import Condition, branch_conditions
@@ -39,9 +42,23 @@ def add_routine(
             (buffer,) = assembler.add(copy_of(output, assembler.backend), {output: buffer})
         routine.outputs.append(buffer)
     shapes = list(map(shape_of, (*graph.params, *outputs)))
+    routine.state = list(map(_state_port, state_of(graph), graph.params))
+    for at, state in enumerate(state_of(graph)):
+        if state.in_place:
+            routine.outputs.insert(first_state_output(graph) + at, Buffer(0))
+            grown = (*shapes[at][:-2], state.length, shapes[at][-1])
+            shapes.insert(len(graph.params) + first_state_output(graph) + at, grown)
     routine.shapes = [] if all(is_fixed(*shape) for shape in shapes) else shapes
     routine.bounded, routine.requirements = graph.bounded, control.requirements_of(graph)
     return routine, [(writer.buffer_of(x), writer.guards(x)) for x in graph.outputs[len(outputs) :]]
+
+
+def _state_port(state: State, param: Var) -> StatePort:
+    room = largest = tuple(map(most, shape_of(param)))
+    if state.in_place:
+        room = (*largest[:-2], cache_capacity(largest[-2]), largest[-1])
+    nbytes = Tensor(room, dtype_of(param)).nbytes
+    return StatePort(state.input, dtype_of(param), largest, state.axis, state.in_place, nbytes)
 
 
 class _Writer:
@@ -55,6 +72,9 @@ class _Writer:
         self._assembler, self._graph, self._sites = assembler, graph, sites
         self._conditions = conditions
         self._buffers: dict[Expr, Buffer] = {x: Buffer(tensor_of(x).nbytes) for x in graph.params}
+        for state, param in zip(state_of(graph), graph.params, strict=False):
+            if state.in_place:  # It never lies in the arena.
+                self._buffers[param] = Buffer(0)
         self._results: dict[Expr, list[Buffer]] = {}
         self.routine = assembler.start_routine(list(self._buffers.values()))
 

@@ -17,6 +17,7 @@ from ..schedules.parameters import Parameter, unless_zero
 from ..schedules.specs import BatchedMatmul, Channelwise, depthwise_packing
 from ..schedules.window import Window
 from .backend import Backend, Weighted
+from .cached_attention import lower_cached_attention
 from .epilogues import EpilogueReader
 from .generic import lower_generic
 from .launch import Argument, Launch, as_argument, launch
@@ -43,6 +44,7 @@ def lower(func: relax.Function, backend: Backend) -> Launch:
     if kinds.has_weights(graph, anchor):
         return _weighted(graph, anchor, backend)
     rules = {
+        "cached_attention": lower_cached_attention,
         "concat": _concat,
         "fused_attention": lower_attention,
         "packed_conv": lower_packed,

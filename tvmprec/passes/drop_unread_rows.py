@@ -5,7 +5,7 @@ import math
 from tvm import relax
 
 from ..ir import kinds
-from ..ir.extents import is_fixed
+from ..ir.extents import Size, is_fixed, least
 from ..ir.graph import Expr, Graph, Var, array_of, constant, is_constant, shape_of, substitute
 from ..ir.grouping import find_groups
 from ..ir.operators import sliced
@@ -14,7 +14,7 @@ from ..ir.rewriting import Rewriter
 from ..ir.variables import size_of
 from ..ir.weights import is_weight
 
-Part = tuple[int, int, int]  # an axis, and where the part starts and stops on it
+Part = tuple[int, Size, Size]  # an axis, and where the part starts and stops on it
 
 
 def DropUnreadRows() -> Pass:
@@ -31,7 +31,7 @@ def _picked(graph: Graph, var: Var) -> Part | None:
         )
     if graph.op(var) == "strided_slice" and len(call.args[1].fields) == 1:
         axis, start, _, *step = (size_of(part.fields[0]) for part in call.args[1:])
-        if is_fixed(start, shape_of(var)[axis]) and step in ([], [1]) and axis >= 0 and start >= 0:
+        if is_fixed(shape_of(var)[axis]) and step in ([], [1]) and min(axis, least(start)) >= 0:
             return axis, start, start + shape_of(var)[axis]
     return None
 

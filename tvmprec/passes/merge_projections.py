@@ -56,7 +56,7 @@ class _Merger(Rewriter):
         self._merged: dict[Expr, Expr] = {}
         self._renamed: dict[str, str] = {}
         for var in graph.values:
-            if graph.op(var) == "fused_attention":
+            if graph.op(var) in kinds.ATTENTIONS:
                 found = layout_of(graph, var, lambda a, b: graph.layer(a) == graph.layer(b))
                 by_operand = defaultdict(list)
                 for view in (found.queries, found.keys, found.values):

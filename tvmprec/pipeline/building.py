@@ -8,6 +8,7 @@ from pathlib import Path
 import tvm
 
 from ..export.program import Routine
+from ..frontend.source import Streaming
 from ..ir.graph import Graph
 from ..ir.observation import ADDRESS, OBSERVER, Observation
 from ..lowering.observing import call_host
@@ -74,7 +75,9 @@ def build_library(
     for fused in fuse(model, plan, rounded_for or target):
         fused.add_to(library)
         del fused  # Its weights are packed now, and linking needs the memory.
-    return _link(library, plan, model.progress, prefix, model.max_length or MAX_LENGTH)
+    return _link(
+        library, plan, model.progress, prefix, model.max_length or MAX_LENGTH, model.streaming
+    )
 
 
 def build_probe(
@@ -127,6 +130,9 @@ def _link(
     progress: Progress,
     prefix: str = "tvmprec",
     max_length: int = MAX_LENGTH,
+    streaming: Streaming | None = None,
 ) -> tuple[Path, LibraryInfo]:
     with progress.step("Generating code and linking"):
-        return library.link(plan.precision, plan.to_json(), prefix, max_length=max_length)
+        return library.link(
+            plan.precision, plan.to_json(), prefix, max_length=max_length, streaming=streaming
+        )

@@ -6,11 +6,13 @@ from pathlib import Path
 from ..backends import backend_for
 from ..export.link import Engine, link_library
 from ..export.memory import plan_memory
+from ..frontend.source import Streaming
 from ..lowering.assembler import Assembler
 from ..runtime.dims import MAX_LENGTH
 from ..runtime.info import LibraryInfo, Variant
 from ..schedules.space import Chooser
 from ..schedules.targets import Target
+from ..support.errors import Error
 
 
 class Library:
@@ -37,9 +39,13 @@ class Library:
         prefix: str = "tvmprec",
         measurable: bool = False,
         max_length: int = MAX_LENGTH,
+        streaming: Streaming | None = None,
     ) -> tuple[Path, LibraryInfo]:
         program = self.assembler.program
-        memory = plan_memory(program)
+        memory, state = plan_memory(program), program.routines[0].state
+        if any(routine.state != state for routine in program.routines):
+            raise Error("The sets of shapes differ in their state. Give one set, with ranges.")
+        streaming = streaming or Streaming()
         info = LibraryInfo(
             target=self._target.name,
             features=list(self._target.features),
@@ -49,6 +55,11 @@ class Library:
             weight_bytes=memory.constant_bytes,
             arena_bytes=memory.arena_bytes,
             max_length=max_length,
+            state=dict(streaming.state),
+            state_shapes={
+                x.name: [0 if at == x.axis else n for at, n in enumerate(x.shape)] for x in state
+            },
+            last_position=list(streaming.last_position),
         )
         engine = self.engine()
         if measurable:

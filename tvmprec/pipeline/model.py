@@ -5,10 +5,12 @@ from dataclasses import dataclass, field, replace
 
 import tvm
 
+from ..frontend.source import Streaming
 from ..ir.control import requirements_of, usual_values
 from ..ir.extents import Shape, Size, is_fixed, least, most, symbols_in, value_of
 from ..ir.graph import Expr, Graph, dtype_of, shape_of
 from ..ir.passes import Pass
+from ..ir.state import passed_inputs
 from ..precision.layers import Layers
 from ..precision.plan import LayerPlan, Plan
 from ..runtime.dims import Dim
@@ -25,6 +27,7 @@ class LayeredModel:
     progress: Progress
     others: list["LayeredModel"] = field(default_factory=list)  # the same, for further shapes
     max_length: int | None = None
+    streaming: Streaming = field(default_factory=Streaming)
     layers: Layers = field(init=False)
 
     def __post_init__(self) -> None:
@@ -71,4 +74,4 @@ def inputs_of(graph: Graph) -> list[TensorInfo]:
         labels = tuple(None if is_fixed(n) else n.factor.number for n in shape)
         return replace(TensorInfo.of(x.name, dtype_of(x), list(map(axis, shape))), labels=labels)
 
-    return list(map(port, graph.params, shapes))
+    return [port(x, shape_of(x)) for x in passed_inputs(graph)]

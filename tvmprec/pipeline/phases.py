@@ -8,6 +8,7 @@ import tvm
 
 from ..ir.graph import Expr
 from ..ir.passes import Pass
+from ..passes.append_in_place import AppendInPlace
 from ..passes.assign_layers import AssignLayers
 from ..passes.channels_last import ChannelsLast
 from ..passes.drop_unread_rows import DropUnreadRows
@@ -22,6 +23,7 @@ from ..passes.recognize_attention import RecognizeAttention
 from ..passes.recognize_gelu import RecognizeGelu
 from ..passes.recognize_quantization import RecognizeQuantization
 from ..passes.share_constants import ShareConstants
+from ..passes.share_values import ShareValues
 from ..passes.ungroup_maps import UngroupMaps
 from ..precision.plan import Plan
 
@@ -54,7 +56,9 @@ class Settings:
 PASSES: list[tuple[Phase, Callable[[Settings], Pass]]] = [
     (Phase.DIVIDE, lambda s: RecognizeQuantization()),
     (Phase.DIVIDE, lambda s: DropUnreadRows()),
+    (Phase.DIVIDE, lambda s: ShareValues()),
     (Phase.DIVIDE, lambda s: RecognizeAttention()),
+    (Phase.DIVIDE, lambda s: AppendInPlace()),
     (Phase.DIVIDE, lambda s: AssignLayers(s.precision, s.pinned, s.plan)),
     (Phase.DIVIDE, lambda s: FoldAffine()),
     (Phase.DIVIDE, lambda s: RecognizeGelu()),

@@ -4,19 +4,21 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
+import onnx
 import tvm
 
 from ..frontend.digest import digest_of
 from ..frontend.importer import import_model
 from ..frontend.model import read_model
 from ..frontend.shapes import Examples, resolve_variants
-from ..frontend.source import ModelSource, Shapes
+from ..frontend.source import ModelSource, Shapes, Streaming
+from ..frontend.state import pair_state
 from ..ir.graph import Expr, Graph
 from ..passes.merge_projections import mergeable
 from ..precision.overrides import resolve_overrides
 from ..precision.plan import Plan
 from ..runtime.dims import MAX_LENGTH
-from ..support.errors import Error
+from ..support.errors import Error, nearest
 from ..support.names import IN_LOOP
 from ..support.progress import Progress
 from .model import LayeredModel
@@ -35,6 +37,7 @@ def read_layers(
     plan: Plan | None = None,
     max_length: int | None = MAX_LENGTH,
     calibrated: Collection[str] = (),
+    streaming: Streaming | None = None,
 ) -> LayeredModel:
     """Everything that comes before precisions are decided.
 
@@ -42,14 +45,16 @@ def read_layers(
     """
     with progress.step("Reading the model"):
         model = read_model(source)
-        digest, outputs = digest_of(model), outputs or [value.name for value in model.graph.output]
+        digest, (outputs, streaming) = digest_of(model), _interface(model, outputs, streaming)
         if plan is not None:
             plan.check_model(digest)
-        variants = resolve_variants(model, shapes, examples)
+        variants = resolve_variants(
+            model, shapes, examples, streaming.state, max_length or MAX_LENGTH
+        )
         constants: dict[Hashable, Expr] | None = {} if variants[1:] else None
         modules, pins = [], []
         for inputs in variants:
-            importing = partial(import_model, model, inputs, outputs)
+            importing = partial(import_model, model, inputs, outputs, streaming=streaming)
             module = _with_names(
                 importing, max_length, {*calibrated, *(plan.tensors if plan else ())}
             )
@@ -66,11 +71,28 @@ def read_layers(
             settings = Settings(precision, pinned, plan, shared, constants)
             modules[at] = run_phases(modules[at], settings, Phase.MERGE)
     first, *others = (
-        LayeredModel(module, list(outputs), digest, pinned, progress, max_length=max_length)
+        LayeredModel(module, list(outputs), digest, pinned, progress, [], max_length, streaming)
         for module, pinned in zip(modules, pins, strict=True)
     )
     first.others = others
     return first
+
+
+def _interface(
+    model: onnx.ModelProto, outputs: Sequence[str] | None, asked: Streaming | None
+) -> tuple[Sequence[str], Streaming]:
+    """The outputs that a caller gets, and the state by exact names."""
+    asked = asked or Streaming()
+    state = pair_state(model, asked.state)
+    outputs = outputs or [x.name for x in model.graph.output if x.name not in state.values()]
+    if not outputs:
+        raise Error("All of the model's outputs are state. Name one in `outputs` or --tensor too.")
+    if unknown := [name for name in asked.last_position if name not in outputs]:
+        raise Error(
+            f"`last_position` names {unknown[0]!r}, which is no output. "
+            f"The nearest are {nearest(unknown[0], outputs)}."
+        )
+    return outputs, Streaming(state, list(dict.fromkeys(asked.last_position)))
 
 
 def _with_names(

@@ -13,7 +13,8 @@ from ..support.errors import Error
 from .dims import MAX_LENGTH, Dim, ends, usual
 from .elf import INFO_SECTION, PLAN_SECTION, is_elf, read_section
 
-FORMAT_VERSION = 2  # It adds ranges and max_length. A library that needs neither is written as 1.
+# 2 adds ranges and max_length, and 3 state and last positions. The lowest that will do is written.
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,9 @@ class LibraryInfo:
     weight_bytes: int
     arena_bytes: int
     max_length: int = MAX_LENGTH
+    state: dict[str, str] = field(default_factory=dict)  # each input, and the output that feeds it
+    state_shapes: dict[str, list[int]] = field(default_factory=dict)  # with 0 on an axis that grows
+    last_position: list[str] = field(default_factory=list)  # the outputs that are cut to it
 
     @property
     def inputs(self) -> list[TensorInfo]:
@@ -128,6 +132,11 @@ class LibraryInfo:
             del fields["max_length"]
         has_ranges = any(x.dims for each in self.variants for x in each.inputs)
         version = 2 if has_ranges or "max_length" in fields else 1
+        for key in ("state", "state_shapes", "last_position"):
+            if fields[key]:
+                version = 3
+            else:
+                del fields[key]
         return json.dumps({"format_version": version, **fields, **first, "other_variants": others})
 
     @classmethod

@@ -1,6 +1,7 @@
 """Runs a compiled library from Python, with ctypes and NumPy alone."""
 
 import ctypes
+import math
 import operator
 import os
 import re
@@ -19,7 +20,7 @@ import numpy as np
 from ..support.errors import Error
 from .dynamic import close_library, open_library
 from .elf import INFO_SECTION, is_elf, read_section
-from .tensors import DTYPE_CODES, DTYPES, as_input, check_names
+from .tensors import CODES_OF_TYPES, DTYPES, as_input, check_destinations, check_known, check_names
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -62,9 +63,17 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "layer_peak": (ctypes.c_double, _HANDLE, _INT),
     "layer_seconds": (ctypes.c_double, _HANDLE, _INT),
 }
+# Older libraries lack these. They have neither random operators nor state.
+_LATER_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "bind": (_INT, _HANDLE, _INT, ctypes.POINTER(_Tensor)),
+    "reset": (_INT, _HANDLE),
+    "run_into": _SIGNATURES["run"],
+    "seed": (_INT, _HANDLE, ctypes.c_uint64),
+    "truncate": (_INT, _HANDLE, ctypes.c_int64),
+}
+_FEWEST_DIRECT_BYTES = 1 << 16
 
-
-_HEAD = rb'{"format_version": [12], "target": "([\w-]+)", [^{]*"prefix": "(\w+)"'
+_HEAD = rb'{"format_version": [123], "target": "([\w-]+)", [^{]*"prefix": "(\w+)"'
 
 
 def _target_and_prefix(path: str | os.PathLike[str]) -> tuple[str, str]:
@@ -82,6 +91,15 @@ def _target_and_prefix(path: str | os.PathLike[str]) -> tuple[str, str]:
     return info.target, info.prefix
 
 
+def _describe(array: np.ndarray | None, slot: _Tensor, room: Any) -> None:
+    if array is None:
+        slot.data = None
+        return
+    room[: array.ndim] = array.shape
+    slot.data, slot.shape = array.ctypes.data, room
+    slot.rank, slot.dtype = array.ndim, CODES_OF_TYPES[array.dtype]
+
+
 def check_threads(threads: int) -> None:
     if not hasattr(threads, "__index__") or not 0 <= threads <= _MOST_THREADS:
         raise Error(
@@ -96,11 +114,10 @@ class Model:
         check_threads(threads)
         target, prefix = _target_and_prefix(path)
         library = open_library(Path(path), target)
-        self._calls = {name: library[f"{prefix}_{name}"] for name in _SIGNATURES}
-        for name, (result, *parameters) in _SIGNATURES.items():
+        later = {k: x for k, x in _LATER_SIGNATURES.items() if hasattr(library, f"{prefix}_{k}")}
+        self._calls = {name: library[f"{prefix}_{name}"] for name in _SIGNATURES | later}
+        for name, (result, *parameters) in (_SIGNATURES | later).items():
             self._calls[name].restype, self._calls[name].argtypes = result, parameters
-        # Older libraries lack this call, and have no random operators either.
-        self._seed = getattr(library, f"{prefix}_seed", None)
         # The file may have been compiled anew since it was read.
         self._json, self._name = self._calls["info"](), repr(os.fspath(path))
         self._inputs: list[Any]
@@ -113,10 +130,15 @@ class Model:
         )
         # Made once: a run evicts the interpreter from the cache, so each step in Python shows.
         self._names = {tensor.name for tensor in self._inputs}
+        self._bound: set[str] = set()
+        # The large outputs that last had their largest shape. Kernels write into their arrays.
+        self._direct: dict[str, Any] = {}
         self._given, self._results = ((_Tensor * len(x))() for x in (self._inputs, self._outputs))
-        self._slots = [(slot, (ctypes.c_int64 * _MOST_AXES)()) for slot in self._given]
-        for (slot, shape), tensor in zip(self._slots, self._inputs, strict=True):
-            slot.shape, slot.dtype = shape, DTYPE_CODES[tensor.dtype]
+        self._slots, self._result_slots = (
+            [(slot, (ctypes.c_int64 * _MOST_AXES)()) for slot in side]
+            for side in (self._given, self._results)
+        )
+        self._takes_arrays = "run_into" in later and library[f"{prefix}_variant_count"]() == 1
         handle, destroy = self._calls["create"](operator.index(threads)), self._calls["destroy"]
 
         def release() -> None:
@@ -156,39 +178,84 @@ class Model:
         ports: list[Any] = []
         tensor = _Tensor()
         while (name := self._calls[side](len(ports), tensor)) is not None:
-            ports.append(SimpleNamespace(name=name.decode(), dtype=DTYPES[tensor.dtype]))
+            shape, dtype = tuple(tensor.shape[: tensor.rank]), DTYPES[tensor.dtype]
+            ports.append(SimpleNamespace(name=name.decode(), dtype=dtype, shape=shape))
         return ports
 
-    def run(self, inputs: Mapping[str, "ArrayLike"]) -> dict[str, np.ndarray]:
-        """Returns new arrays, in the graph's order. The GIL is released meanwhile."""
+    def run(
+        self, inputs: Mapping[str, "ArrayLike"], out: Mapping[str, np.ndarray] | None = None
+    ) -> dict[str, np.ndarray]:
+        """Returns new arrays in the graph's order, or those in `out`. The GIL is released.
+
+        An array in `out` may be larger than its output, which is then a view of its start.
+        """
         if not isinstance(inputs, Mapping):
             raise Error(f"`run` takes {{input name: array}}, not {type(inputs).__name__}.")
-        if inputs.keys() != self._names:
-            check_names(inputs, self._inputs, "The data")
-        arrays = [as_input(inputs[tensor.name], tensor) for tensor in self._inputs]
+        if inputs.keys() != self._names and inputs.keys() | self._bound != self._names:
+            unbound = [x for x in self._inputs if x.name not in self._bound or x.name in inputs]
+            check_names(inputs, unbound, "The data")
+        arrays = [as_input(inputs[x.name], x) if x.name in inputs else None for x in self._inputs]
+        if out is not None:
+            check_destinations(out, self._outputs)
         given, results, outputs = self._given, self._results, {}
         with self._lock:
             for (slot, shape), array in zip(self._slots, arrays, strict=True):
-                slot.data, slot.rank = array.ctypes.data, array.ndim
-                shape[: array.ndim] = list(array.shape)
-            status = self._calls["run"](
-                self._open_handle(), given, len(given), results, len(results)
-            )
-            if status:
-                raise Error(self._last_error())
+                _describe(array, slot, shape)
+            own = {name: np.empty(x.shape, x.dtype) for name, x in self._direct.items()}
+            if wanted := own | dict(out or {}):
+                for (slot, shape), tensor in zip(self._result_slots, self._outputs, strict=True):
+                    _describe(wanted.get(tensor.name), slot, shape)
+            self._call("run_into" if wanted else "run", given, len(given), results, len(results))
             for tensor, result in zip(self._outputs, results, strict=True):
-                outputs[tensor.name] = array = np.empty(result.shape[: result.rank], tensor.dtype)
-                ctypes.memmove(array.ctypes.data, result.data, array.nbytes)
+                shape, array = tuple(result.shape[: result.rank]), wanted.get(tensor.name)
+                if array is None:
+                    array = np.empty(shape, tensor.dtype)
+                    ctypes.memmove(array.ctypes.data, result.data, array.nbytes)
+                elif array.shape != shape:
+                    array = array.reshape(-1)[: math.prod(shape)].reshape(shape)
+                outputs[tensor.name] = array
+                is_large = self._takes_arrays and array.nbytes >= _FEWEST_DIRECT_BYTES
+                if is_large and shape == tensor.shape:
+                    self._direct[tensor.name] = tensor
+                elif self._direct:
+                    self._direct.pop(tensor.name, None)
         return outputs
+
+    def bind(self, inputs: Mapping[str, "ArrayLike | None"]) -> None:
+        """Copies these inputs once, so that later runs may leave them out. None lets go of one."""
+        if not isinstance(inputs, Mapping):
+            raise Error(f"`bind` takes {{input name: array}}, not {type(inputs).__name__}.")
+        check_known(inputs, self._inputs, "input")
+        arrays = {
+            at: None if (value := inputs[x.name]) is None else as_input(value, x)
+            for at, x in enumerate(self._inputs)
+            if x.name in inputs
+        }
+        with self._lock:
+            for at, array in arrays.items():
+                _describe(array, *self._slots[at])
+                self._call("bind", at, None if array is None else self._slots[at][0])
+                change = self._bound.discard if array is None else self._bound.add
+                change(self._inputs[at].name)
+
+    def reset(self) -> None:
+        """Sets the state back to zeros, and the caches to no entries."""
+        with self._lock:
+            self._call("reset", is_optional=True)
+
+    def truncate(self, length: int) -> None:
+        """Sets the caches back to their first `length` entries."""
+        if not hasattr(length, "__index__") or not 0 <= length < 2**63:
+            raise Error(f"Cannot truncate to {length!r} entries. Give a whole number from 0.")
+        with self._lock:
+            self._call("truncate", operator.index(length))
 
     def seed(self, seed: int) -> None:
         """Restarts the generator of the model's random operators. A new handle has the seed 0."""
         if not hasattr(seed, "__index__") or not 0 <= seed < 2**64:
             raise Error(f"The seed is {seed!r}. Give a whole number from 0 to 2**64 - 1.")
         with self._lock:
-            handle = self._open_handle()
-            if self._seed is not None:
-                self._seed(_HANDLE(handle), ctypes.c_uint64(operator.index(seed)))
+            self._call("seed", operator.index(seed), is_optional=True)
 
     def layer_seconds(self) -> list[float]:
         """What each of `layers` took in the latest run."""
@@ -212,6 +279,14 @@ class Model:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _call(self, name: str, *arguments: object, is_optional: bool = False) -> None:
+        """With the lock held. An optional call would do nothing in a library that lacks it."""
+        handle = self._open_handle()
+        if name not in self._calls and not is_optional:
+            raise Error(f"{self._name} is older than the call `{name}`. Compile it again.")
+        if name in self._calls and self._calls[name](handle, *arguments):
+            raise Error(self._last_error())
 
     def _open_handle(self) -> int:
         if not self._release.alive:

@@ -1,6 +1,6 @@
 """The tensors that cross a library's interface."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -26,6 +26,7 @@ DTYPES = {
     13: "uint64",
 }
 DTYPE_CODES = {name: code for code, name in DTYPES.items()}
+CODES_OF_TYPES = {np.dtype(name): code for code, name in DTYPES.items()}
 
 
 class Port(Protocol):
@@ -43,6 +44,25 @@ def check_names(given: Iterable[str], inputs: Sequence[Port], subject: str) -> N
             f"{subject} has {quoted(given)}, but the model's inputs are {quoted(wanted)}. "
             "Use those names."
         )
+
+
+def check_known(given: Iterable[str], ports: Sequence[Port], kind: str) -> None:
+    names = [tensor.name for tensor in ports]
+    if unknown := [name for name in given if name not in names]:
+        raise Error(f"The model has no {kind} {unknown[0]!r}. Choose from {quoted(names)}.")
+
+
+def check_destinations(out: object, outputs: Sequence[Port]) -> None:
+    if not isinstance(out, Mapping):
+        raise Error(f"`out` must be {{output name: array}}, not {type(out).__name__}.")
+    check_known(out, outputs, "output")
+    for tensor in (x for x in outputs if x.name in out):
+        array = out[tensor.name]
+        is_typed = isinstance(array, np.ndarray) and array.dtype == tensor.dtype
+        if not (is_typed and array.flags.c_contiguous and array.flags.writeable):
+            raise Error(
+                f"Output {tensor.name!r} needs a writable, contiguous array of {tensor.dtype}."
+            )
 
 
 def as_input(value: "ArrayLike", tensor: Port) -> np.ndarray:

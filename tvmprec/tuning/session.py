@@ -12,7 +12,7 @@ import numpy as np
 
 from ..calibration.options import Metric, checked_options
 from ..data.samples import Data
-from ..frontend.source import ModelSource, Shapes
+from ..frontend.source import ModelSource, Shapes, Streaming
 from ..pipeline.inputs import check_output
 from ..precision.options import Quantization
 from ..precision.plan import Plan
@@ -72,6 +72,8 @@ def tune(
     key: str | None = None,
     cache: bool = True,
     max_length: int = MAX_LENGTH,
+    state: Mapping[str, str] | None = None,
+    last_position: Sequence[str] | None = None,
 ) -> Tuning:
     """Search for faster kernels, and append what is found to `logs` for `compile` to read."""
     if (
@@ -84,7 +86,7 @@ def tune(
     check_threads(threads)
     options = checked_options(
         model, precision, calibration, shapes, overrides, (max_error, metric, max_drop), plan,
-        quantization, outputs, max_length,
+        quantization, outputs, max_length, Streaming.checked(state, last_position),
     )  # fmt: skip
     chosen, farm = find_target(target), Farm.parse(tracker, key)
     log = Log(logs, chosen.name)

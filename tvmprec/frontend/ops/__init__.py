@@ -7,6 +7,7 @@ from . import (  # noqa: F401
     elementwise,
     fused,
     fused_attention,
+    group_query_attention,
     index,
     integer,
     linear,

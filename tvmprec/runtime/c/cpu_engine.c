@@ -18,6 +18,7 @@ struct rt_engine {
   char *arena;
   void **arguments;
   char **bases;
+  char **moved; /* by port, from 1: where it lies in this run, unless in the arena */
   int64_t *sizes, *placed_for; /* the symbols' values now, and when the buffers were placed */
   const rt_routine *placed;
   uint64_t generator;
@@ -46,13 +47,15 @@ static int allocate(rt_engine *engine, int threads) {
   engine->arguments = calloc(rt_arguments_length + 1, sizeof(void *));
   engine->peaks = calloc(rt_stages_length + 1, sizeof(double));
   engine->bases = calloc(RT_FIRST_REGION + rt_regions_length, sizeof(char *));
+  engine->moved = calloc(rt_input_count + rt_output_count + 1, sizeof(char *));
   engine->sizes = calloc(2 * rt_symbol_count + 1, sizeof(int64_t));
   engine->mapped_bytes = bytes + 2 * HUGE_PAGE;
   /* Room for the largest sizes may well exceed the machine's memory, and never be used. */
   int flags = MAP_PRIVATE | MAP_ANONYMOUS | (rt_symbol_count ? MAP_NORESERVE : 0);
   void *mapping = mmap(NULL, engine->mapped_bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
   engine->mapping = mapping == MAP_FAILED ? NULL : mapping;
-  if (!engine->arguments || !engine->peaks || !engine->bases || !engine->sizes || !engine->mapping)
+  if (!engine->arguments || !engine->peaks || !engine->bases || !engine->sizes ||
+      !engine->moved || !engine->mapping)
     return rt_fail("Out of memory: a handle needs %zu bytes.", bytes);
   /* Huge pages spare the TLB, and spread the arena evenly over the cache's sets. */
   engine->arena = (char *)mapping + -(uintptr_t)mapping % HUGE_PAGE;
@@ -87,15 +90,31 @@ void rt_engine_stop(rt_engine *engine) {
   free(engine->arguments);
   free(engine->peaks);
   free(engine->bases);
+  free(engine->moved);
   free(engine->sizes);
   free(engine);
+}
+
+static char *address(const rt_engine *engine, const rt_argument *argument) {
+  char *moved = engine->moved[argument->port];
+  if (!moved) return engine->bases[argument->base] + argument->offset;
+  return moved + (argument->offset - rt_ports[engine->placed->first_port + argument->port - 1].offset);
 }
 
 static int is_skipped(const rt_engine *engine, const rt_call *call) {
   const rt_guard *guards = rt_guards + call->first_guard;
   for (int i = 0; i < call->guards; i++)
-    if ((engine->bases[guards[i].base][guards[i].offset] & 1) != guards[i].value) return 1;
+    if ((*address(engine, &guards[i].flag) & 1) != guards[i].value) return 1;
   return 0;
+}
+
+/* An output of the latest run is about to be overwritten, so it cannot serve where it lies. */
+static void move_ports(rt_engine *engine, const rt_routine *routine, void *const *places) {
+  for (int i = 0; i < rt_input_count + rt_output_count; i++) {
+    char *place = places && rt_ports[routine->first_port + i].is_movable ? places[i] : NULL;
+    if ((uintptr_t)place - (uintptr_t)engine->mapping < engine->mapped_bytes) place = NULL;
+    if (engine->moved[i + 1] != place) engine->moved[i + 1] = place, engine->placed = NULL;
+  }
 }
 
 /* Packs the regions at their sizes in this run, so that a short input stays in few pages. */
@@ -112,7 +131,7 @@ static void place_buffers(rt_engine *engine, const rt_routine *routine) {
   const rt_call *call = rt_calls + routine->first_call;
   for (const rt_call *end = call + routine->calls; call < end; call++)
     for (int i = call->first_argument; i < call->first_argument + call->arguments; i++)
-      engine->arguments[i] = engine->bases[rt_arguments[i].base] + rt_arguments[i].offset;
+      engine->arguments[i] = address(engine, &rt_arguments[i]);
 }
 
 static int run_stage(rt_engine *engine, const rt_call *call) {
@@ -176,12 +195,14 @@ static int run_calls(rt_engine *engine, const rt_routine *routine, double *layer
 }
 
 int rt_engine_run(rt_engine *engine, const rt_routine *routine, const tvmprec_tensor *inputs,
-                  double *layer_seconds) {
+                  void *const *places, double *layer_seconds) {
   if (rt_read_sizes(routine, inputs, engine->sizes)) return 1;
   rt_pool_set_busy(engine->pool, 1);
+  move_ports(engine, routine, places);
   place_buffers(engine, routine);
   const rt_port *port = rt_ports + routine->first_port;
   for (int i = 0; i < rt_input_count; i++, port++) {
+    if (engine->moved[i + 1]) continue;
     size_t bytes = port->symbols ? (size_t)rt_evaluate(port->real_bytes, engine->sizes) : port->bytes;
     if (bytes) memcpy(engine->bases[port->base] + port->offset, inputs[i].data, bytes);
   }
@@ -195,7 +216,8 @@ void rt_engine_time_layers(rt_engine *engine, double *layer_seconds) {
 }
 
 void *rt_engine_output(rt_engine *engine, const rt_port *port) {
-  return engine->arena + port->offset;
+  char *moved = port->is_movable ? engine->moved[port - rt_ports - engine->placed->first_port + 1] : 0;
+  return moved ? moved : engine->arena + port->offset;
 }
 
 const int64_t *rt_engine_shape(rt_engine *engine, const rt_port *port, int64_t *room) {

@@ -86,7 +86,7 @@ static int allocate_on_device(rt_engine *engine) {
   uint64_t *table = calloc(1, guard_bytes);
   if (!table) return rt_fail("Out of memory.");
   for (int i = 0; i < rt_guards_length; i++)
-    table[i] = 2 * (engine->arena + rt_guards[i].offset) + rt_guards[i].value;
+    table[i] = 2 * (engine->arena + rt_guards[i].flag.offset) + rt_guards[i].value;
   rt_stream stream = engine->stream;
   int failed = FAILS(cuMemcpyHtoDAsync_v2, engine->weights, rt_weights, rt_weight_bytes, stream) ||
                FAILS(cuMemcpyHtoDAsync_v2, engine->guards, table, guard_bytes, stream) ||
@@ -214,7 +214,8 @@ void rt_engine_stop(rt_engine *engine) {
 }
 
 int rt_engine_run(rt_engine *engine, const rt_routine *routine, const tvmprec_tensor *inputs,
-                  double *layer_seconds) {
+                  void *const *places, double *layer_seconds) {
+  (void)places;
   (void)layer_seconds; /* Events between the kernels would slow every run. */
   engine->to_time = NULL;
   if (cannot_enter(engine)) return 1;

@@ -12,9 +12,10 @@ __attribute__((format(printf, 1, 2))) int rt_fail(const char *format, ...);
 /* NULL on failure. */
 rt_engine *rt_engine_start(int threads);
 
-/* The inputs fit the routine. Adds to `layer_seconds`, and returns non-zero on failure. */
+/* The inputs fit the routine. Adds to `layer_seconds`, and returns non-zero on failure.
+   `places` is NULL, or has for each input and output NULL or memory that kernels may use as it. */
 int rt_engine_run(rt_engine *engine, const rt_routine *routine, const tvmprec_tensor *inputs,
-                  double *layer_seconds);
+                  void *const *places, double *layer_seconds);
 
 /* Completes `layer_seconds` for the latest run, if timing it at once would have slowed it. */
 void rt_engine_time_layers(rt_engine *engine, double *layer_seconds);

@@ -22,9 +22,24 @@ tvmprec_model *tvmprec_create(int threads);
 
 /* Tensors are in the graph's order. Fills `outputs` with memory that the model owns until its next
    run, shapes too: an output whose shape varies can be smaller than described.
-   Returns 0, or non-zero with the cause in the last error. */
+   Returns 0, or non-zero with the cause in the last error. The state is then as it was. */
 int tvmprec_run(tvmprec_model *model, const tvmprec_tensor *inputs, int input_count,
                 tvmprec_tensor *outputs, int output_count);
+
+/* As `run`, but an output whose `data` is not NULL is written there. Give its type and its shape,
+   or one that is larger: it is written densely, and gets its real shape. */
+int tvmprec_run_into(tvmprec_model *model, const tvmprec_tensor *inputs, int input_count,
+                     tvmprec_tensor *outputs, int output_count);
+
+/* Copies an input once. Later runs use the copy wherever that input's `data` is NULL.
+   A `tensor` of NULL lets go of it. */
+int tvmprec_bind(tvmprec_model *model, int index, const tvmprec_tensor *tensor);
+
+/* Sets the state back to zeros, and the caches to no entries. Bound inputs stay. */
+int tvmprec_reset(tvmprec_model *model);
+
+/* Sets the caches back to their first `length` entries. */
+int tvmprec_truncate(tvmprec_model *model, int64_t length);
 
 /* Restarts the generator of the model's random operators. A new handle has the seed 0. */
 int tvmprec_seed(tvmprec_model *model, uint64_t seed);

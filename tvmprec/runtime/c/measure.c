@@ -47,7 +47,7 @@ static int run(rt_engine *engine, const request *asked, int which, double *secon
   }
   memset(seconds, 0, rt_layers_length * sizeof(double));
   double start = now();
-  int failed = rt_engine_run(engine, &rt_routines[asked->routines[which]], inputs, seconds);
+  int failed = rt_engine_run(engine, &rt_routines[asked->routines[which]], inputs, NULL, seconds);
   seconds[rt_layers_length] = now() - start;
   if (!failed) rt_engine_time_layers(engine, seconds);
   return failed;

@@ -8,14 +8,25 @@
 #include <string.h>
 
 #include "engine.h"
+#include "kept.h"
 
 enum { MESSAGE_BYTES = 4096, SHAPE_BYTES = 192, MOST_THREADS = 1024 };
+/* Copying a smaller tensor costs less than moving the arguments that point to it. */
+enum { FEWEST_MOVED_BYTES = 1 << 15, PAGE = 4096, WIDEST_ELEMENT = 8 };
 
 struct tvmprec_model {
   rt_engine *engine;
-  int64_t *output_shapes; /* after the seconds */
-  double layer_seconds[];
+  rt_kept *kept;           /* for each input */
+  tvmprec_tensor *tensors; /* of a run: for each input and output, the state's too */
+  void **places;           /* likewise: see `rt_engine_run` */
+  /* Runs use its halves in turn, since a caller may hand the latest shapes back as its buffers'. */
+  int64_t *output_shapes;
+  int half;
+  double *layer_seconds;
 };
+
+int tvmprec_input_count(void) { return rt_input_count - rt_states_length; }
+int tvmprec_output_count(void) { return rt_output_count - rt_states_length; }
 
 /* A key rather than thread-local storage, which would make the library need the dynamic linker. */
 static pthread_key_t message_key;
@@ -53,17 +64,29 @@ tvmprec_model *tvmprec_create(int threads) {
     rt_fail("Cannot use %d threads. Ask for 1 to %d, or 0 for all cores.", threads, MOST_THREADS);
     return NULL;
   }
-  size_t bytes = rt_layers_length * sizeof(double) + rt_output_axes * sizeof(int64_t);
-  tvmprec_model *model = calloc(1, sizeof *model + bytes);
-  if (!model) rt_fail("Out of memory.");
-  if (model) model->output_shapes = (int64_t *)(model->layer_seconds + rt_layers_length);
-  if (model && (model->engine = rt_engine_start(threads))) return model;
-  free(model);
+  tvmprec_model *model = calloc(1, sizeof *model);
+  int ports = rt_input_count + rt_output_count;
+  int has_memory = model && (model->kept = calloc(ports, sizeof(rt_kept))) &&
+                   (model->tensors = calloc(ports, sizeof(tvmprec_tensor))) &&
+                   (model->places = calloc(ports, sizeof(void *))) &&
+                   (model->output_shapes = calloc(2 * rt_output_axes + 1, sizeof(int64_t))) &&
+                   (model->layer_seconds = calloc(rt_layers_length + 1, sizeof(double)));
+  if (!has_memory) rt_fail("Out of memory.");
+  if (has_memory && !rt_state_start(model->kept) && (model->engine = rt_engine_start(threads)))
+    return model;
+  tvmprec_destroy(model);
   return NULL;
 }
 
 void tvmprec_destroy(tvmprec_model *model) {
-  if (model) rt_engine_stop(model->engine);
+  if (!model) return;
+  if (model->engine) rt_engine_stop(model->engine);
+  for (int i = 0; model->kept && i < rt_input_count; i++) rt_keep(&model->kept[i], NULL);
+  free(model->kept);
+  free(model->tensors);
+  free(model->places);
+  free(model->output_shapes);
+  free(model->layer_seconds);
   free(model);
 }
 
@@ -110,11 +133,11 @@ static int check_input(const tvmprec_tensor *given, const rt_port *port) {
 
 /* Adds the shapes of `given`, or else of `ports`, to a message that may be cut short. */
 static void list_shapes(char *message, const tvmprec_tensor *given, const rt_port *ports) {
-  for (int i = 0; i < rt_input_count; i++) {
+  for (int i = rt_states_length; i < rt_input_count; i++) {
     char text[SHAPE_BYTES];
     size_t used = strlen(message);
-    snprintf(message + used, MESSAGE_BYTES - used, "%s'%.100s' %s", i ? ", " : used ? "; " : "",
-             ports[i].name,
+    snprintf(message + used, MESSAGE_BYTES - used, "%s'%.100s' %s",
+             i > rt_states_length ? ", " : used ? "; " : "", ports[i].name,
              given ? shape_text(NULL, given[i].shape, given[i].rank, text)
                    : shape_text(ports[i].smallest, ports[i].shape, ports[i].rank, text));
   }
@@ -125,7 +148,7 @@ static int find_variant(const tvmprec_tensor *inputs) {
   int found = -1;
   for (int variant = 0; variant < rt_routines_length; variant++) {
     const rt_port *ports = ports_of(variant);
-    int i = 0, has_ranges = 0;
+    int i = rt_states_length, has_ranges = 0;
     while (i < rt_input_count && fits(&inputs[i], &ports[i])) has_ranges |= !!ports[i++].smallest;
     if (i == rt_input_count && !has_ranges) return variant;
     if (i == rt_input_count && found < 0) found = variant;
@@ -142,34 +165,142 @@ static int find_variant(const tvmprec_tensor *inputs) {
 
 static const char *describe(int variant, int is_output, int index, tvmprec_tensor *tensor) {
   if (variant < 0 || variant >= rt_routines_length) return NULL;
-  if (index < 0 || index >= (is_output ? rt_output_count : rt_input_count)) return NULL;
-  const rt_port *port = ports_of(variant) + is_output * rt_input_count + index;
+  if (index < 0 || index >= (is_output ? tvmprec_output_count() : tvmprec_input_count())) return NULL;
+  const rt_port *port = ports_of(variant) + (is_output ? rt_input_count : rt_states_length) + index;
   if (tensor) *tensor = (tvmprec_tensor){NULL, port->shape, port->rank, port->dtype};
   return port->name;
 }
 
-int tvmprec_run(tvmprec_model *model, const tvmprec_tensor *inputs, int input_count,
-                tvmprec_tensor *outputs, int output_count) {
-  if (input_count != rt_input_count || output_count != rt_output_count)
-    return rt_fail("The model has %d inputs and %d outputs, but was given %d and %d.",
-                   rt_input_count, rt_output_count, input_count, output_count);
-  if (!model || !outputs || (input_count && !inputs))
-    return rt_fail("The model, the inputs or the outputs are NULL.");
-  for (int i = 0; i < input_count; i++)
-    if (check_input(&inputs[i], &rt_ports[i])) return 1;
-  int variant = find_variant(inputs);
-  if (variant < 0) return 1;
-  memset(model->layer_seconds, 0, rt_layers_length * sizeof(double));
-  if (rt_engine_run(model->engine, &rt_routines[variant], inputs, model->layer_seconds)) return 1;
-  int64_t *room = model->output_shapes;
-  for (int i = 0; i < output_count; i++) {
-    describe(variant, 1, i, &outputs[i]);
-    const rt_port *port = ports_of(variant) + input_count + i;
-    outputs[i].data = rt_engine_output(model->engine, port);
-    outputs[i].shape = rt_engine_shape(model->engine, port, room);
-    room += port->rank;
+static int overlap(const tvmprec_tensor *a, const tvmprec_tensor *b) {
+  uintptr_t x = (uintptr_t)a->data, y = (uintptr_t)b->data;
+  return x && y && x < y + rt_tensor_bytes(b) && y < x + rt_tensor_bytes(a);
+}
+
+/* The caller's memory, if kernels can work in it: what they read past its end is in its last page. */
+static void *as_place(const tvmprec_tensor *tensor, size_t bytes) {
+  uintptr_t start = (uintptr_t)tensor->data;
+  int is_safe = start % WIDEST_ELEMENT == 0 && (start + bytes - 1) % PAGE + RT_OVERREAD_BYTES < PAGE;
+  return is_safe && bytes >= FEWEST_MOVED_BYTES ? tensor->data : NULL;
+}
+
+static int take_inputs(tvmprec_model *model, const tvmprec_tensor *inputs) {
+  for (int i = 0; i < rt_input_count; i++) {
+    const tvmprec_tensor *kept = &model->kept[i].tensor;
+    const tvmprec_tensor *given = i < rt_states_length ? kept : &inputs[i - rt_states_length];
+    if (!given->data && kept->data) given = kept;
+    if (given != kept && check_input(given, &rt_ports[i])) return 1;
+    model->tensors[i] = *given;
+    model->places[i] = given == kept ? kept->data : NULL;
   }
   return 0;
+}
+
+static int choose_places(tvmprec_model *model, const rt_port *ports,
+                         const tvmprec_tensor *wanted) {
+  for (int i = 0; i < rt_input_count; i++)
+    if (!model->places[i])
+      model->places[i] = as_place(&model->tensors[i], rt_tensor_bytes(&model->tensors[i]));
+  for (int i = 0; i < tvmprec_output_count(); i++) {
+    const rt_port *port = &ports[rt_input_count + i];
+    model->places[rt_input_count + i] = NULL;
+    if (!wanted || !wanted[i].data) continue;
+    int is_valid = wanted[i].dtype == port->dtype && wanted[i].rank == port->rank;
+    int is_largest = 1;
+    for (int axis = 0; is_valid && axis < port->rank; axis++) {
+      is_valid = wanted[i].shape && wanted[i].shape[axis] >= 0;
+      is_largest &= is_valid && wanted[i].shape[axis] >= port->shape[axis];
+    }
+    if (!is_valid)
+      return rt_fail("The buffer for '%.400s' needs ONNX data type %d and a shape of %d axes.",
+                     port->name, port->dtype, port->rank);
+    for (int other = 0; other < i; other++)
+      if (overlap(&wanted[other], &wanted[i]))
+        return rt_fail("The buffer for '%.400s' overlaps another output's.", port->name);
+    for (int input = 0; input < rt_input_count; input++)
+      if (overlap(&model->tensors[input], &wanted[i])) model->places[input] = NULL;
+    if (is_largest && !port->extents && !port->real_shape)
+      model->places[rt_input_count + i] = as_place(&wanted[i], port->bytes);
+  }
+  return 0;
+}
+
+static int check_room(const tvmprec_tensor *result, const tvmprec_tensor *wanted, rt_name name) {
+  char got[SHAPE_BYTES], needed[SHAPE_BYTES];
+  for (int axis = 0; wanted->data && axis < result->rank; axis++)
+    if (wanted->shape[axis] < result->shape[axis])
+      return rt_fail("The buffer for '%.400s' has the shape %s. Give one of %s.", name,
+                     shape_text(NULL, wanted->shape, wanted->rank, got),
+                     shape_text(NULL, result->shape, result->rank, needed));
+  return 0;
+}
+
+static int run(tvmprec_model *model, const tvmprec_tensor *inputs, int input_count,
+               tvmprec_tensor *outputs, int output_count, int has_destinations) {
+  if (input_count != tvmprec_input_count() || output_count != tvmprec_output_count())
+    return rt_fail("The model has %d inputs and %d outputs, but was given %d and %d.",
+                   tvmprec_input_count(), tvmprec_output_count(), input_count, output_count);
+  if (!model || (output_count && !outputs) || (input_count && !inputs))
+    return rt_fail("The model, the inputs or the outputs are NULL.");
+  int variant = take_inputs(model, inputs) ? -1 : find_variant(model->tensors);
+  if (variant < 0) return 1;
+  const rt_port *ports = ports_of(variant) + rt_input_count;
+  if (choose_places(model, ports_of(variant), has_destinations ? outputs : NULL)) return 1;
+  memset(model->layer_seconds, 0, rt_layers_length * sizeof(double));
+  if (rt_engine_run(model->engine, &rt_routines[variant], model->tensors, model->places,
+                    model->layer_seconds))
+    return 1;
+  tvmprec_tensor *results = model->tensors + rt_input_count;
+  int64_t *room = model->output_shapes + model->half * rt_output_axes;
+  for (int i = 0; i < rt_output_count; room += ports[i++].rank) {
+    results[i] = (tvmprec_tensor){rt_engine_output(model->engine, &ports[i]),
+                                  rt_engine_shape(model->engine, &ports[i], room), ports[i].rank,
+                                  ports[i].dtype};
+    if (has_destinations && i < output_count && check_room(&results[i], &outputs[i], ports[i].name))
+      return 1;
+  }
+  model->half ^= 1;
+  rt_state_advance(model->kept, results + output_count);
+  for (int i = 0; i < output_count; i++) {
+    void *wanted = has_destinations ? outputs[i].data : NULL;
+    outputs[i] = results[i];
+    if (wanted && wanted != results[i].data)
+      outputs[i].data = memmove(wanted, results[i].data, rt_tensor_bytes(&results[i]));
+  }
+  return 0;
+}
+
+int tvmprec_run(tvmprec_model *model, const tvmprec_tensor *inputs, int input_count,
+                tvmprec_tensor *outputs, int output_count) {
+  return run(model, inputs, input_count, outputs, output_count, 0);
+}
+
+int tvmprec_run_into(tvmprec_model *model, const tvmprec_tensor *inputs, int input_count,
+                     tvmprec_tensor *outputs, int output_count) {
+  return run(model, inputs, input_count, outputs, output_count, 1);
+}
+
+int tvmprec_bind(tvmprec_model *model, int index, const tvmprec_tensor *tensor) {
+  if (!model) return rt_fail("The model is NULL.");
+  if (index < 0 || index >= tvmprec_input_count())
+    return rt_fail("The model has no input %d.", index);
+  index += rt_states_length;
+  if (tensor && check_input(tensor, &rt_ports[index])) return 1;
+  int is_taken = !tensor;
+  for (int variant = 0; variant < rt_routines_length && !is_taken; variant++)
+    is_taken = fits(tensor, ports_of(variant) + index);
+  if (!is_taken)
+    return rt_fail("The library was not compiled for that shape of '%.400s'.", rt_ports[index].name);
+  return rt_keep(&model->kept[index], tensor);
+}
+
+int tvmprec_reset(tvmprec_model *model) {
+  if (!model) return rt_fail("The model is NULL.");
+  rt_state_reset(model->kept);
+  return 0;
+}
+
+int tvmprec_truncate(tvmprec_model *model, int64_t length) {
+  return model ? rt_state_truncate(model->kept, length) : rt_fail("The model is NULL.");
 }
 
 int tvmprec_seed(tvmprec_model *model, uint64_t seed) {
@@ -179,17 +310,16 @@ int tvmprec_seed(tvmprec_model *model, uint64_t seed) {
 }
 
 int tvmprec_input_range(int index, int axis, int64_t *low, int64_t *high) {
-  if (index < 0 || index >= rt_input_count || axis < 0 || axis >= rt_ports[index].rank)
+  const rt_port *inputs = rt_ports + rt_states_length;
+  if (index < 0 || index >= tvmprec_input_count() || axis < 0 || axis >= inputs[index].rank)
     return rt_fail("The model has no input %d with an axis %d.", index, axis);
-  const rt_port *port = &rt_ports[index];
+  const rt_port *port = &inputs[index];
   if (low) *low = (port->smallest ? port->smallest : port->shape)[axis];
   if (high) *high = port->shape[axis];
   return 0;
 }
 
 const char *tvmprec_info(void) { return rt_info; }
-int tvmprec_input_count(void) { return rt_input_count; }
-int tvmprec_output_count(void) { return rt_output_count; }
 int tvmprec_layer_count(void) { return rt_layers_length; }
 int tvmprec_variant_count(void) { return rt_routines_length; }
 
@@ -210,7 +340,7 @@ const char *tvmprec_layer_name(int index) {
 
 double tvmprec_layer_seconds(const tvmprec_model *model, int index) {
   if (!model || index < 0 || index >= rt_layers_length) return -1;
-  rt_engine_time_layers(model->engine, (double *)model->layer_seconds);
+  rt_engine_time_layers(model->engine, model->layer_seconds);
   return model->layer_seconds[index];
 }
 

@@ -6,6 +6,9 @@
 
 typedef const char *rt_name;
 
+/* Kernels may read so many bytes past the end of a buffer. */
+enum { RT_OVERREAD_BYTES = 256 };
+
 /* The number of an expression of a run's sizes, for `rt_evaluate`. 0 is none. */
 typedef int32_t rt_size;
 
@@ -16,6 +19,7 @@ typedef struct {
   size_t offset, bytes;
   int32_t base;
   int32_t real_shape; /* offset to the port that holds its actual shape, if it is padded */
+  int32_t is_movable; /* It may lie outside the arena, since it is a block of its own. */
   /* All NULL or 0 unless its shape varies. */
   const int64_t *smallest;
   const int32_t *symbols; /* that an input's axes set; negative for a fixed axis */
@@ -51,6 +55,13 @@ typedef struct {
   const char *message;
 } rt_requirement;
 
+/* An input that is fed from an output. These are the first inputs and the last outputs. */
+typedef struct {
+  int32_t axis;     /* that grows, or negative */
+  int32_t in_place; /* Kernels append to it in a layout of their own. Its output is only a shape. */
+  size_t bytes;
+} rt_state;
+
 /* What runs for one set of shapes. Its ports are the inputs, the outputs, then any real
    shapes, which are read like outputs. */
 typedef struct {
@@ -66,7 +77,8 @@ enum { RT_ARENA, RT_WEIGHTS, RT_FIRST_REGION };
 
 typedef struct {
   size_t offset;
-  int base;
+  int32_t base;
+  int32_t port; /* that it lies in, counted from 1 in its routine, if that is movable */
 } rt_argument;
 
 /* A slot of a call's parameter block: a number in which the calls of one kernel differ. */
@@ -77,8 +89,8 @@ typedef union {
 
 /* A call is skipped unless the bool at this place has this value. A test takes its loop along. */
 typedef struct {
-  size_t offset;
-  int32_t base, value;
+  rt_argument flag;
+  int32_t value;
 } rt_guard;
 
 /* For each layer: a stage that only repeats the layer's instruction, unless there are no operations. */
@@ -96,10 +108,11 @@ extern const rt_guard rt_guards[];
 extern const rt_requirement rt_requirements[];
 extern const rt_size rt_regions[]; /* their bytes */
 extern const rt_peak rt_peaks[];
+extern const rt_state rt_states[];
 extern const rt_name rt_features[], rt_layers[];
 extern const int rt_routines_length, rt_calls_length, rt_arguments_length, rt_features_length,
     rt_layers_length, rt_regions_length, rt_input_count, rt_output_count, rt_symbol_count,
-    rt_output_axes;
+    rt_output_axes, rt_states_length;
 extern const size_t rt_arena_bytes, rt_weight_bytes;
 extern const char rt_weights[], rt_info[];
 
