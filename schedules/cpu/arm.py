@@ -14,6 +14,7 @@ from tvm import tirx
 
 from ..builder import Expr, first_lanes, lanes_of, splat
 from ..transcendental import Let
+from .group_dots import GroupDot
 from .instructions import KB, Dot, VectorUnit, float_dots, in_groups, intrinsic, retyped
 
 _FP16_STEPS = 16
@@ -25,6 +26,10 @@ _FP16_DIVISORS = (1, 2, 4, 8, 16)
 
 def _sdot(total: Expr, x: Expr, w: Expr) -> Expr:
     return intrinsic("int32x4", "llvm.aarch64.neon.sdot", total, w, retyped(x, "int8", 4))
+
+
+def _sdot_in_groups(total: Expr, x: Expr, w: Expr) -> Expr:
+    return _sdot(total, x, retyped(w, "int8", 4))
 
 
 def _smull(total: Expr, xs: list[Expr], ws: list[Expr]) -> Expr:
@@ -119,6 +124,7 @@ _SDOT = Dot(
     flips=True,
     most_unroll=1,
 )
+_GROUPS_BY_SDOT = GroupDot("sdot", _sdot_in_groups, is_signed=True)
 _FMLA = float_dots("fmla", temporaries=4, steps_per_load=4, most_unroll=1)
 _FP16 = replace(_FMLA["float16"], forms=(*map(_fp16_form, _FP16_DIVISORS), _FMLA["float16"]))
 _NATIVE: dict[str, Callable[..., Expr]] = {"to_uint8": _to_uint8, "quantize": _quantize}
@@ -126,4 +132,11 @@ _NATIVE: dict[str, Callable[..., Expr]] = {"to_uint8": _to_uint8, "quantize": _q
 NEON = VectorUnit(
     4, 32, 256 * KB, _FMLA | {"uint8": replace(_SMLAL, forms=(_SMLAL, _SMULL))}, _NATIVE
 )
-DOTPROD = VectorUnit(4, 32, 256 * KB, _FMLA | {"uint8": _SDOT, "float16": _FP16}, _NATIVE)
+DOTPROD = VectorUnit(
+    4,
+    32,
+    256 * KB,
+    _FMLA | {"uint8": _SDOT, "float16": _FP16},
+    _NATIVE,
+    group_dots=dict.fromkeys((4, 8), _GROUPS_BY_SDOT),
+)

@@ -9,6 +9,7 @@ from tvm import tirx
 
 from ..builder import Expr, lanes_of, vector_type
 from ..elementwise import widen
+from .group_dots import GroupDot, portable
 
 KB = 1024
 
@@ -70,6 +71,8 @@ class VectorUnit:
     llvm_helpers: str = ""
     # What each register costs that an epilogue lacks. Only where a smaller tile has proved faster.
     spill_cycles: float = 0
+    # By the bits of weights that are in groups.
+    group_dots: Mapping[int, GroupDot] = field(default_factory=lambda: portable("in int16"))
 
 
 def retyped(value: Expr, dtype: str, per_lane: int) -> Expr:

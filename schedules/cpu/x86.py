@@ -8,6 +8,7 @@ from tvm import tirx
 from ..builder import Expr, cast, constant_like, lanes_of, splat
 from ..saturation import INT16_LIMIT, MOST_INT16_STEPS, int16_reach
 from .avx512 import NATIVE, vcvtneps2bf16
+from .group_dots import GroupDot, as_type, in_int16
 from .instructions import (
     KB,
     Dot,
@@ -58,6 +59,37 @@ def _vpdpwssd(total: Expr, x: Expr, w: Expr) -> Expr:
 def _vpdpbusd(total: Expr, x: Expr, w: Expr) -> Expr:
     return intrinsic("int32x16", "llvm.x86.avx512.vpdpbusd.512", total, retyped(x, "int8", 4), w)
 
+
+def _unsigned_pairs(x: Expr, w: Expr) -> Expr:
+    lanes, operands = lanes_of(x), (retyped(each, "int8", 4) for each in (w, x))
+    return intrinsic(f"int16x{2 * lanes}", f"llvm.x86.{_PMADDUBSW[lanes]}", *operands)
+
+
+def _added(pairs: Expr) -> Expr:
+    pairs = as_type(pairs, "int16", 16)
+    return _pairs(pairs, constant_like(pairs, 1))
+
+
+def _signed_bytes(total: Expr, x: Expr, w: Expr) -> Expr:
+    """The weights' signs move to the activations, so that no pair can saturate."""
+    x, w = (retyped(each, "int8", 4) for each in (x, w))
+    sizes = intrinsic(str(w.ty.dtype), "llvm.abs", w, tirx.const(0, "bool"))
+    if lanes_of(total) == 8:
+        x = intrinsic("int8x32", "llvm.x86.avx2.psign.b", x, w)
+    else:
+        x = tirx.Select(w < constant_like(w, 0), constant_like(x, 0) - x, x)
+    return total + _added(_unsigned_pairs(*(as_type(each, "int32", 32) for each in (x, sizes))))
+
+
+def _vpdpbusd_in_groups(total: Expr, x: Expr, w: Expr) -> Expr:
+    return _vpdpbusd(total, w, retyped(x, "int8", 4))
+
+
+_GROUPS_IN_INT16 = {
+    4: in_int16("vpmaddubsw", _unsigned_pairs, _added),
+    8: GroupDot("vpmaddubsw", _signed_bytes, is_signed=True),
+}
+_GROUPS_BY_VNNI = dict.fromkeys((4, 8), GroupDot("vpdpbusd", _vpdpbusd_in_groups))
 
 # TVM cannot name LLVM's bfloat type, so these are reached through inlined wrappers.
 _BF16_HELPERS = """
@@ -128,13 +160,23 @@ AVX2 = VectorUnit(
     512 * KB,
     _FMA | {"uint8": _without_vnni(temporaries=2), "int16": _IN_WORDS},
     llvm_helpers=wrapping_helpers(8),
+    group_dots=_GROUPS_IN_INT16,
 )
 # With two ports for vectors, a product and a sum of int16 are no faster than two of float32.
 AVX512 = VectorUnit(
-    16, 32, 1024 * KB, _FMA | {"uint8": _without_vnni(temporaries=3)}, NATIVE, spill_cycles=3
+    16,
+    32,
+    1024 * KB,
+    _FMA | {"uint8": _without_vnni(temporaries=3)},
+    NATIVE,
+    spill_cycles=3,
+    group_dots=_GROUPS_IN_INT16,
 )
 AVX512_VNNI = replace(
-    AVX512, dots=_FMA | {"uint8": _VPDPBUSD, "int16": _VPDPWSSD}, llvm_helpers=wrapping_helpers(16)
+    AVX512,
+    dots=_FMA | {"uint8": _VPDPBUSD, "int16": _VPDPWSSD},
+    llvm_helpers=wrapping_helpers(16),
+    group_dots=_GROUPS_BY_VNNI,
 )
 AVX512_BF16 = replace(
     AVX512_VNNI,

@@ -15,6 +15,7 @@ from ..ir.extents import Size, is_fixed, least
 from ..ir.graph import Var
 from ..ir.packing import Packing
 from ..ir.tensor import Tensor
+from ..ir.weights import QuantizedWeight
 from ..lowering.backend import PackedConv, Weighted
 from ..lowering.launch import Argument, Launch, launch
 from ..schedules.cpu import copying
@@ -23,6 +24,7 @@ from ..schedules.cpu.cached_attention import cached_attention
 from ..schedules.cpu.codegen import write_object
 from ..schedules.cpu.convolution import weight_packing
 from ..schedules.cpu.generic import generic
+from ..schedules.cpu.grouped import GroupedProduct, grouped_product, grouped_rows, pack_groups
 from ..schedules.cpu.integer_attention import attention_dot, integer_attention
 from ..schedules.cpu.integer_depthwise import pack_lines, suits_integers
 from ..schedules.cpu.mapping import mapping
@@ -72,6 +74,22 @@ class CpuBackend:
 
     def weighted(self, product: Weighted) -> Launch:
         return launch_product(product, self._unit, self._choose)
+
+    def grouped(
+        self, weight: QuantizedWeight, epilogue: Epilogue, operands: list[Argument]
+    ) -> Launch:
+        packed, arrays = pack_groups(weight, self._unit)
+        return launch(
+            grouped_product, (GroupedProduct(packed, epilogue), self._unit),
+            [operands[0], *arrays, *operands[1:]], epilogue.output,
+            operations=2 * epilogue.output.size * packed.depth,
+        )  # fmt: skip
+
+    def grouped_rows(self, weight: QuantizedWeight, indices: Argument, tensor: Tensor) -> Launch:
+        packed, arrays = pack_groups(weight, self._unit)
+        settings = packed, weight.steps.shape[1], tensor.size, tensor.dtype, self._unit
+        result = Tensor((*tensor.shape, packed.depth), "float32")
+        return launch(grouped_rows, settings, [indices, *arrays], result)
 
     def packing(self, conv: PackedConv) -> Packing:
         return weight_packing(packed_convolution(conv, self._unit), self._unit)

@@ -16,6 +16,7 @@ from ..ir.extents import Size
 from ..ir.graph import Var, tensor_of
 from ..ir.packing import Packing
 from ..ir.tensor import Tensor
+from ..ir.weights import QuantizedWeight
 from ..lowering.backend import PackedConv, Weighted
 from ..lowering.launch import Argument, Launch, launch
 from ..schedules.cuda import copying
@@ -52,6 +53,7 @@ CUBIN_SECTION, SOURCE_SECTION = ".rodata.cubin", ".tvmprec.cuda"
 _RUNTIME = ("cuda_driver.h", "cuda_stages.h", "cuda_driver.c", "cuda_engine.c")
 _MOST_BUFFER_BYTES = 2**31 - 2**20  # Indices have 32 bits, and a tile can overhang.
 _MOST_BUFFERS = 500  # A kernel's arguments have 4 KB. Two slots take the room of one buffer.
+_NO_GROUPS = "only a CPU multiplies weights in groups. Choose a CPU target"
 
 
 class CudaBackend:
@@ -77,6 +79,14 @@ class CudaBackend:
             operations=product.operations,
             pick=pick,
         )
+
+    def grouped(
+        self, weight: QuantizedWeight, epilogue: Epilogue, operands: list[Argument]
+    ) -> Launch:
+        raise NoKernel(_NO_GROUPS)
+
+    def grouped_rows(self, weight: QuantizedWeight, indices: Argument, tensor: Tensor) -> Launch:
+        raise NoKernel(_NO_GROUPS)
 
     def packing(self, conv: PackedConv) -> Packing:
         raise NoKernel("CUDA packs only constant weights")

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ..data.samples import Sample, copied
+from ..data.sequences import repeatable_run
 from ..ir.extents import typical
 from ..ir.graph import tensor_of
 from ..pipeline.model import LayeredModel
@@ -17,7 +18,6 @@ from ..precision.plan import Plan
 from ..runtime.info import LibraryInfo
 from ..schedules.targets import find_target
 from ..support.errors import Error
-from .probe import repeatable_run
 from .switchboard import Mix, Switchboard, switchboard
 
 _MOST_OF_IT = 0.5

@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ..data.samples import Sample
+from ..data.sequences import repeatable_run
 from ..pipeline.model import LayeredModel
 from ..precision.layers import Role
 from ..precision.noise import noisiest
@@ -22,10 +23,9 @@ from .host import on_host
 from .options import ModelOptions
 from .output_errors import OutputErrors
 from .planning import Settled
-from .probe import repeatable_run
 from .references import Reference
 
-_LIMIT = 0.1
+_LIMIT, _LIMIT_IN_INT4 = 0.1, 0.35
 _OPERATIONS, _FEWEST_SAMPLES, _FEWEST_VALUES = 200 * 10**9, 8, 1 << 15
 _MARGIN = 0.8  # Overrides are tried on a library that rounds a little differently.
 _MOST_TO_SWITCH = 200  # Measuring each of more layers would take several times the compile.
@@ -48,7 +48,10 @@ def check_result(
         failure = got if isinstance(got, Error) else failure
         worst.offer(sample, math.inf if isinstance(got, Error) else errors.add(got, want))
     # `auto` was told how much error will do.
-    limit = max(_LIMIT, (options.bound and options.bound.max_error) or 0)
+    has_int4 = any(entry.precision == "int4" for entry in plan.layers.values())
+    limit = max(
+        _LIMIT_IN_INT4 if has_int4 else _LIMIT, (options.bound and options.bound.max_error) or 0
+    )
     if failure is not None:
         finding = f"The library fails on a sample that runs in fp32. {failure}"
     elif faults := errors.faults(limit):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..data.samples import Sample
+from ..data.sequences import repeatable_run
 from ..pipeline.building import build_library
 from ..pipeline.model import LayeredModel
 from ..precision.error import PooledError
@@ -22,7 +23,7 @@ from .blame import WorstSamples, culprits, suspects
 from .clipping import Clipping
 from .host import EXACT, on_host, probing, release_memory
 from .output_errors import OutputErrors
-from .probe import in_memory_order, repeatable_run, side_by_side
+from .probe import in_memory_order, side_by_side
 from .timing import least_seconds
 
 _MOST_FOR_RANKING = 8

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,6 +13,7 @@ from ..frontend.shapes import Examples
 from ..ir.passes import Watcher, watching
 from ..pipeline.model import LayeredModel
 from ..pipeline.reading import read_layers
+from ..precision.grouped_layers import GroupedLayers
 from ..precision.options import Quantization
 from ..precision.plan import Plan
 from ..precision.planner import Planner, replay
@@ -23,6 +25,7 @@ from ..support.digests import same_model
 from ..support.errors import Error
 from ..support.progress import Progress
 from .collection import check_needs_no_data, collect_statistics
+from .compensation import MOST_SAMPLES, compensated, to_compensate
 from .options import Bound, ModelOptions
 from .references import Reference, References
 from .screening import Screen, screened, without_nan
@@ -43,6 +46,8 @@ def settle(
 ) -> "Settled":
     """`watcher` sees the model's own passes, not those of the libraries that measure it."""
     source, quantization = options.calibration, options.quantization
+    if target.gpu and "int4" in (options.precision, *(options.overrides or {}).values()):
+        raise Error(f"{target.name} has no int4 kernels. Choose int8, or a CPU target.")
     if isinstance(source, str | os.PathLike) and holds_statistics(source):
         source = Statistics.load(source)
     examples = None if isinstance(source, Statistics | None) else Examples(source, scratch)
@@ -63,10 +68,28 @@ def settle(
             model, evidence, options.precision, options.bound, quantization, target
         )
         plan = _with_ranges_of_all_shapes(plan, model, evidence.statistics, quantization)
+    plan = _compensated(model, plan, evidence)
     # Ranges from a stored file are only as surely this model's as that file's digest says.
     stored = options.plan or evidence.statistics
     digest = (stored and stored.model) or model.digest
     return Settled(model, replace(plan, model=digest), summary, evidence)
+
+
+def _compensated(model: LayeredModel, plan: Plan, evidence: "Evidence") -> Plan:
+    if plan.rounded or not (names := to_compensate(model, plan)):
+        return plan
+    if evidence.stream is None:
+        warnings.warn(
+            "With no samples, int4 weights are rounded to the nearest, which about doubles their "
+            "squared error. Pass samples as calibration=... or --calibration DATA.",
+            stacklevel=4,
+        )
+        return plan
+    kept = [copied(x) for x in itertools.islice(evidence.stream, MOST_SAMPLES)]
+    evidence.stream = itertools.chain(kept, evidence.stream)
+    # Where the statistics have used the stream up, their references stand in for it.
+    samples = kept or [x.sample for x in evidence.references()]
+    return replace(plan, rounded=compensated(model, names, samples))
 
 
 def _screen(options: ModelOptions, model: LayeredModel) -> Screen:
@@ -129,12 +152,24 @@ def _decide(
         evidence.statistics = outcome.statistics
         return outcome.plan, outcome.summary
     wanted = {precision, *model.pinned.values()}
+    if _has_only_groups(model, options):
+        wanted.discard("int8")
     if evidence.stream is not None and wanted & {"int8", "fp16"}:
         evidence.statistics = collect_statistics(model, evidence.stream, evidence.kept)
     if evidence.statistics is None and not is_quantized(model.layers):
         check_needs_no_data(wanted)
     tensors = evidence.statistics.tensors if evidence.statistics else {}
     return Planner(model.layers, model.pinned, tensors, options).plan(precision), None
+
+
+def _has_only_groups(model: LayeredModel, options: Quantization | None) -> bool:
+    """Whether int8 needs no ranges, as in a decoder whose products all scale at run time."""
+    grouped = GroupedLayers(model.layers)
+    if not grouped.is_decoder or (options and not options.row_scales):
+        return False
+    pins = model.layers.pins(model.pinned)
+    due = (x for x in model.layers.values() if x.product is not None or pins.get(x.name) == "int8")
+    return not any(map(grouped.obstacle, due))
 
 
 def _with_ranges_of_all_shapes(

@@ -6,11 +6,11 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from queue import SimpleQueue
-from typing import Protocol
 
 import numpy as np
 
 from ..data.samples import Sample
+from ..data.sequences import Step, repeatable_run
 from ..ir.observation import ADDRESS, OBSERVER, Observation
 from ..runtime.info import variant_for
 from ..runtime.loader import Model
@@ -18,18 +18,6 @@ from ..runtime.loader import Model
 _Integers = ctypes.POINTER(ctypes.c_int64)
 # The tensor, its turn, an unused size, and the values of the symbols.
 _Hook = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, _Integers, ctypes.c_int64, _Integers)
-
-
-class _Runs(Protocol):
-    def seed(self, seed: int) -> None: ...
-
-    def run(self, inputs: Sample) -> Sample: ...
-
-
-def repeatable_run(model: _Runs, sample: Sample) -> Sample:
-    """Two libraries of one model can be compared only on the same random numbers."""
-    model.seed(0)
-    return model.run(sample)
 
 
 class Probe:
@@ -61,8 +49,9 @@ class ProbeRun:
         self._events: SimpleQueue[int | Sample | BaseException] = SimpleQueue()
         self._goes_on: SimpleQueue[bool] = SimpleQueue()
         self._outputs: Sample | None = None
-        self._is_paused = False
+        self._is_paused = self._is_replaying = False
         inputs = sample | ({OBSERVER: np.array([address], ADDRESS.dtype)} if observations else {})
+        inputs = sample.with_arrays(inputs) if isinstance(sample, Step) else inputs
         self._thread = threading.Thread(target=self._run, args=(model, inputs), daemon=True)
         self._thread.start()
 
@@ -99,12 +88,19 @@ class ProbeRun:
         del self._hook  # It refers back to this object, and so would keep the outputs alive.
 
     def _run(self, model: Model, inputs: Sample) -> None:
+        def unobserved(step: Sample) -> None:
+            self._is_replaying = True
+            model.run(inputs | step)
+            self._is_replaying = False
+
         try:
-            self._events.put(repeatable_run(model, inputs))
+            self._events.put(repeatable_run(model, inputs, unobserved))
         except BaseException as error:
             self._events.put(error)
 
     def _pause(self, source: int, turn: Sequence[int], _: int, sizes: Sequence[int]) -> int:
+        if self._is_replaying:
+            return 1
         self._turn, self._sizes = turn[0], sizes
         self._events.put(source)
         return int(self._goes_on.get())

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..data.samples import Sample, copied
+from ..data.sequences import repeatable_run
 from ..passes.switch_layers import LayerChoice
 from ..pipeline.model import LayeredModel
 from ..precision.error import PooledError
@@ -18,13 +19,14 @@ from ..precision.statistics import Statistics
 from ..schedules.targets import Target, host_target
 from ..support.errors import Error
 from .collection import collect_statistics
+from .compensation import compensated
 from .host import on_host
 from .options import Bound
-from .probe import repeatable_run
 from .references import References
 from .switchboard import Switchboard, switchboard
 
-_LOWERED = ("int8", "bf16")
+_LOWERED = ("int4", "int8", "bf16")
+_BITS = {"int4": 4.75, "int8": 8.5, "bf16": 16, "fp32": 32}  # for each weight, with its scales
 _HELD_OUT_EVERY, _MOST_HELD_OUT, _MOST_FOR_RANKING = 3, 64, 16
 # The bound should hold on samples that were never seen, not only on the held-out ones.
 _STANDARD_ERRORS = 1.0
@@ -102,21 +104,26 @@ def search(
     )
     heads = [x for x in attention if x not in pins and planner.decide(x, "int8").scales_heads]
     chosen = [*free, *heads] if target.has_integer_attention else free
+    is_decoder = planner.grouped.is_decoder  # Its steps take as long as reading the weights does.
     entries = {
         (name, p): planner.decide(name, p)
         for name in chosen
         for p in _LOWERED
-        if _is_faster(target, p)
+        if is_decoder or (p != "int4" and _is_faster(target, p))
     }
     variants = {
         variant: entry for variant, entry in entries.items() if entry.precision == variant[1]
     }
 
-    with switchboard(model, planner.plan("fp32"), variants, target) as board:
+    rounded = compensated(model, [name for name, p in variants if p == "int4"], ranking)
+
+    with switchboard(
+        model, replace(planner.plan("fp32"), rounded=rounded), variants, target
+    ) as board:
         judge = _Judge(bound, board.mix(), held_out)
         for sample, outputs in zip(held_out, judge.references, strict=True):
             references.offer(sample, outputs)
-        ladder = _ladder(_costs(board, ranking, variants, target), chosen)
+        ladder = _ladder(_costs(board, ranking, variants, target, is_decoder), chosen)
         with model.progress.step("Searching"):
             rung = bisect.bisect_left(
                 ladder[:-1], True, key=lambda mix: judge(board.mix(mix.items()))[0]
@@ -125,7 +132,7 @@ def search(
     # Neighbours share their stored tensors in the real library, so it can differ a little.
     stride = 1
     while True:
-        plan = _plan(planner, ladder[rung], chosen, variants)
+        plan = replace(_plan(planner, ladder[rung], chosen, variants), rounded=rounded)
         with model.progress.step("Confirming"), on_host(model, plan, rounded_for=target) as real:
             meets, measured = judge(real)
         if meets or not ladder[rung]:
@@ -172,13 +179,19 @@ def _is_faster(target: Target, precision: str) -> bool:
 
 
 def _costs(
-    board: Switchboard, samples: Sequence[Sample], variants: Iterable[LayerChoice], target: Target
+    board: Switchboard,
+    samples: Sequence[Sample],
+    variants: Iterable[LayerChoice],
+    target: Target,
+    by_bytes: bool,
 ) -> dict[LayerChoice, tuple[float, float]]:
     """Each variant's squared error and the seconds that it saves."""
     errors, seconds, costs = board.sensitivities(samples), board.seconds(samples[0]), {}
     for layer, precision in variants:
         exact, lowered = seconds[layer, "fp32"], seconds[layer, precision]
-        if target is not host_target():
+        if by_bytes:
+            lowered = exact * _BITS[precision] / _BITS["fp32"]
+        elif target is not host_target():
             lowered = (
                 exact * _cycles_per_product(target, precision) / _cycles_per_product(target, "fp32")
             )
@@ -220,7 +233,7 @@ def _plan(
     chosen = {}
     for name in free:
         entry = planner.decide(name, mix.get(name, "fp32"))
-        if entry.precision != "int8":
+        if entry.precision not in ("int4", "int8"):
             entry = replace(
                 entry, reason=reason if (name, "int8") in variants else "int8 would not help here"
             )

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..data.samples import Sample
+from ..data.sequences import repeatable_run
 from ..passes.switch_layers import LayerChoice, SwitchLayers, switch_name, variant_name
 from ..pipeline.model import LayeredModel
 from ..precision.error import PooledError
@@ -17,7 +18,6 @@ from ..runtime.loader import Model
 from ..schedules.targets import Target
 from ..support.progress import Progress
 from .host import on_host
-from .probe import repeatable_run
 
 # Large models use fewer samples, so that ranking their layers takes about this long.
 _RANKING_SECONDS = 100
@@ -37,6 +37,12 @@ class Mix:
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
         return self._model.run({**inputs, **self._switches})
+
+    def reset(self) -> None:
+        self._model.reset()
+
+    def truncate(self, length: int) -> None:
+        self._model.truncate(length)
 
     def seed(self, seed: int) -> None:
         self._model.seed(seed)
@@ -69,7 +75,7 @@ class Switchboard:
         times: dict[LayerChoice, float] = {}
         for precision in precisions * rounds:
             lowered = {variant for variant in self._variants if variant[1] == precision}
-            self.mix(lowered).run(sample)
+            repeatable_run(self.mix(lowered), sample)
             names = (layer.name for layer in self._model.layers)
             taken = dict(zip(names, self._model.layer_seconds(), strict=True))
             for variant in lowered or {(layer, "fp32") for layer, _ in self._variants}:
@@ -90,9 +96,10 @@ def switchboard(
         for t, entry in plan.tensors.items()
     }
     layers = {variant_name(*variant): entry for variant, entry in variants.items()}
+    rounded = {variant_name(name, "int4"): x for name, x in plan.rounded.items()}
     with on_host(
         switched,
-        replace(plan, layers=layers, tensors=plan.tensors | copies),
+        replace(plan, layers=layers, rounded=rounded, tensors=plan.tensors | copies),
         rounded_for=rounded_for,
     ) as loaded:
         yield Switchboard(loaded, list(variants), model.progress)

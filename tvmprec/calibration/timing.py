@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..data.samples import Data, Sample, samples, shapes_text
+from ..data.sequences import rewind
 from ..runtime.info import Layer, TensorInfo, variant_for
 from ..runtime.loader import load
 from ..support.errors import Error, quoted, shape_text
@@ -47,6 +48,7 @@ def time_library(
         model.run(sample)  # Pages the weights in.
         totals, parts, end = [], [], time.perf_counter() + seconds
         for run in range(_MOST_RUNS):
+            model.reset()
             start = time.perf_counter()
             if start > end and run >= _FEWEST_RUNS:
                 break
@@ -66,6 +68,7 @@ def least_seconds(library: PathLike, sample: Sample) -> float:
     times: list[float] = []
     with load(library) as model:
         while len(times) < 2 or (sum(times[1:]) < _QUICK_SECONDS and len(times) < _MOST_RUNS):
+            rewind(model, sample)
             start = time.perf_counter()
             model.run(sample)
             times.append(time.perf_counter() - start)

@@ -6,7 +6,7 @@ import math
 import os
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
@@ -20,9 +20,11 @@ from ..support.errors import Error, quoted, shape_text
 from ..support.files import DAMAGED_FILE
 from .folders import array_files, entries, photos_in, warn_of_skipped
 from .images import Images, image_samples
+from .sequences import Step, as_steps
 
 Sample = dict[str, np.ndarray]
-Data = str | os.PathLike[str] | Images | Mapping[str, ArrayLike] | Iterable[Mapping[str, ArrayLike]]
+_Feed = Mapping[str, ArrayLike]
+Data = str | os.PathLike[str] | Images | _Feed | Iterable[_Feed | Sequence[_Feed]]
 
 LABEL = "label"
 
@@ -32,14 +34,34 @@ def samples(
 ) -> Iterator[Sample]:
     """Each sample has exactly the inputs' names and types, and the shapes of one of the sets."""
     is_empty = True
-    for subject, arrays in _sources(data, inputs):
-        for sample in _cut(subject, arrays, _best_fit(subject, arrays, [inputs, *others])):
-            is_empty = False
-            yield sample
+
+    def of(part: Data) -> Iterator[Sample]:
+        for subject, arrays in _sources(part, inputs):
+            yield from _cut(subject, arrays, _best_fit(subject, arrays, [inputs, *others]))
+
+    for sample in _in_sequences(data, of):
+        is_empty = False
+        yield sample
     if is_empty:
         path = data.folder if isinstance(data, Images) else data
         where = f" in {os.fspath(path)!r}" if isinstance(path, str | os.PathLike) else ""
         raise Error(f"There are no samples{where}. Give at least one.")
+
+
+def _in_sequences(data: Data, of: Callable[[Data], Iterator[Sample]]) -> Iterator[Sample]:
+    """A list among the samples is one sequence of runs."""
+    if isinstance(data, str | os.PathLike | Images | Mapping | np.ndarray) or not isinstance(
+        data, Iterable
+    ):
+        yield from of(data)
+        return
+    for is_nested, items in itertools.groupby(data, _is_sequence):
+        for part in items if is_nested else [items]:
+            yield from as_steps(of(part)) if is_nested else of(part)
+
+
+def _is_sequence(item: object) -> bool:
+    return isinstance(item, list | tuple) and any(isinstance(x, Mapping) for x in item[:1])
 
 
 def check_exists(data: Data) -> None:
@@ -86,7 +108,8 @@ def started(stream: Iterator[Sample]) -> Iterator[Sample]:
 
 def copied(sample: Sample) -> Sample:
     """For a sample that is kept: a loader may fill the same arrays again."""
-    return {name: array.copy() for name, array in sample.items()}
+    arrays = {name: array.copy() for name, array in sample.items()}
+    return sample.with_arrays(arrays) if isinstance(sample, Step) else arrays
 
 
 def byte_size(sample: Sample) -> int:
@@ -172,6 +195,9 @@ def _sources(data: Data, inputs: Sequence[TensorInfo]) -> Iterator[tuple[str, _A
 def _dictionaries(data: object) -> Iterator[tuple[str, Mapping[str, ArrayLike]]]:
     is_one = isinstance(data, Mapping | np.ndarray)
     for number, item in enumerate(data if isinstance(data, Iterable) and not is_one else [data]):
+        if _is_sequence(item):
+            yield from _dictionaries(item)
+            continue
         if not isinstance(item, Mapping):
             raise Error(
                 f"Sample {number} must be {{input name: array}}, not {type(item).__name__}."

@@ -62,19 +62,29 @@ class _Spool:
 
     def __init__(self, samples: Iterator[Any], folder: Path) -> None:
         self._rest, self._path = samples, folder / "samples"
-        self._names: list[list[str]] = []
+        self._names: list[Any] = []  # of each sample, or a list of those for a sequence
 
     def __iter__(self) -> Iterator[Any]:
         with self._path.open("a+b") as file:
+
+            def load(names: Any) -> Any:
+                if isinstance(names, list):
+                    return list(map(load, names))
+                return {name: np.load(file) for name in names}
+
+            def save(sample: Any) -> Any:
+                if isinstance(sample, list | tuple):
+                    return list(map(save, sample))
+                # Anything else is refused by whoever reads it.
+                arrays = sample if isinstance(sample, Mapping) else {}
+                for value in arrays.values():
+                    np.save(file, _numbers(value))
+                return tuple(arrays)
+
             file.seek(0)
-            for names in self._names:
-                yield {name: np.load(file) for name in names}
+            yield from map(load, self._names)
             for sample in self._rest:
-                if isinstance(sample, Mapping):  # Anything else is refused by whoever reads it.
-                    arrays = {name: _numbers(value) for name, value in sample.items()}
-                    for array in arrays.values():
-                        np.save(file, array)
-                    self._names.append(list(arrays))
+                self._names.append(save(sample))
                 yield sample
 
 

@@ -147,9 +147,7 @@ def checked_state(
     if axis is None:
         return state
     if after.shape[axis] == before[axis]:
-        raise Error(
-            f"Axis {axis} of the state {name!r} does not grow. Give its size in `shapes`."
-        )
+        raise Error(f"Axis {axis} of the state {name!r} does not grow. Give its size in `shapes`.")
     text = (
         f"The cache is full: it would have {{}} entries, and max_length is {emitter.max_length}. "
         "Reset or truncate it, or compile with a larger max_length (--max-length)."

@@ -11,7 +11,8 @@ from tvm import ir, relax
 
 from .graph import Expr, Graph, Var, array_of, constant, is_constant, shape_of, typed
 
-_OPERATOR = "relax.quantized_weight"
+GROUP = 32  # weights along the reduction that share a scale in the kernels for groups
+_OPERATOR, _ROWS = "relax.quantized_weight", "relax.quantized_rows"
 
 ir.register_op_attr(_OPERATOR, "FPurity", True)
 ir.register_op_attr(
@@ -21,6 +22,14 @@ ir.register_op_attr(
     _OPERATOR, "FLegalize", lambda _, call: constant(QuantizedWeight.of(call).values())
 )
 ir.Op.get(_OPERATOR).set_num_inputs(3)
+ir.register_op_attr(_ROWS, "FPurity", True)
+ir.register_op_attr(_ROWS, "FInferType", lambda call, *_: call.ty_args[0])
+ir.register_op_attr(
+    _ROWS,
+    "FLegalize",
+    lambda _, call: relax.op.take(constant(QuantizedWeight.of(call).values().T), call.args[3], 0),
+)
+ir.Op.get(_ROWS).set_num_inputs(4)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +44,7 @@ class QuantizedWeight:
 
     @staticmethod
     def of(call: ir.Call) -> "QuantizedWeight":
-        steps, scales, zeros = map(array_of, call.args)
+        steps, scales, zeros = map(array_of, call.args[:3])
         group = tuple(json.loads(call.attrs["group"]))
         return QuantizedWeight(steps, scales, zeros, group, int(call.attrs["bits"]))
 
@@ -65,6 +74,21 @@ class QuantizedWeight:
         operands = [constant(x) for x in (self.steps, self.scales, self.zeros)]
         call = ir.Call(_OPERATOR, operands, {"group": json.dumps(self.group), "bits": self.bits})
         return typed(call, self.steps.shape, "float32")
+
+    def rows(self, indices: Expr) -> Expr:
+        """The operator `quantized_rows`: the transposed matrix as a table that is looked up."""
+        call, kind = self.call(), relax.TensorType((*shape_of(indices), len(self.steps)), "float32")
+        return ir.Call(_ROWS, [*call.args, indices], call.attrs, [kind])
+
+    @property
+    def is_in_groups(self) -> bool:
+        """Whether it is a matrix for the kernels for groups. 8 bits by channel have others."""
+        if self.steps.ndim != 2 or self.group[1] != 1 or not np.isfinite(self.scales).all():
+            return False
+        depth, lowest = len(self.steps), -(1 << self.bits - 1) * (self.steps.dtype == "int8")
+        has_zeros = lowest <= self.zeros.min() and self.zeros.max() < lowest + 2**self.bits
+        has_bits = self.bits == 4 or (self.bits == 8 and self.group[0] < max(depth, GROUP + 1))
+        return has_zeros and has_bits and depth % GROUP == self.group[0] % GROUP == 0
 
     def values(self) -> np.ndarray:
         zeros = self._spread(self.zeros).astype("float32")

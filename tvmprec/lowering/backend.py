@@ -15,6 +15,7 @@ from ..ir.extents import Size
 from ..ir.graph import Var
 from ..ir.packing import Packing
 from ..ir.tensor import Tensor
+from ..ir.weights import QuantizedWeight
 from ..schedules.epilogue import Epilogue
 from ..schedules.kernel import Kernel, Stage
 from ..schedules.parameters import Scalar
@@ -70,6 +71,14 @@ class Backend(Protocol):
     store_lanes: int  # A product's writes start at multiples of it. 0 if they cannot be shuffled.
 
     def weighted(self, product: Weighted) -> Launch: ...
+
+    def grouped(
+        self, weight: QuantizedWeight, epilogue: Epilogue, operands: list[Argument]
+    ) -> Launch:
+        """`operands` are the float32 rows, and then the epilogue's."""
+
+    def grouped_rows(self, weight: QuantizedWeight, indices: Argument, tensor: Tensor) -> Launch:
+        """Looks up columns of such weights. `tensor` is the type of the `indices`."""
 
     def packing(self, conv: PackedConv) -> Packing:
         """The one that `weighted` would give constant weights."""

@@ -11,7 +11,7 @@ from ..ir.extents import is_fixed
 from ..ir.graph import Expr, Graph, Var, array_of, dtype_of, shape_of, tensor_of
 from ..ir.operators import algorithm_of
 from ..ir.tensor import Tensor
-from ..ir.weights import quantized_weight
+from ..ir.weights import QuantizedWeight, quantized_weight
 from ..schedules.epilogue import Epilogue, Result, roughly
 from ..schedules.parameters import Parameter, unless_zero
 from ..schedules.specs import BatchedMatmul, Channelwise, depthwise_packing
@@ -48,6 +48,7 @@ def lower(func: relax.Function, backend: Backend) -> Launch:
         "concat": _concat,
         "fused_attention": lower_attention,
         "packed_conv": lower_packed,
+        "quantized_rows": _grouped_rows,
         "sequential": _sequential,
         "matmul": _batched_matmul,
         "take": _gather,
@@ -89,7 +90,9 @@ def _window(call: ir.Call, size: tuple[int, ...]) -> Window:
 
 def _weighted(graph: Graph, anchor: Var, backend: Backend) -> Launch:
     call, (value, wide_weights) = graph.values[anchor], graph.operands(anchor)
-    source = kinds.stored(graph, value)
+    source, quantized = kinds.stored(graph, value), quantized_weight(graph, wide_weights)
+    if quantized and dtype_of(source) != "uint8":
+        return _grouped(graph, anchor, quantized, backend)
     weights = flushed(array_of(kinds.stored(graph, wide_weights)))
     if graph.op(anchor) == "matmul":
         weights, window, groups = weights.T, Window(), 1
@@ -97,7 +100,6 @@ def _weighted(graph: Graph, anchor: Var, backend: Backend) -> Launch:
         window, groups = _window(call, weights.shape[1:-1]), int(call.attrs.groups)
     scale, zero_point = _quantization(graph, value)
     is_int8, reader = dtype_of(source) == "uint8", EpilogueReader(graph)
-    quantized = quantized_weight(graph, wide_weights)
     scales = quantized.scales.ravel() * np.float32(scale) if quantized else 1
     result, operations = tensor_of(graph.outputs[0]), 2 * tensor_of(anchor).size * weights[0].size
 
@@ -126,6 +128,17 @@ def _weighted(graph: Graph, anchor: Var, backend: Backend) -> Launch:
         lambda: _in_float32(graph, value, backend),
     )  # fmt: skip
     return backend.weighted(product)
+
+
+def _grouped(graph: Graph, anchor: Var, weight: QuantizedWeight, backend: Backend) -> Launch:
+    reader, source = EpilogueReader(graph), _in_float32(graph, graph.operands(anchor)[0], backend)
+    epilogue = _finished(graph, reader.read(anchor), True, weight.steps)
+    return backend.grouped(weight, epilogue, [source, *reader.operands])
+
+
+def _grouped_rows(graph: Graph, anchor: Var, backend: Backend) -> Launch:
+    weight, indices = QuantizedWeight.of(graph.values[anchor]), graph.operands(anchor)[3]
+    return backend.grouped_rows(weight, as_argument(indices), tensor_of(indices))
 
 
 def _finished(graph: Graph, epilogue: Epilogue, is_int8: bool, weights: np.ndarray) -> Epilogue:

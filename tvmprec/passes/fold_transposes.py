@@ -11,6 +11,7 @@ from ..ir.graph import Expr, Graph, Var, array_of, constant, shape_of, substitut
 from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
 from ..ir.strides import Places
+from ..ir.weights import quantized_weight
 
 _MOST_ELEMENTS = 1 << 24
 
@@ -76,7 +77,8 @@ class _Folder(Rewriter):
         read, weights = (kinds.stored(graph, side) for side in sides)
         source, steps = self._traced(read)
         order = self._order(source, steps) if self._transposes(steps) else None
-        if order is None or (graph.op(sides[1]) == "quantized_weight" and not self._int8_weights):
+        weight = quantized_weight(graph, sides[1])
+        if order is None or (weight and (not self._int8_weights or len(weight.scales) > 1)):
             return None
         rows = order.reshape(-1, order.shape[-1])
         within = rows - np.arange(0, order.size, rows.shape[1])[:, None]

@@ -28,8 +28,9 @@ from ..ir.graph import (
 )
 from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
-from ..ir.weights import weight_values
+from ..ir.weights import quantized_weight, weight_values
 from ..precision.channels import listed_channels, planned_gains
+from ..precision.groups import in_groups
 from ..precision.layers import GraphLayer, Layers, Role
 from ..precision.plan import STORAGE, LayerPlan, Plan
 from ..precision.shared_ranges import SharedRanges
@@ -103,7 +104,9 @@ class _Lowerer(Rewriter):
             for tensor, readers in self._layers.readers.items()
             if tensor in self._layers.grids
             and shape_of(tensor)
-            and any(self._entry(name).precision == "int8" for name in readers)
+            and any(
+                x.precision == "int8" and not x.scales_groups for x in map(self._entry, readers)
+            )
         }
 
     def _entry(self, layer: str | None) -> LayerPlan:
@@ -117,6 +120,8 @@ class _Lowerer(Rewriter):
     def _lowered(self, var: Var) -> Expr:
         layer = self._layers[self.graph.layer(var) or ""]
         precision = self._entry(layer.name).precision
+        if self._entry(layer.name).scales_groups:
+            return self._in_groups(var, layer, int(precision.removeprefix("int")))
         if self._entry(layer.name).scales_heads:
             return self._with_integer_products(var, precision)
         if self.graph.op(var) == "fake_quantize" and var in self._on_grid:
@@ -144,6 +149,20 @@ class _Lowerer(Rewriter):
                 self.new(call.args[0]), constant(array_of(call.args[1]) + self._corrections[var])
             )
         return substitute(call, lambda x: self._read(layer, x, precision))
+
+    def _in_groups(self, var: Var, layer: GraphLayer, bits: int) -> Expr:
+        """Only the weights change here. The kernel rounds its rows itself."""
+        graph, call = self.graph, self.graph.values[var]
+        if layer.role is Role.TABLE and graph.op(var) == "take":
+            return in_groups(array_of(call.args[0]).T, bits).rows(self.new(call.args[1]))
+        if var != layer.product:
+            return substitute(call, lambda x: self._read(layer, x, "fp32"))
+        weight = quantized_weight(graph, call.args[1])
+        if weight and weight.is_in_groups and weight.bits == bits:
+            return super().rewrite(var)
+        weight = self._plan.rounded.get(layer.name) if bits == 4 else None
+        weight = weight or in_groups(weight_values(graph, call.args[1]), bits)
+        return op.matmul(self.new(call.args[0]), self.weights(weight.call(), var.name))
 
     def _with_integer_products(self, var: Var, precision: str) -> Expr:
         if self.graph.op(var) != "fused_attention":

@@ -120,7 +120,17 @@ class _Merger(Rewriter):
         return part
 
     def _side_by_side(self, parts: list[Expr], serves: str) -> Expr:
-        """Quantized weights stay so if each column has one scale."""
+        """Quantized weights stay so if each column has one scale, or if their groups are alike."""
+        given = [
+            x for part in parts if (x := quantized_weight(self.graph, part)) and x.is_in_groups
+        ]
+        if len(given) == len(parts) and len({(x.group, x.bits, x.steps.dtype) for x in given}) == 1:
+            arrays = map(
+                np.hstack, zip(*((x.steps, x.scales, x.zeros) for x in given), strict=True)
+            )
+            return self.weights(
+                QuantizedWeight(*arrays, given[0].group, given[0].bits).call(), serves
+            )
         steps, scales = [], []
         for part in parts:
             weight = quantized_weight(self.graph, part)

@@ -15,7 +15,7 @@ from ..lowering.observing import call_host
 from ..lowering.sequence import add_routine
 from ..lowering.sites import lower_sites
 from ..passes.observe_tensors import observations_of
-from ..precision.for_target import with_attention_in_fp32, with_only_weights_in_fp16
+from ..precision.for_target import with_attention_in_fp32, with_only_weights_in_fp16, without_groups
 from ..precision.plan import Plan
 from ..runtime.dims import MAX_LENGTH
 from ..runtime.info import Layer, LibraryInfo, TensorInfo, Variant
@@ -54,6 +54,8 @@ def fuse(
             own = with_only_weights_in_fp16(variant.layers, own)
         if not target.has_integer_attention:
             own = with_attention_in_fp32(own)
+        if target.gpu:
+            own = without_groups(own)
         settings = Settings(plan=own, avoid_saturation=target.limits_pairs, observed=observed)
         with model.progress.step("Rewriting the graph"):
             module = run_phases(variant.module, settings, *phases)

@@ -24,3 +24,9 @@ def with_only_weights_in_fp16(layers: Layers, plan: Plan) -> Plan:
 def with_attention_in_fp32(plan: Plan) -> Plan:
     exact = LayerPlan("fp32", "this target runs attention in fp32")
     return replace(plan, layers={n: exact if x.scales_heads else x for n, x in plan.layers.items()})
+
+
+def without_groups(plan: Plan) -> Plan:
+    exact = LayerPlan("fp32", "this target has no kernel for weights in groups")
+    layers = {name: exact if x.scales_groups else x for name, x in plan.layers.items()}
+    return replace(plan, layers=layers)

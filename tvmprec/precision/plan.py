@@ -12,9 +12,10 @@ from ..support.errors import Error, nearest, quoted
 from ..support.files import PathLike, replacing
 from .options import CHOICES
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # It adds int4 and group_scales. A plan that needs neither is written as 1.
 # The type that activations are stored in.
 STORAGE = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "int8": "uint8"}
+PRECISIONS = (*STORAGE, "int4")
 
 Range = tuple[float, float]
 
@@ -24,10 +25,10 @@ class ForeignPlan(Error):
 
 
 def check_precision(precision: object, subject: str, more: tuple[str, ...] = ()) -> None:
-    if not isinstance(precision, str) or precision not in (*STORAGE, *more):
+    if not isinstance(precision, str) or precision not in (*PRECISIONS, *more):
         raise Error(
             f"{subject} is {precision!r}, which is unknown. "
-            f"Choose from {quoted((*STORAGE, *more))}."
+            f"Choose from {quoted((*PRECISIONS, *more))}."
         )
 
 
@@ -49,6 +50,11 @@ class LayerPlan:
     head_scales: bool = (
         False  # in int8 and bf16, attention rounds each head to integers at run time
     )
+    group_scales: bool = False  # in int8, groups of weights and of activations have their own
+
+    @property
+    def scales_groups(self) -> bool:
+        return self.precision == "int4" or (self.group_scales and self.precision == "int8")
 
     @property
     def scales_rows(self) -> bool:
@@ -61,7 +67,7 @@ class LayerPlan:
     @property
     def reads_float32(self) -> bool:
         """Whether its operands stay as they are, although it is lowered."""
-        return self.scales_rows or self.scales_heads or self.weights_only
+        return self.scales_rows or self.scales_heads or self.scales_groups or self.weights_only
 
 
 @dataclass(frozen=True)
@@ -86,6 +92,8 @@ class Plan:
     weights: str = "per-channel"
     splits: list[str] = field(default_factory=list)  # nodes that an override kept from fusing
     model: str = ""  # a digest of the ONNX model that it was made for
+    # By layer: weights that were rounded with the help of samples. They are never saved.
+    rounded: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def check_model(self, digest: str) -> None:
         if self.model and not same_model(self.model, digest):
@@ -101,7 +109,13 @@ class Plan:
             rows = [f"\n    {_json(name)}: {_json(_stated(e))}" for name, e in entries.items()]
             return "{" + ",".join(rows) + "\n  }"
 
-        head = {"format_version": FORMAT_VERSION, "model": self.model, "precision": self.precision}
+        entries = (x for x in self.layers.values() if isinstance(x, LayerPlan))
+        is_new = self.precision == "int4" or any(x.scales_groups for x in entries)
+        head = {
+            "format_version": FORMAT_VERSION if is_new else 1,
+            "model": self.model,
+            "precision": self.precision,
+        }
         head |= {"weights": self.weights, "splits": self.splits}
         fields = {name: _json(value) for name, value in head.items()}
         fields |= {"layers": block(self.layers), "tensors": block(self.tensors)}
@@ -187,6 +201,7 @@ def _parse(document: Any) -> Plan:
 def _layer(name: str, entry: Any) -> LayerPlan:
     entry = {"precision": entry} if isinstance(entry, str) else entry
     kinds = {"precision": str, "reason": str, "row_scales": bool, "head_scales": bool}
+    kinds["group_scales"] = bool
     layer = LayerPlan(**_fields(entry, f"Layer {name!r}", kinds, ("precision",)))
     check_precision(layer.precision, f"The precision of {name!r}")
     return layer

@@ -12,6 +12,7 @@ from ..ir.graph import shape_of
 from ..ir.weights import weight_values
 from ..support.errors import Error, nearest
 from .channels import planned_gains
+from .grouped_layers import GroupedLayers
 from .layers import GraphLayer, Layers, Role
 from .magnifiers import find_magnified
 from .noise import MOST_NOISE, is_uneven, planned_noise, scales_rows
@@ -47,6 +48,7 @@ class Planner:
         self._tensors = plan_tensors(layers, self._statistics, self._options)
         self._magnified = find_magnified(layers.graph)
         self._given, self._origins = Prequantized(layers), layers.graph.origins
+        self.grouped = GroupedLayers(layers)
 
     def plan(self, precision: str, chosen: Mapping[str, LayerPlan] | None = None) -> Plan:
         """`chosen` holds what a search has settled. Other layers aim for `precision`."""
@@ -61,6 +63,10 @@ class Planner:
     def decide(self, name: str, precision: str) -> LayerPlan:
         """For one layer on its own. An override wins."""
         layer, wanted = self._layers[name], self._pinned.get(name, precision)
+        if (entry := self._in_groups(layer, wanted, precision)) is not None:
+            return entry
+        if wanted == "int4":
+            return self._beside_int4(layer)
         if self.is_given(name):
             if reason := self._obstacle(layer, "int8"):
                 return LayerPlan("fp32", reason)
@@ -71,6 +77,37 @@ class Planner:
         if entry.precision == "fp32" and not entry.reason and not self._given.is_int8(name):
             return replace(entry, reason=self._given.why_not_int8(layer))
         return entry
+
+    def _in_groups(self, layer: GraphLayer, wanted: str, precision: str) -> LayerPlan | None:
+        grouped, is_pinned = self.grouped, layer.name in self._pinned
+        if (bits := grouped.given_bits(layer)) and (not is_pinned or layer.product is None):
+            reason = None if wanted == f"int{bits}" else "the model is quantized there"
+            return LayerPlan(f"int{bits}", reason, group_scales=bits == 8)
+        by_groups = bits or (grouped.is_decoder and self._options.row_scales)
+        if not (wanted == "int4" or (wanted == "int8" and by_groups)) or self.is_given(layer.name):
+            return None
+        is_table = layer.role is Role.TABLE
+        if grouped.obstacle(layer) or (
+            is_table and not is_pinned and layer.name not in grouped.tied
+        ):
+            return None
+        if wanted == "int4" and not is_pinned and grouped.keeps_8_bits(layer):
+            return LayerPlan("int8", "a vocabulary's embeddings keep 8 bits", group_scales=True)
+        reason = "an override asks for it" if is_pinned and wanted != precision else None
+        return LayerPlan(wanted, reason, group_scales=wanted == "int8")
+
+    def _beside_int4(self, layer: GraphLayer) -> LayerPlan:
+        """For a layer that int4 does not apply to."""
+        reason = self.grouped.obstacle(layer)
+        if self.is_given(layer.name):
+            return self.decide(layer.name, "fp32")
+        if layer.role is Role.TABLE:
+            return self._decide(layer, "int8", "int8")
+        if layer.name in self._pinned and layer.operands:
+            raise Error(
+                f"Node {layer.name!r} cannot run in int4: {reason}. Ask for another precision."
+            )
+        return LayerPlan("fp32", reason)
 
     def is_given(self, name: str) -> bool:
         """Whether the model itself has the layer in int8, and no override says otherwise."""
@@ -102,6 +139,12 @@ class Planner:
             reason = self._unsuited(layer, wanted) or self._caution(layer) or reason
             if wanted == "int8" and self._given.applies and not (self._statistics or has_scales):
                 reason = reason or "the model gives its input no scale, and there is no calibration"
+            if (
+                wanted == "int8"
+                and self.grouped.is_decoder
+                and not (self._statistics or has_scales)
+            ):
+                reason = reason or "beside a cache, only products are calibrated"
             if wanted == "int8" and self._options.fallback and not (reason or has_scales):
                 reason = self._too_noisy(layer, by_row)
         if name in self._pinned and not reason and (wanted != precision or self._is_raised(name)):
@@ -259,8 +302,11 @@ def replay(layers: Layers, saved: Plan, pinned: Mapping[str, str]) -> Plan:
             and saved.layers[name].row_scales
             and layers.can_scale_rows(layers[name].product)
         )
+        by_group = name in wanted and saved.layers[name].scales_groups
         if name in pinned:
             decided[name] = replace(checked, row_scales=checked.row_scales or by_row)
+        elif by_group and (checked.scales_groups or not planner.grouped.obstacle(layers[name])):
+            decided[name] = saved.layers[name]
         elif name in wanted and checked.precision == wanted[name]:
             entry = saved.layers[name]
             reason = entry.reason
@@ -268,7 +314,9 @@ def replay(layers: Layers, saved: Plan, pinned: Mapping[str, str]) -> Plan:
                 is_as_asked = entry.precision == saved.precision
                 reason = checked.reason if is_as_asked else reason or "the plan says so"
             by_head = entry.head_scales and checked.head_scales
-            decided[name] = replace(entry, reason=reason, row_scales=by_row, head_scales=by_head)
+            decided[name] = replace(
+                entry, reason=reason, row_scales=by_row, head_scales=by_head, group_scales=False
+            )
         elif name not in wanted:
             decided[name] = replace(checked, reason="the plan does not list it")
     return replace(saved, layers=decided, splits=layers.graph.splits)

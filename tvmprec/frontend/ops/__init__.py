@@ -3,6 +3,7 @@
 # Importing a family registers its converters.
 from . import (  # noqa: F401
     attention,
+    blocks,
     einsum,
     elementwise,
     fused,

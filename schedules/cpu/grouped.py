@@ -1,0 +1,253 @@
+"""Products whose weights have 4 or 8 bits, and a scale for each group of the reduction.
+
+A first stage rounds each group of a row to signed bytes, with a scale of its own. The second
+multiplies a group in integers, and adds it to float32 sums. 4-bit steps are unpacked in registers.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from ...ir.extents import Size
+from ...ir.tensor import Tensor
+from ...ir.weights import GROUP, QuantizedWeight
+from .. import elementwise
+from ..builder import (
+    Builder,
+    Expr,
+    Index,
+    bitcast,
+    cast,
+    constant_like,
+    first_lanes,
+    index,
+    reduced,
+    splat,
+    unravel,
+    within,
+)
+from ..elementwise import widen
+from ..epilogue import Epilogue, EpilogueWriter
+from ..kernel import CACHE_LINE, Kernel, Stage, ceil_div, round_up
+from .group_dots import as_type
+from .instructions import VectorUnit, rounded
+from .tiling import Cover, block_widths
+
+_STEPS = GROUP // 4  # of a group
+_TASK_GROUPS, _CHUNK_BYTES, _VECTORS = 128, 1 << 18, 2
+_AHEAD = 4096  # How many bytes ahead of a tile its weights are fetched.
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Its operands are the steps, the scales, and the zero points unless all are `zero`."""
+
+    bits: int
+    depth: int
+    scales: str
+    zero: int | None
+
+
+@dataclass(frozen=True)
+class GroupedProduct:
+    """Its operands are float32 rows, the packed weights, then the epilogue's."""
+
+    weights: Packed
+    epilogue: Epilogue
+
+
+def pack_groups(weight: QuantizedWeight, unit: VectorUnit) -> tuple[Packed, list[np.ndarray]]:
+    """Steps become [block, group, step, vector, lane, byte], and the rest [block, group, column].
+
+    With 4 bits, the second half of a group's steps lie in the high bits of the first.
+    """
+    (depth, columns), width = weight.steps.shape, _VECTORS * unit.lanes
+    is_signed = weight.bits == 8 and unit.group_dots[8].is_signed
+    shift = (weight.steps.dtype == "int8") * (1 << weight.bits - 1) - 128 * is_signed
+    groups = np.arange(0, depth, GROUP) // weight.group[0]
+
+    def by_block(x: np.ndarray, *middle: int) -> np.ndarray:
+        x = np.pad(x, [(0, 0), (0, round_up(columns, width) - columns)])
+        return np.moveaxis(x.reshape(depth // GROUP, *middle, -1, width), -2, 0)
+
+    steps = by_block(weight.steps.view("uint8") + np.uint8(shift % 256), _STEPS, 4).swapaxes(-1, -2)
+    if weight.bits == 4:
+        steps = steps[:, :, : _STEPS // 2] | steps[:, :, _STEPS // 2 :] << 4
+    scales, zeros = weight.scales[groups], weight.zeros[groups] + shift
+    with np.errstate(over="ignore"):
+        exact = (x for x in ("bfloat16", "float32") if (scales.astype(x) == scales).all())
+    arrays = [steps, by_block(scales.astype(dtype := next(exact)))]
+    zero = int(zeros.flat[0]) if (zeros == zeros.flat[0]).all() else None
+    if zero is None:
+        arrays.append(by_block(zeros.astype("int8" if is_signed else "uint8")))
+    return Packed(weight.bits, depth, dtype, zero), arrays
+
+
+class _PackedWeights:
+    """Declares them as the stage's next arguments."""
+
+    def __init__(self, builder: Builder, packed: Packed, unit: VectorUnit) -> None:
+        self.packed, self.width = packed, _VECTORS * unit.lanes
+        self.is_signed = packed.bits == 8 and unit.group_dots[8].is_signed
+        self.steps, self.scales = builder.argument("uint32"), builder.argument(packed.scales)
+        if packed.zero is None:
+            self.zeros = builder.argument("int8" if self.is_signed else "uint8")
+        self.groups, self.loads = packed.depth // GROUP, _STEPS * packed.bits // 8
+
+    def place(self, block: Expr, group: Expr) -> Expr:
+        """Of the group's first scale. Its steps start at `loads` times that."""
+        return (block * self.groups + group) * self.width
+
+
+def grouped_product(spec: GroupedProduct, unit: VectorUnit) -> Kernel:
+    first, second = _Template(spec, unit), _Template(spec, unit)
+    label = f"grouped matmul {first.height}x{first.weights.width} {first.dot.name}"
+    return Kernel(label, (first.round_rows(), second.multiply()), first.scratch, "int8")
+
+
+class _Template:
+    def __init__(self, spec: GroupedProduct, unit: VectorUnit) -> None:
+        self.builder = builder = Builder()
+        self.lanes, self.dot = unit.lanes, unit.group_dots[spec.weights.bits]
+        self.source, self.weights = (
+            builder.argument("float32"),
+            _PackedWeights(builder, spec.weights, unit),
+        )
+        self.writer = EpilogueWriter(builder, spec.epilogue)
+        *leading, self.columns = spec.epilogue.output.shape
+        self.rows, self.groups = math.prod(leading), self.weights.groups
+        self.height = 6 if unit.registers > 16 and unit.lanes > 4 else 4
+        # For each group of a row: its bytes, and its scale beside what its sum asks for.
+        self.scratch = tuple(Tensor((self.rows, self.groups, n), "int32") for n in (_STEPS, 2))
+        self.words, self.notes = (builder.argument("int32") for _ in self.scratch)
+
+    def round_rows(self) -> Stage:
+        builder, zero, count = self.builder, self.weights.packed.zero, self.rows * self.groups
+        stop = tirx.min(builder.end * _TASK_GROUPS, index(count))
+        with builder.loop(builder.begin * _TASK_GROUPS, stop) as group:
+            x = builder.let(self.source.load(group * GROUP, GROUP))
+            # Compared as integers, NaN is the largest. The scale then passes it on.
+            sizes = bitcast(x, "int32") & splat(tirx.const(0x7FFFFFFF, "int32"), GROUP)
+            largest = bitcast(reduced(builder, tirx.Max, sizes), "float32")
+            largest = builder.let(elementwise.apply("at_least", largest, 1e-35))
+            inverse = elementwise.apply("divide", 127, largest)
+            whole = builder.let(rounded(elementwise.apply("multiply", x, inverse)))
+            builder.store(self.words, group * _STEPS, as_type(cast(whole, "int8"), "int32", 32))
+            scale = builder.let(elementwise.apply("multiply", largest, 1 / 127))
+            builder.store(self.notes, 2 * group, bitcast(scale, "int32"))
+            if zero != 0:
+                total = reduced(builder, tirx.Add, cast(cast(whole, "int8"), "int32"))
+                asked = total * -zero if zero else bitcast(cast(-total, "float32") * scale, "int32")
+                builder.store(self.notes, 2 * group + 1, asked)
+        return builder.finish(ceil_div(count, _TASK_GROUPS))
+
+    def multiply(self) -> Stage:
+        """A task is one block of columns, for as many rows as stay in the cache."""
+        builder, width, cover = (
+            self.builder,
+            self.weights.width,
+            Cover(self.rows, self.height, True),
+        )
+        chunk = max(1, _CHUNK_BYTES // (self.height * self.weights.packed.depth))
+        grid = (ceil_div(cover.count, chunk), ceil_div(self.columns, width))
+        with builder.loop(builder.begin, builder.end) as task:
+            part, block = map(builder.let, unravel(task, grid))
+            stop = tirx.min((part + 1) * chunk, index(cover.count))
+            with builder.loop(part * chunk, stop) as tile:
+                for rows, first, condition in cover.tiles(builder, tile):
+                    with builder.when(condition):
+                        sums = self._tile(block, first, rows)
+                        for count, has_count in block_widths(block, self.columns, width):
+                            with builder.when(has_count):
+                                results = [first_lanes(row, count) for row in sums]
+                                self.writer.write_tile(first, block * width, results)
+        return builder.finish(math.prod(grid))
+
+    def _tile(self, block: Expr, first: Expr, rows: int) -> list[list[Expr]]:
+        builder, lanes, weights = self.builder, self.lanes, self.weights
+        nothing, zero = splat(tirx.const(0, "float32"), lanes), weights.packed.zero
+        sums = [[builder.register(nothing) for _ in range(_VECTORS)] for _ in range(rows)]
+        with builder.loop(0, builder.opaque(self.groups)) as group:
+            place = builder.let(weights.place(block, group))
+            own = [(first + row) * self.groups + group for row in range(rows)]
+            if rows == 1:
+                self._prefetch(place)
+            totals = self._group(place, own)
+            for v in range(_VECTORS):
+                scales = builder.let(widen(weights.scales.load(place + v * lanes, lanes)))
+                if zero is None:
+                    steps = cast(weights.zeros.load(place + v * lanes, lanes), "int32")
+                    zeros = builder.let(cast(steps, "float32"))
+                for row, at in enumerate(own):
+                    x = cast(totals[row][v], "float32") * self._note(2 * at, "float32")
+                    x = x if zero is not None else zeros * self._note(2 * at + 1, "float32") + x
+                    builder.assign(sums[row][v], x * scales + sums[row][v].load(0))
+        return [[total.load(0) for total in row] for row in sums]
+
+    def _note(self, at: Index, dtype: str) -> Expr:
+        return splat(bitcast(self.notes.load(at), dtype), self.lanes)
+
+    def _prefetch(self, place: Expr) -> None:
+        """One row uses each weight once, so memory's latency is all that it waits for."""
+        address = self.builder.let(self.weights.steps.address(place * self.weights.loads))
+        for line in range(0, 4 * self.weights.loads * self.weights.width, CACHE_LINE):
+            self.builder.prefetch(address + tirx.const(_AHEAD + line, "uint64"))
+
+    def _group(self, place: Expr, own: list[Expr]) -> list[list[Expr]]:
+        """Each row's and vector's integer sums."""
+        builder, lanes, weights, dot = self.builder, self.lanes, self.weights, self.dot
+        nothing = splat(tirx.const(0, "int32"), lanes)
+        starts = [self._note(2 * at + 1, "int32") if weights.packed.zero else nothing for at in own]
+        totals = [[nothing if dot.finish else start] * _VECTORS for start in starts]
+        for load in range(weights.loads):
+            at = place * weights.loads + load * weights.width
+            loaded = [
+                builder.let(weights.steps.load(at + v * lanes, lanes)) for v in range(_VECTORS)
+            ]
+            for half, step in enumerate(range(load, _STEPS, weights.loads)):
+                columns = [builder.let(self._unpacked(x, half)) for x in loaded]
+                for row, sums in zip(own, totals, strict=True):
+                    x = builder.let(splat(self.words.load(row * _STEPS + step), lanes))
+                    sums[:] = [
+                        builder.kept(dot.apply(a, x, w)) for a, w in zip(sums, columns, strict=True)
+                    ]
+        if dot.finish is None:
+            return totals
+        return [
+            [dot.finish(x) + start for x in row] for row, start in zip(totals, starts, strict=True)
+        ]
+
+    def _unpacked(self, words: Expr, half: int) -> Expr:
+        if self.weights.packed.bits == 4:
+            words = words >> constant_like(words, 4 * half) & constant_like(words, 0x0F0F0F0F)
+        return bitcast(words, "int32")
+
+
+def grouped_rows(
+    packed: Packed, extent: int, count: Size, index_dtype: str, unit: VectorUnit
+) -> Kernel:
+    """Looks up columns of a product's packed weights, so that a tied table is stored once."""
+    builder = Builder()
+    indices, weights = builder.argument(index_dtype), _PackedWeights(builder, packed, unit)
+    output = builder.argument("float32")
+    with builder.loop(builder.begin, builder.end) as task:
+        given = builder.let(indices.load(task).astype("int64"))
+        column = builder.let(tirx.Select(given < 0, given + extent, given))
+        with builder.when(tirx.Not(within(column, extent))):
+            builder.fail()
+        with builder.when(within(column, extent)), builder.loop(0, weights.groups) as group:
+            block, lane = unravel(column, (1, weights.width))
+            place = builder.let(weights.place(block, group))
+            scale = splat(widen(weights.scales.load(place + lane)), 4)
+            zero = weights.zeros.load(place + lane) if packed.zero is None else index(packed.zero)
+            for step in range(_STEPS):
+                half, load = divmod(step, weights.loads)
+                word = weights.steps.load(place * weights.loads + load * weights.width + lane)
+                if packed.bits == 4:
+                    word = word >> constant_like(word, 4 * half) & constant_like(word, 0x0F0F0F0F)
+                steps = cast(as_type(word, "int8" if weights.is_signed else "uint8", 8), "int32")
+                values = cast(steps - splat(zero.astype("int32"), 4), "float32") * scale
+                builder.store(output, task * packed.depth + group * GROUP + 4 * step, values)
+    return Kernel("grouped gather", (builder.finish(count),))

@@ -1,0 +1,69 @@
+"""Rounds the int4 layers' weights so that their errors cancel on the samples."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from ..data.samples import Sample
+from ..ir.graph import shape_of
+from ..ir.weights import QuantizedWeight, weight_values
+from ..pipeline.model import LayeredModel
+from ..precision.grouped_layers import GroupedLayers
+from ..precision.groups import in_groups
+from ..precision.plan import Plan
+from .host import probing
+
+MOST_SAMPLES = 256
+_MOST_BYTES = 1 << 30  # of the moments that one pass over the samples collects
+
+
+def to_compensate(model: LayeredModel, plan: Plan) -> list[str]:
+    """The layers whose weights are rounded to 4 bits here, not in the model."""
+    grouped = GroupedLayers(model.layers)
+    return [
+        name
+        for name, layer in model.layers.items()
+        if name in plan.layers and plan.layers[name].precision == "int4"
+        if layer.product is not None and grouped.given_bits(layer) != 4
+    ]
+
+
+def compensated(
+    model: LayeredModel, names: Iterable[str], samples: Sequence[Sample]
+) -> dict[str, QuantizedWeight]:
+    graph, rounded = model.layers.graph, {}
+    sources = {name: graph.operands(model.layers[name].product)[0] for name in names}
+    shared = set.intersection(*(set(each.layers.graph.by_name()) for each in model.variants))
+    widths = {x.name: shape_of(x)[-1] for x in sources.values() if x.name in shared}
+    for batch in _batches(widths):
+        moments = _moments(model, {name: widths[name] for name in batch}, samples)
+        due = [name for name, x in sources.items() if x.name in moments]
+        for name in model.progress.track(due, "Rounding weights"):
+            weights = weight_values(graph, model.layers[name].weights[0])
+            rounded[name] = in_groups(weights, 4, moments[sources[name].name])
+    return rounded
+
+
+def _batches(widths: dict[str, int]) -> Iterator[list[str]]:
+    batch, total = list[str](), 0
+    for name, width in widths.items():
+        if batch and total + 4 * width**2 > _MOST_BYTES:
+            yield batch
+            batch, total = [], 0
+        batch, total = [*batch, name], total + 4 * width**2
+    if batch:
+        yield batch
+
+
+def _moments(
+    model: LayeredModel, widths: dict[str, int], samples: Sequence[Sample]
+) -> dict[str, np.ndarray]:
+    """Of the tensors that some sample reached, and in which all stayed finite."""
+    moments = {name: np.zeros((width, width), "float32") for name, width in widths.items()}
+    with probing(model, list(widths)) as probe, np.errstate(all="ignore"):
+        for sample in model.progress.track(samples, "Running samples"):
+            with probe.running(sample) as run:
+                for name, values in run:
+                    rows = values.reshape(-1, widths[name])
+                    moments[name] += rows.T @ rows
+    return {name: x for name, x in moments.items() if x.any() and np.isfinite(x).all()}
