@@ -158,22 +158,21 @@ class _Template:
             with builder.loop(part * chunk, stop) as tile:
                 for rows, first, condition in cover.tiles(builder, tile):
                     with builder.when(condition):
-                        sums = self._tile(block, first, rows)
+                        sums = self._tile(block, tile, first, rows)
                         for count, has_count in block_widths(block, self.columns, width):
                             with builder.when(has_count):
                                 results = [first_lanes(row, count) for row in sums]
                                 self.writer.write_tile(first, block * width, results)
         return builder.finish(math.prod(grid))
 
-    def _tile(self, block: Expr, first: Expr, rows: int) -> list[list[Expr]]:
+    def _tile(self, block: Expr, tile: Expr, first: Expr, rows: int) -> list[list[Expr]]:
         builder, lanes, weights = self.builder, self.lanes, self.weights
         nothing, zero = splat(tirx.const(0, "float32"), lanes), weights.packed.zero
         sums = [[builder.register(nothing) for _ in range(_VECTORS)] for _ in range(rows)]
         with builder.loop(0, builder.opaque(self.groups)) as group:
             place = builder.let(weights.place(block, group))
             own = [(first + row) * self.groups + group for row in range(rows)]
-            if rows == 1:
-                self._prefetch(place)
+            self._prefetch(place, tile, rows)
             totals = self._group(place, own)
             for v in range(_VECTORS):
                 scales = builder.let(widen(weights.scales.load(place + v * lanes, lanes)))
@@ -189,11 +188,18 @@ class _Template:
     def _note(self, at: Index, dtype: str) -> Expr:
         return splat(bitcast(self.notes.load(at), dtype), self.lanes)
 
-    def _prefetch(self, place: Expr) -> None:
-        """One row uses each weight once, so memory's latency is all that it waits for."""
-        address = self.builder.let(self.weights.steps.address(place * self.weights.loads))
-        for line in range(0, 4 * self.weights.loads * self.weights.width, CACHE_LINE):
-            self.builder.prefetch(address + tirx.const(_AHEAD + line, "uint64"))
+    def _prefetch(self, place: Expr, tile: Expr, rows: int) -> None:
+        """One row only waits for memory. Of many, each tile fetches a share of the next block."""
+        builder, weights = self.builder, self.weights
+        words, per_line = weights.loads * weights.width, CACHE_LINE // 4
+        if rows == 1:
+            ahead = place + ceil_div(_AHEAD, 4 * words) * weights.width
+            lines: list[Index] = list(range(0, words, per_line))
+        else:
+            ahead, lines = place + self.groups * weights.width, [tile * per_line & words - 1]
+        for line in lines:
+            builder.prefetch(weights.steps.address(ahead * weights.loads + line))
+        builder.prefetch(weights.scales.address(ahead))
 
     def _group(self, place: Expr, own: list[Expr]) -> list[list[Expr]]:
         """Each row's and vector's integer sums."""

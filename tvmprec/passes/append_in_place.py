@@ -72,7 +72,7 @@ class _Appender(Rewriter):
         while (factor := scale_of(graph, queries)) and graph.sole_user(queries) is not None:
             scale, absorbed = scale * factor, [*absorbed, queries]
             queries = graph.operands(queries)[0]
-        queries, first = self._unrotated(queries, absorbed)
+        queries, first = self._unrotated_queries(queries, absorbed)
         new_keys, second = self._unrotated(graph.operands(keys.joined)[1], absorbed)
         for inner in absorbed:
             source = self.sources.get(inner.name, Source())
@@ -113,6 +113,26 @@ class _Appender(Rewriter):
             return None
         shares = _shares_by_neighbours(graph, value, steps, batch, is_transposed=position == 1)
         return _Side(at, value, scale, [value, *steps]) if shares else None
+
+    def _unrotated_queries(self, value: Expr, absorbed: list[Var]) -> tuple[Expr, Rotation | None]:
+        """Their heads may have been split into groups after the rotation."""
+        graph, shape = self.graph, shape_of(value)
+        if graph.op(value) != "reshape" or graph.sole_user(value) is None:
+            return self._unrotated(value, absorbed)
+        (whole,), inner = graph.operands(value), list[Var]()
+        x, tables = self._unrotated(whole, inner)
+        is_split = shape_of(whole)[-2:] == shape[-2:] and shape_of(whole)[0] == shape[0]
+        if not (tables and is_split and len(shape_of(whole)) == 4 < len(shape)):
+            return self.new(value), None
+        sizes = [(1, 1, 1, *shape_of(table))[-4:] for table in tables]
+        if any(heads != 1 for _, heads, _, _ in sizes):
+            return self.new(value), None
+        absorbed += inner
+        cosines, sines = (
+            relax.op.reshape(table, (size[0], *[1] * len(shape[3:]), *size[2:]))
+            for table, size in zip(tables, sizes, strict=True)
+        )
+        return relax.op.reshape(x, shape), (cosines, sines)
 
     def _unrotated(self, value: Expr, absorbed: list[Var]) -> tuple[Expr, Rotation | None]:
         """What a rotary embedding was applied to, and its tables."""

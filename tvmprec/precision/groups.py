@@ -5,7 +5,7 @@ import numpy as np
 
 from ..ir.weights import GROUP, QuantizedWeight
 
-_SHRINKS = (1.0, 0.96, 0.92, 0.88, 0.84, 0.8)  # of a group's range, which clip its extremes
+_REACHES = (7.1, 7.4, 7.7, 8, 8.3, 8.6, 9)  # how many steps a group's largest weight may be
 _DAMPING, _BATCH = 0.01, 64
 _SMALLEST_SCALE = 1e-37
 
@@ -17,18 +17,18 @@ def in_groups(weights: np.ndarray, bits: int, moments: np.ndarray | None = None)
     al., 2023). Scales are bfloat16 numbers, so they can be stored as such.
     """
     groups = np.ascontiguousarray(weights, "float32").reshape(-1, GROUP, weights.shape[1])
+    zeros = np.zeros(groups.shape[::2], "int32")
     if bits == 8:
         scales = _stored(np.abs(groups).max(1) / 127)
         steps = np.rint(groups / scales[:, None]).clip(-127, 127).astype("int8")
-        zeros = np.zeros(scales.shape, "int32")
         return QuantizedWeight(steps.reshape(weights.shape), scales, zeros, (GROUP, 1), bits)
     energy = np.ones(len(weights), "float32") if moments is None else moments.diagonal()
-    scales, zeros = _grids(groups, (energy / energy.max()).reshape(-1, GROUP, 1))
+    scales = _best_scales(groups, (energy / energy.max()).reshape(-1, GROUP, 1))
     if moments is None:
-        steps = _nearest(groups, scales[:, None], zeros[:, None]).reshape(weights.shape)
+        steps = _nearest(groups, scales[:, None]).reshape(weights.shape)
     else:
-        steps = _compensated(groups.reshape(weights.shape), scales, zeros, moments)
-    return QuantizedWeight(steps.astype("uint8"), scales, zeros.astype("int32"), (GROUP, 1), bits)
+        steps = _compensated(groups.reshape(weights.shape), scales, moments)
+    return QuantizedWeight(steps.astype("int8"), scales, zeros, (GROUP, 1), bits)
 
 
 def _stored(scales: np.ndarray) -> np.ndarray:
@@ -36,28 +36,24 @@ def _stored(scales: np.ndarray) -> np.ndarray:
     return scales.astype(ml_dtypes.bfloat16).astype("float32")
 
 
-def _nearest(values: np.ndarray, scales: np.ndarray, zeros: np.ndarray) -> np.ndarray:
-    return (np.rint(values / scales) + zeros).clip(0, 15)
+def _nearest(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    return np.rint(values / scales).clip(-8, 7)
 
 
-def _grids(groups: np.ndarray, importance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each group's scale and zero point, with the least weighted error."""
-    low, high = np.minimum(groups.min(1), 0), np.maximum(groups.max(1), 0)
+def _best_scales(groups: np.ndarray, importance: np.ndarray) -> np.ndarray:
+    """With the least weighted error. A scale's sign turns the longer side to the largest weight."""
+    low, high = groups.min(1), groups.max(1)
+    signs, largest = np.where(high > -low, -1, 1).astype("float32"), np.maximum(high, -low)
     tried = []
-    for shrink in _SHRINKS:
-        scales = _stored((high - low) * np.float32(shrink / 15))
-        zeros = np.rint(7.5 - (high + low) / 2 / scales).clip(0, 15)
-        steps = _nearest(groups, scales[:, None], zeros[:, None])
-        errors = (steps - zeros[:, None]) * scales[:, None] - groups
-        tried.append([(errors * errors * importance).sum(1), scales, zeros])
-    errors, scales, zeros = np.array(tried).swapaxes(0, 1)
-    best = errors.argmin(0)[None]
-    return np.take_along_axis(scales, best, 0)[0], np.take_along_axis(zeros, best, 0)[0]
+    for reach in _REACHES:
+        scales = signs * _stored(largest / np.float32(reach))
+        errors = _nearest(groups, scales[:, None]) * scales[:, None] - groups
+        tried.append([(errors * errors * importance).sum(1), scales])
+    errors, scales = np.array(tried).swapaxes(0, 1)
+    return np.take_along_axis(scales, errors.argmin(0)[None], 0)[0]
 
 
-def _compensated(
-    weights: np.ndarray, scales: np.ndarray, zeros: np.ndarray, moments: np.ndarray
-) -> np.ndarray:
+def _compensated(weights: np.ndarray, scales: np.ndarray, moments: np.ndarray) -> np.ndarray:
     """The loudest inputs go first, while most rows are still free to make up for them."""
     order = np.argsort(-moments.diagonal(), kind="stable")
     damped = moments[np.ix_(order, order)].astype("float64")
@@ -70,8 +66,7 @@ def _compensated(
         rows = order[start : start + _BATCH]
         wanted = weights[rows] + shares[start : start + _BATCH, :start] @ errors[:start]
         for at, row in enumerate(rows, start):
-            scale, zero = scales[row // GROUP], zeros[row // GROUP]
             value = wanted[at - start] + shares[at, start:at] @ errors[start:at]
-            steps[row] = _nearest(value, scale, zero)
-            errors[at] = weights[row] - (steps[row] - zero) * scale
+            steps[row] = _nearest(value, scales[row // GROUP])
+            errors[at] = weights[row] - steps[row] * scales[row // GROUP]
     return steps
