@@ -59,10 +59,6 @@ def attention_space(spec: Attention, dot: Dot, unit: VectorUnit) -> Space:
     )
 
 
-def attention(spec: Attention, knobs: Knobs, unit: VectorUnit) -> Kernel:
-    return AttentionTemplate(spec, knobs, unit, unit.dots["float32"]).kernel()
-
-
 def _unnormalized(spec: Attention) -> RowProgram:
     """Dividing the result by a softmax's sum spares a pass over the scores."""
     if spec.softmax is None:
@@ -142,7 +138,8 @@ class AttentionTemplate:
 
     def _strip(self, strip: Tile) -> None:
         builder, spec = self.builder, self.spec
-        head, first = unravel(strip.batch, self.batch_shape), strip.row - strip.batch * self.rows
+        self.head = head = unravel(strip.batch, self.batch_shape)
+        first = strip.row - strip.batch * self.rows
 
         def first_row(memory: Memory, where: Strided) -> Memory:
             return memory.after(builder.let(where.start(head) + first * where.strides[-2]))
@@ -162,7 +159,8 @@ class AttentionTemplate:
 
     def score(self, rows: int, queries: Memory) -> None:
         left = [queries.after(at * self.spec.queries.strides[-2]) for at in range(rows)]
-        for column, sums in self._products(left, self.packed_keys, self.spec.depth, self.pitch):
+        for column, count in self._blocks(self.pitch):
+            sums = self._product(left, self.packed_keys, self.spec.depth, column, count)
             for at, row in enumerate(sums):
                 self.builder.store(self.scores, at * self.line + column, row)
 
@@ -171,9 +169,8 @@ class AttentionTemplate:
 
     def mix(self, rows: int, result: Memory) -> None:
         spec, left = self.spec, [self.scores.after(at * self.line) for at in range(rows)]
-        for column, sums in self._products(left, self.packed_values, self.length, spec.width):
-            count = lanes_of(sums[0])
-            for at, row in enumerate(sums):
+        for column, count in self._blocks(spec.width):
+            for at, row in enumerate(self.mixed(left, column, count)):
                 self.builder.store(self.sums, at * count, row)
             # In a loop, since LLVM spills the sums around the branches of `normalized`.
             with self.builder.loop(0, self.builder.opaque(rows)) as at:
@@ -192,14 +189,21 @@ class AttentionTemplate:
     def is_cleared(self, row: Expr, factor: Expr) -> Expr:
         return tirx.isnan(factor)
 
-    def _products(
-        self, left: list[Memory], right: Memory, length: Size, columns: Size
-    ) -> Iterator[tuple[Expr, list[Expr]]]:
-        """Each tile's first column, and its rows."""
-        builder, lanes = self.builder, self.unit.lanes
-        for column, count in builder.pieces(columns, self.knobs.vectors * lanes, lanes):
-            builder.fence()
-            sums = Accumulators(builder, len(left), count, self.dot, lanes)
-            weights = Weights(right, column * length, lanes, length * lanes)
-            sums.add(left, weights, length, self.knobs.unroll)
-            yield column, sums.rows()
+    def mixed(self, left: list[Memory], column: Expr, count: int) -> list[Expr]:
+        return self._product(left, self.packed_values, self.length, column, count)
+
+    def _blocks(self, columns: Size) -> Iterator[tuple[Expr, int]]:
+        """Each tile's first column, and its width."""
+        lanes = self.unit.lanes
+        for piece in self.builder.pieces(columns, self.knobs.vectors * lanes, lanes):
+            self.builder.fence()
+            yield piece
+
+    def _product(
+        self, left: list[Memory], right: Memory, length: Size, column: Expr, count: int
+    ) -> list[Expr]:
+        lanes = self.unit.lanes
+        sums = Accumulators(self.builder, len(left), count, self.dot, lanes)
+        weights = Weights(right, column * length, lanes, length * lanes)
+        sums.add(left, weights, length, self.knobs.unroll)
+        return sums.rows()

@@ -55,6 +55,8 @@ class AdaptOptions:
         find_target(self.target)
         check_source(self.model)
         check_overrides(self.overrides)
+        if "int4" in (self.precision, *(self.overrides or {}).values()):
+            raise Error("`adapt` cannot train for int4. Adapt in fp32, and compile that in int4.")
         check_exists(self.data)
 
     def _check_destination(self, subject: str, path: object, *others: PathLike) -> None:

@@ -19,7 +19,7 @@ from ..ir.weights import QuantizedWeight
 from ..lowering.backend import PackedConv, Weighted
 from ..lowering.launch import Argument, Launch, launch
 from ..schedules.cpu import copying
-from ..schedules.cpu.attention import attention, attention_space
+from ..schedules.cpu.attention import attention_space
 from ..schedules.cpu.cached_attention import cached_attention
 from ..schedules.cpu.codegen import write_object
 from ..schedules.cpu.convolution import weight_packing
@@ -33,6 +33,7 @@ from ..schedules.cpu.peak import peak
 from ..schedules.cpu.planes import interleave_planes
 from ..schedules.cpu.rows import rowwise
 from ..schedules.cpu.sequential import CALL_BACK, sequential
+from ..schedules.cpu.step_attention import attention
 from ..schedules.cpu.transposition import transposition
 from ..schedules.epilogue import Epilogue
 from ..schedules.kernel import OVERREAD_BYTES, Kernel, Stage

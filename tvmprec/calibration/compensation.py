@@ -1,19 +1,20 @@
-"""Rounds the int4 layers' weights so that their errors cancel on the samples."""
+"""What samples add to layers in groups: weights whose errors cancel, and centred inputs."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from ..data.samples import Sample
-from ..ir.graph import shape_of
+from ..ir.graph import Expr, shape_of
 from ..ir.weights import QuantizedWeight, weight_values
 from ..pipeline.model import LayeredModel
 from ..precision.grouped_layers import GroupedLayers
 from ..precision.groups import in_groups
-from ..precision.plan import Plan
+from ..precision.plan import Plan, TensorPlan, shortened
+from ..precision.statistics import TensorStatistics
 from .host import probing
 
-MOST_SAMPLES = 256
+MOST_SAMPLES, _MOST_FOR_MEANS = 256, 16
 _MOST_BYTES = 1 << 30  # of the moments that one pass over the samples collects
 
 
@@ -33,7 +34,7 @@ def compensated(
 ) -> dict[str, QuantizedWeight]:
     graph, rounded = model.layers.graph, {}
     sources = {name: graph.operands(model.layers[name].product)[0] for name in names}
-    shared = set.intersection(*(set(each.layers.graph.by_name()) for each in model.variants))
+    shared = _in_all_shapes(model)
     widths = {x.name: shape_of(x)[-1] for x in sources.values() if x.name in shared}
     for batch in _batches(widths):
         moments = _moments(model, {name: widths[name] for name in batch}, samples)
@@ -42,6 +43,41 @@ def compensated(
             weights = weight_values(graph, model.layers[name].weights[0])
             rounded[name] = in_groups(weights, 4, moments[sources[name].name])
     return rounded
+
+
+def centred_inputs(
+    model: LayeredModel, plan: Plan, samples: Sequence[Sample]
+) -> dict[str, TensorPlan]:
+    """Of the products with a vocabulary, whose inputs have large constants in some channels."""
+    sources = [x.name for x in _to_centre(model, plan) if x.name in _in_all_shapes(model)]
+    seen = {name: TensorStatistics() for name in sources}
+    if sources:
+        with probing(model, sources) as probe:
+            for sample in model.progress.track(samples[:_MOST_FOR_MEANS], "Running samples"):
+                with probe.running(sample) as run:
+                    for name, values in ((name, x) for name, x in run if x.size):
+                        seen[name].add(values, values.ndim - 1)
+    return {
+        name: TensorPlan((x.low, x.high), None, shortened(sums * len(sums) / x.counts.sum()))
+        for name, x in seen.items()
+        if x.channels is not None and x.is_finite
+        for sums in [x.channels[2]]
+    }
+
+
+def _to_centre(model: LayeredModel, plan: Plan) -> Iterator[Expr]:
+    grouped, graph = GroupedLayers(model.layers), model.layers.graph
+    for name, layer in model.layers.items():
+        entry = plan.layers.get(name)
+        if entry and entry.group_scales and layer.product is not None:
+            source = graph.operands(layer.product)[0]
+            is_own = not grouped.given_bits(layer) and source.name not in plan.tensors
+            if is_own and grouped.keeps_8_bits(layer):
+                yield source
+
+
+def _in_all_shapes(model: LayeredModel) -> set[str]:
+    return set.intersection(*(set(each.layers.graph.by_name()) for each in model.variants))
 
 
 def _batches(widths: dict[str, int]) -> Iterator[list[str]]:

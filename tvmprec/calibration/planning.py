@@ -25,7 +25,7 @@ from ..support.digests import same_model
 from ..support.errors import Error
 from ..support.progress import Progress
 from .collection import check_needs_no_data, collect_statistics
-from .compensation import MOST_SAMPLES, compensated, to_compensate
+from .compensation import MOST_SAMPLES, centred_inputs, compensated, to_compensate
 from .options import Bound, ModelOptions
 from .references import Reference, References
 from .screening import Screen, screened, without_nan
@@ -68,28 +68,32 @@ def settle(
             model, evidence, options.precision, options.bound, quantization, target
         )
         plan = _with_ranges_of_all_shapes(plan, model, evidence.statistics, quantization)
-    plan = _compensated(model, plan, evidence)
+    plan = _compensated(model, plan, evidence, is_saved=options.plan is not None)
     # Ranges from a stored file are only as surely this model's as that file's digest says.
     stored = options.plan or evidence.statistics
     digest = (stored and stored.model) or model.digest
     return Settled(model, replace(plan, model=digest), summary, evidence)
 
 
-def _compensated(model: LayeredModel, plan: Plan, evidence: "Evidence") -> Plan:
-    if plan.rounded or not (names := to_compensate(model, plan)):
+def _compensated(model: LayeredModel, plan: Plan, evidence: "Evidence", is_saved: bool) -> Plan:
+    if not any(entry.scales_groups for entry in plan.layers.values()):
         return plan
+    names = [] if plan.rounded else to_compensate(model, plan)
     if evidence.stream is None:
-        warnings.warn(
-            "With no samples, int4 weights are rounded to the nearest, which about doubles their "
-            "squared error. Pass samples as calibration=... or --calibration DATA.",
-            stacklevel=4,
-        )
+        if names:
+            warnings.warn(
+                "With no samples, int4 weights are rounded to the nearest, which loses far more. "
+                "Pass samples as calibration=... or --calibration DATA.",
+                stacklevel=4,
+            )
         return plan
     kept = [copied(x) for x in itertools.islice(evidence.stream, MOST_SAMPLES)]
     evidence.stream = itertools.chain(kept, evidence.stream)
     # Where the statistics have used the stream up, their references stand in for it.
     samples = kept or [x.sample for x in evidence.references()]
-    return replace(plan, rounded=compensated(model, names, samples))
+    centred = {} if is_saved else centred_inputs(model, plan, samples)
+    rounded = compensated(model, names, samples) if names else plan.rounded
+    return replace(plan, rounded=rounded, tensors=plan.tensors | centred)
 
 
 def _screen(options: ModelOptions, model: LayeredModel) -> Screen:

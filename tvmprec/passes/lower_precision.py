@@ -162,7 +162,13 @@ class _Lowerer(Rewriter):
             return super().rewrite(var)
         weight = self._plan.rounded.get(layer.name) if bits == 4 else None
         weight = weight or in_groups(weight_values(graph, call.args[1]), bits)
-        return op.matmul(self.new(call.args[0]), self.weights(weight.call(), var.name))
+        x, rounded = self.new(call.args[0]), self.weights(weight.call(), var.name)
+        means = listed_channels(self._layers, self._plan, call.args[0], "means")
+        if means is None or bits == 4:
+            return op.matmul(x, rounded)
+        # A large constant in one channel would use up the steps of its whole group.
+        product = op.matmul(op.subtract(x, constant(means, "float32")), rounded)
+        return op.add(product, constant(means @ weight_values(graph, call.args[1]), "float32"))
 
     def _with_integer_products(self, var: Var, precision: str) -> Expr:
         if self.graph.op(var) != "fused_attention":
