@@ -57,6 +57,11 @@ def bitcast(value: Expr, dtype: str) -> Expr:
     return tirx.reinterpret(vector_type(dtype, lanes_of(value)), value)
 
 
+def rounded(x: Expr) -> Expr:
+    """To the nearest int32."""
+    return tirx.call_llvm_pure_intrin(vector_type("int32", lanes_of(x)), "llvm.lrint", x)
+
+
 def splat(value: Expr, lanes: int) -> Expr:
     return value if lanes == lanes_of(value) else tirx.Broadcast(value, lanes)
 

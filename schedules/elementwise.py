@@ -10,7 +10,17 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from . import transcendental
-from .builder import Expr, bitcast, cast, constant_like, element_type, lanes_of, splat, vector_type
+from .builder import (
+    Expr,
+    bitcast,
+    cast,
+    constant_like,
+    element_type,
+    lanes_of,
+    rounded,
+    splat,
+    vector_type,
+)
 from .transcendental import Let
 
 _PREFIX = "tvmprec."
@@ -50,9 +60,8 @@ def _narrow_bf16(let: Let, x: Expr) -> Expr:
 
 def to_uint8(let: Let, x: Expr) -> Expr:
     """Rounds and saturates. The integer clamp costs nothing where it becomes a pack."""
-    lanes = lanes_of(x)
     bounded = tirx.Min(x, constant_like(x, 255))  # So that it fits in an int32.
-    whole = let(tirx.call_llvm_pure_intrin(vector_type("int32", lanes), "llvm.lrint", bounded))
+    whole = let(rounded(bounded))
     return cast(
         tirx.Min(tirx.Max(whole, constant_like(whole, 0)), constant_like(whole, 255)), "uint8"
     )

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from tvm import tirx
 
 from .. import elementwise
-from ..builder import Expr, constant_like, first_lanes, lane_range, lanes_of, splat
+from ..builder import Expr, constant_like, first_lanes, lane_range, lanes_of, rounded, splat
 from ..transcendental import ROUGH_EXP2_OF_FRACTION, Let, polynomial
-from .instructions import intrinsic, retyped, rounded
+from .instructions import intrinsic, retyped
 
 _DOWNWARDS = 9  # How `vreduceps` is to round.
 

@@ -24,6 +24,7 @@ from ..builder import (
     first_lanes,
     index,
     reduced,
+    rounded,
     splat,
     unravel,
     within,
@@ -32,7 +33,7 @@ from ..elementwise import widen
 from ..epilogue import Epilogue, EpilogueWriter
 from ..kernel import CACHE_LINE, Kernel, Stage, ceil_div, round_up
 from .group_dots import as_type
-from .instructions import VectorUnit, rounded
+from .instructions import VectorUnit
 from .tiling import Cover, block_widths
 
 _STEPS = GROUP // 4  # of a group

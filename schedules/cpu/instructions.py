@@ -83,11 +83,6 @@ def intrinsic(dtype: str, name: str, *operands: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(dtype, name, *operands)
 
 
-def rounded(x: Expr) -> Expr:
-    """To the nearest int32."""
-    return intrinsic(vector_type("int32", lanes_of(x)), "llvm.lrint", x)
-
-
 def in_groups(runs: np.ndarray, size: int) -> np.ndarray:
     """As [runs, groups, size], filled up with zeros."""
     return np.pad(runs, [(0, 0), (0, -runs.shape[1] % size)]).reshape(len(runs), -1, size)

@@ -26,6 +26,7 @@ from ..builder import (
     index,
     lanes_of,
     reduced,
+    rounded,
     splat,
     unravel,
     within,
@@ -35,7 +36,7 @@ from ..kernel import Kernel, ceil_div, round_up
 from ..specs import Attention, Strided
 from .accumulators import Accumulators, Weights
 from .attention import AttentionTemplate
-from .instructions import Dot, VectorUnit, retyped, rounded
+from .instructions import Dot, VectorUnit, retyped
 from .rows import RowWriter
 from .tiling import Knobs
 

@@ -105,7 +105,9 @@ class IntegerRows(WindowRows):
             spread.append(let(x))
         a, b, c, d = (spread[min(at, len(spread) - 1)] for at in range(_DEPTH))
         halves = [[let(_unpacked(*pair, 8, high)) for pair in ((a, b), (c, d))] for high in (0, 1)]
-        return [let(_unpacked(*halves[v // 2], 16, v % 2)) for v in range(vectors)]
+        return [
+            let(_unpacked(halves[v // 2][0], halves[v // 2][1], 16, v % 2)) for v in range(vectors)
+        ]
 
 
 def _picked(x: Expr, order: list[int]) -> Expr:

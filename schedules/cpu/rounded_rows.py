@@ -12,12 +12,12 @@ from tvm import tirx
 
 from ...ir.extents import Size
 from .. import elementwise
-from ..builder import Builder, Expr, cast, first_lanes, index, lanes_of, reduced, splat
+from ..builder import Builder, Expr, cast, first_lanes, index, lanes_of, reduced, rounded, splat
 from ..kernel import Kernel, round_up
 from ..window import Window
 from .accumulators import Accumulators, Weights
 from .convolution import Convolution, ConvolutionTiles, convolution, pack_weights, product_of
-from .instructions import VectorUnit, rounded
+from .instructions import VectorUnit
 from .tiling import Knobs, Tile
 
 _LARGEST = 32760  # with room for float32's own rounding

@@ -9,6 +9,7 @@ from tests.support import graphs
 from tests.support.graphs import dims, weights
 from tvmprec.schedules import targets
 from tvmprec.schedules.builder import cast, lanes_of
+from tvmprec.schedules.cpu.group_dots import GroupDot
 from tvmprec.schedules.cpu.instructions import retyped, wrapping, wrapping_helpers
 from tvmprec.schedules.elementwise import widen
 
@@ -110,8 +111,11 @@ def wide_target(monkeypatch, like="x86-avx512-bf16"):
     dots = {name: dataclasses.replace(wide.dots[name], apply=x) for name, x in plain.items()}
     # The stand-in for vcvtneps2bf16 takes whole vectors, as the instruction does.
     helpers = _NARROW_BF16 + wrapping_helpers(wide.lanes)
+    bytes_dot = _plain_integers("uint8", 4)
+    unsigned = GroupDot("stand-in", lambda total, x, w: bytes_dot(total, w, retyped(x, "int8", 4)))
+    groups = dict.fromkeys((4, 8), unsigned)
     unit = dataclasses.replace(
-        wide, dots={**wide.dots, **dots}, native=native, llvm_helpers=helpers
+        wide, dots={**wide.dots, **dots}, native=native, llvm_helpers=helpers, group_dots=groups
     )
     stand_in = dataclasses.replace(host, name="wide", load_unit=lambda: unit)
     monkeypatch.setattr(targets, "TARGETS", (*targets.TARGETS, stand_in))

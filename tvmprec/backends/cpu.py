@@ -1,5 +1,6 @@
 """The CPU's templates, on one vector unit."""
 
+import math
 import tempfile
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from pathlib import Path
@@ -22,6 +23,7 @@ from ..schedules.cpu import copying
 from ..schedules.cpu.attention import attention_space
 from ..schedules.cpu.cached_attention import cached_attention
 from ..schedules.cpu.codegen import write_object
+from ..schedules.cpu.columns import column_softmax
 from ..schedules.cpu.convolution import weight_packing
 from ..schedules.cpu.generic import generic
 from ..schedules.cpu.grouped import GroupedProduct, grouped_product, grouped_rows, pack_groups
@@ -55,6 +57,7 @@ from .cpu_products import launch_packed, launch_product, packed_convolution
 from .cpu_windows import launch_window
 from .kernel_cache import KernelCache
 
+_MOST_ROWS = 1024  # of a softmax whose strip stays in the cache
 _RUNTIME = (
     "cpu.h",
     "cpu_stages.h",
@@ -130,6 +133,13 @@ class CpuBackend:
             return None
         settings = spec, self._unit
         return launch(transposition, settings, [source], spec.epilogue.output, takes_pitch=True)
+
+    def column_softmax(self, source: Var, result: Tensor, axis: int) -> Launch | None:
+        rows, columns = result.shape[axis], math.prod(result.shape[axis + 1 :])
+        if not is_fixed(rows) or rows > _MOST_ROWS or least(columns) < 2 * self._unit.lanes:
+            return None
+        settings = math.prod(result.shape[:axis]), rows, columns, self._unit
+        return launch(column_softmax, settings, [source], result)
 
     def mapping(self, source: Tensor, epilogue: Epilogue) -> Kernel:
         return mapping(source, epilogue, self._unit)

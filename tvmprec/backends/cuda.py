@@ -122,6 +122,9 @@ class CudaBackend:
     def transposition(self, spec: Transposition, source: Var) -> Launch | None:
         return None
 
+    def column_softmax(self, source: Var, result: Tensor, axis: int) -> Launch | None:
+        return None
+
     def mapping(self, source: Tensor, epilogue: Epilogue) -> Kernel:
         return copying.mapping(source, epilogue)
 

@@ -71,7 +71,8 @@ def program_source(program: Program, memory: MemoryPlan, info: LibraryInfo) -> s
         c_struct(axis=-1 if x.axis is None else x.axis, in_place=int(x.in_place), bytes=x.nbytes)
         for x in state
     ]
-    output_axes = max(sum(len(x.shape) for x in (*each.outputs, *state)) for each in info.variants)
+    output_axes = max(sum(len(x.shape) for x in each.outputs) for each in info.variants)
+    output_axes += sum(len(x.shape) for x in state)
     return "\n".join(
         [
             '#include "program.h"',

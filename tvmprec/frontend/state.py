@@ -75,8 +75,8 @@ def state_inputs(
     outputs = {x.name: x for x in map(declared, model.graph.output)}
     given = {name: checked_shape(inputs[name], shapes[name]) for name in pairs if name in shapes}
     known: dict[int | str, int | Dim] = {}
-    for name, axes in [*((x.name, x.axes) for x in others), *given.items()]:
-        known |= dict(zip(inputs[name].shape or (), axes, strict=False))
+    for name, sizes in [*((x.name, x.axes) for x in others), *given.items()]:
+        known |= dict(zip(inputs[name].shape or (), sizes, strict=False))
     known = _head_sizes(model, inputs) | known
     known.pop("?", None)
     found = []

@@ -36,8 +36,8 @@ def with_state(func: relax.Function, state: Sequence[State]) -> relax.Function:
 
 def state_of(graph: Graph) -> list[State]:
     return [
-        State(*names, None if length is False else from_json(length))
-        for *names, length in json.loads(graph.func.attrs.get(_ATTRIBUTE, "[]"))
+        State(name, output, axis, None if length is False else from_json(length))
+        for name, output, axis, length in json.loads(graph.func.attrs.get(_ATTRIBUTE, "[]"))
     ]
 
 

@@ -107,6 +107,9 @@ class Backend(Protocol):
     def transposition(self, spec: Transposition, source: Var) -> Launch | None:
         """None leaves it to the generic kernel."""
 
+    def column_softmax(self, source: Var, result: Tensor, axis: int) -> Launch | None:
+        """Likewise."""
+
     def mapping(self, source: Tensor, epilogue: Epilogue) -> Kernel: ...
 
     def concatenate(

@@ -7,7 +7,7 @@ import numpy as np
 from ..ir import kinds
 from ..ir.attention import View, bits_of, final_softmax, layout_of, suits_integers, weighting_of
 from ..ir.extents import Shape, is_fixed
-from ..ir.graph import Expr, Graph, Var, array_of, is_constant, shape_of, tensor_of
+from ..ir.graph import Expr, Graph, Var, array_of, dtype_of, is_constant, shape_of, tensor_of
 from ..ir.strides import Places
 from ..schedules import specs
 from ..schedules.epilogue import Result, Value
@@ -79,6 +79,17 @@ def lower_rows(graph: Graph, first: Var, backend: Backend) -> Launch:
     reader, outputs = _RowReader(graph), tuple(map(tensor_of, graph.outputs))
     program = reader.program(shape_of(graph.operands(first)[0]), graph.outputs)
     return launch(backend.rowwise, (program, outputs), reader.operands, *outputs)
+
+
+def lower_columns(graph: Graph, backend: Backend) -> Launch | None:
+    """For a function that is only a softmax along an earlier axis."""
+    *views, last = graph.values
+    is_alone = graph.op(last) == "softmax" and all(graph.op(x) == "reshape" for x in views)
+    if not is_alone or dtype_of(last) != "float32" or len(graph.params) != 1:
+        return None
+    return backend.column_softmax(
+        graph.params[0], tensor_of(last), graph.values[last].attrs.axis % len(shape_of(last))
+    )
 
 
 def merged_strides(graph: Graph, attention: Var, merge: Var | None) -> Shape:

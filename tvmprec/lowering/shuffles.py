@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..ir import kinds
-from ..ir.extents import Shape, exact_quotient, is_fixed
+from ..ir.extents import Shape, Size, exact_quotient, is_fixed
 from ..ir.graph import Graph, Var, array_of, is_constant, shape_of, tensor_of
 from ..ir.strides import Places
 from ..ir.tensor import Tensor
@@ -47,7 +47,7 @@ def _shuffled(product: Weighted, graph: Graph, lanes: int) -> Weighted | None:
     if traced is None or len(result.shape) != len(source.shape) or not product.window.size:
         return None
     moved, whole, starts = traced
-    blocks = [exact_quotient(*pair) for pair in zip(whole[1:-1], source.shape[1:-1], strict=True)]
+    blocks: list[Size] = list(map(exact_quotient, whole[1:-1], source.shape[1:-1]))
     if None in blocks or not is_fixed(*blocks, *starts, whole[-1]) or whole[0] != source.shape[0]:
         return None
     order = _filter_order(moved, source.shape, blocks, whole[-1])

@@ -23,7 +23,7 @@ from .generic import lower_generic
 from .launch import Argument, Launch, as_argument, launch
 from .packed import lower_packed
 from .planes import lower_planes
-from .rows import lower_attention, lower_rows
+from .rows import lower_attention, lower_columns, lower_rows
 from .shuffles import absorbing_convolution
 from .steps import NARROWINGS, operation_of, step_of
 from .subnormals import flushed, flushed_if_constant
@@ -38,7 +38,8 @@ def lower(func: relax.Function, backend: Backend) -> Launch:
         if reductions:
             return lower_rows(graph, reductions[0], backend)
         moved = lower_planes(graph, backend) or lower_transposition(graph, backend)
-        return moved or absorbing_convolution(lower_generic(graph, backend), graph, backend)
+        own = moved or lower_columns(graph, backend)
+        return own or absorbing_convolution(lower_generic(graph, backend), graph, backend)
     if kinds.is_branch(graph, anchor):
         return lower_generic(graph, backend)
     if kinds.has_weights(graph, anchor):

@@ -24,7 +24,7 @@ from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
 from ..ir.weights import quantized_weight
 
-_FEWEST_CHANNELS = 8  # With fewer, elementwise work is faster along a row of pixels.
+FEWEST_CHANNELS = 8  # With fewer, elementwise work is faster along a row of pixels.
 
 
 def ChannelsLast(*, any_weights: bool = False) -> Pass:
@@ -95,7 +95,7 @@ class _Converter(Rewriter):
         if self.graph.op(var) != "permute_dims" or var.ty.ndim < 4:
             return False
         axes, channels = self.graph.values[var].attrs.axes or (), shape_of(var)[1]
-        is_wide = is_fixed(channels) and channels >= _FEWEST_CHANNELS
+        is_wide = is_fixed(channels) and channels >= FEWEST_CHANNELS
         return is_wide and list(map(int, axes)) == _to_first(var.ty.ndim)
 
     def _is_shuffle(self, var: Var) -> bool:
@@ -108,7 +108,7 @@ class _Converter(Rewriter):
             return False
         old, new = shape_of(source), shape_of(var)
         is_map = len(old) == len(new) > 3 and old[0] == new[0] and is_fixed(new[1])
-        return is_map and new[1] >= _FEWEST_CHANNELS
+        return is_map and new[1] >= FEWEST_CHANNELS
 
     def _moved(self, old: Expr, rank: int) -> Expr:
         """An operand with its channels last, as broadcasting to `rank` axes sees it."""

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import tvm
@@ -125,12 +127,9 @@ class _Merger(Rewriter):
             x for part in parts if (x := quantized_weight(self.graph, part)) and x.is_in_groups
         ]
         if len(given) == len(parts) and len({(x.group, x.bits, x.steps.dtype) for x in given}) == 1:
-            arrays = map(
-                np.hstack, zip(*((x.steps, x.scales, x.zeros) for x in given), strict=True)
-            )
-            return self.weights(
-                QuantizedWeight(*arrays, given[0].group, given[0].bits).call(), serves
-            )
+            names = ("steps", "scales", "zeros")
+            arrays: dict[str, Any] = {k: np.hstack([getattr(x, k) for x in given]) for k in names}
+            return self.weights(replace(given[0], **arrays).call(), serves)
         steps, scales = [], []
         for part in parts:
             weight = quantized_weight(self.graph, part)

@@ -19,8 +19,7 @@ from ..ir.graph import (
 )
 from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
-
-_FEWEST_CHANNELS = 8
+from .channels_last import FEWEST_CHANNELS
 
 
 def UngroupMaps() -> Pass:
@@ -72,7 +71,7 @@ class _Ungrouper(Rewriter):
         old, new = shape_of(self.graph.operands(var)[0]), shape_of(var)
         if len(old) < 4 or len(new) != 3 or old[0] != new[0] or not is_fixed(old[1], new[1]):
             return False
-        return old[1] >= _FEWEST_CHANNELS and new[1] > 0 and old[1] % new[1] == 0
+        return old[1] >= FEWEST_CHANNELS and new[1] > 0 and old[1] % new[1] == 0
 
     def _fits(self, operand: Expr, grouped: Expr) -> bool:
         """Whether it is the same map, or has at most one number for each group."""

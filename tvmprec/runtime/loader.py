@@ -199,12 +199,12 @@ class Model:
             check_destinations(out, self._outputs)
         given, results, outputs = self._given, self._results, {}
         with self._lock:
-            for (slot, shape), array in zip(self._slots, arrays, strict=True):
-                _describe(array, slot, shape)
+            for slot, array in zip(self._slots, arrays, strict=True):
+                _describe(array, *slot)
             own = {name: np.empty(x.shape, x.dtype) for name, x in self._direct.items()}
             if wanted := own | dict(out or {}):
-                for (slot, shape), tensor in zip(self._result_slots, self._outputs, strict=True):
-                    _describe(wanted.get(tensor.name), slot, shape)
+                for slot, tensor in zip(self._result_slots, self._outputs, strict=True):
+                    _describe(wanted.get(tensor.name), *slot)
             self._call("run_into" if wanted else "run", given, len(given), results, len(results))
             for tensor, result in zip(self._outputs, results, strict=True):
                 shape, array = tuple(result.shape[: result.rank]), wanted.get(tensor.name)
