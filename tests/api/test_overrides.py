@@ -68,7 +68,10 @@ def test_patterns_match_pytorch_module_paths_in_metadata(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"precision": "int4"}, "'int4', which is unknown. Choose from 'fp32'.*'int8', 'auto'"),
+        (
+            {"precision": "int3"},
+            "'int4', which is unknown. Choose from 'fp32'.*'int8', 'int4', 'auto'",
+        ),
         ({"overrides": {"conv1": "auto"}}, "for 'conv1' is 'auto', which is unknown"),
         ({"overrides": {"op:LSTM": "half"}}, "'half', which is unknown"),
         ({"overrides": {"conv_2": "fp32"}}, "'conv_2' matches no node.*names are 'conv2'"),

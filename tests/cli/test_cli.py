@@ -125,7 +125,7 @@ def test_calibrate_then_compile_to_int8():
         ("compile net.onnx -o x.so", SHAPE),
         ("compile net.onnx -o x.so --shape 1x3x8x8", "pixels=1x3x224x224"),
         ("compile net.onnx -o x.so" + " --shape a=1" * 2 + " --shape b=1" * 3, "equally many"),
-        (f"compile net.onnx -o x.so {SHAPE} --precision int4", "int8"),
+        (f"compile net.onnx -o x.so {SHAPE} --precision int3", "int8"),
         (f"compile net.onnx -o x.so {SHAPE} --precision int8", "--calibration"),
         (f"compile net.onnx -o x.so {SHAPE} --calibration ''", "empty"),
         (f"compile net.onnx -o x.so {SHAPE} --target z80", "native"),

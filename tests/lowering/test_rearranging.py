@@ -68,3 +68,29 @@ def test_short_last_axes_that_are_broadcast_or_reversed(tmp_path):
     layers.add((9, 16, 3), "y@ = Slice(x@, back@, end@, back@, back@)", back=[-1], end=[-9])
     layers.add((48, 2), 'y@ = Pad<mode="reflect">(x@, pads@)', pads=[0, 1, 0, 1])
     check(layers.model(), tmp_path)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_convolution_stores_through_its_shuffle_and_into_a_skip(tmp_path, precision):
+    layers, pads, shuffle = Layers(), "pads=[1,0,1,1]", 'DepthToSpace<blocksize=2, mode="CRD">'
+    for grow, shape in [
+        ("ConvTranspose<strides=[2,2]>(c@, t@, b@)", (16, 20, 2, 2)),
+        (f"ConvTranspose<strides=[2,3], {pads}>(c@, t@, b@)", (16, 20, 4, 5)),
+        (f"Conv<pads=[1,1,1,1]>(c@, t@) u@ = {shuffle}(g@)", (80, 16, 3, 3)),
+    ]:  # fmt: skip
+        body = f"""c@ = Conv(x@, w@) {"g" if "Depth" in grow else "u"}@ = {grow}
+            s@ = Sigmoid(u@) a@ = Mul(u@, s@) skip@ = Conv(a@, k@) p@ = Conv(skip@, k@)
+            j@ = Concat<axis=1>(p@, skip@) y@ = Conv(j@, v@)"""
+        constants = {"t": weights(*shape), "b": weights(20), "k": weights(20, 20, 1, 1)}
+        layers.add(
+            (2, 16, 16, 17), body, w=weights(16, 16, 1, 1), v=weights(16, 40, 1, 1), **constants
+        )
+    report = check(
+        layers.model(),
+        tmp_path,
+        precision,
+        tolerance=0.05 if precision == "int8" else 1e-5,
+        target="x86-sse2",
+    )
+    assert not [x.name for x in report.layers if "generic" in x.kernel or "concat" in x.kernel]
+    check(layers.model(), tmp_path, precision, tolerance=0.05 if precision == "int8" else 1e-5)

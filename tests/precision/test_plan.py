@@ -130,11 +130,11 @@ def test_a_byte_order_mark_is_accepted(tmp_path, saved, encoding):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        ({"format_version": 2}, "version 2. Upgrade"),
+        ({"format_version": 3}, "version 3. Upgrade"),
         ({"layer": {}}, "unknown field 'layer'. The nearest are 'layers'"),
         ({"layers": []}, "'layers' that is not a dict"),
         ({"layers": {"conv_1": "fp32"}}, "'conv_1', which is no node. The nearest are 'conv1'"),
-        ({"layers": {"fc": "int4"}}, "'fc' is 'int4'"),
+        ({"layers": {"fc": "int3"}}, "'fc' is 'int3'"),
         ({"splits": ["relu_1"]}, "'relu_1', which is no node"),
         ({"tensors": {}}, "no int8 range for 'x'"),
         ({"tensors": {"x": {"range": [1, 0]}}}, r"must be \[low, high\]"),

@@ -31,6 +31,17 @@ def _round_up(size, step):
     return (size + step - 1) // step * step
 
 
+def between_guards(array, offset):
+    """A copy that starts so many bytes behind an unreadable page. Another follows its last."""
+    pages = _round_up(offset + array.nbytes, PAGE)
+    memory = np.frombuffer(mmap.mmap(-1, pages + 2 * PAGE), "uint8")
+    for start in (0, PAGE + pages):
+        _protect(memory.ctypes.data + start, 0)
+    copy = memory[PAGE + offset :][: array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
 def _before_a_guard(array):
     size = _round_up(array.nbytes, PAGE)
     pages = np.frombuffer(mmap.mmap(-1, size + PAGE), "uint8")

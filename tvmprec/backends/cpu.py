@@ -102,7 +102,9 @@ class CpuBackend:
         return launch_packed(conv, operands, self._unit, self._choose)
 
     def integer_taps(self, weights: np.ndarray, window: Window) -> np.ndarray | None:
-        return pack_lines(weights) if suits_integers(window, self._unit) else None
+        steps = weights.astype("int8")  # A file's own may need 9 bits, less their zero points.
+        fits = np.array_equal(steps, weights) and suits_integers(window, self._unit)
+        return pack_lines(steps) if fits else None
 
     def channelwise(self, spec: Channelwise, operands: list[Argument], operations: int) -> Launch:
         return launch_window(spec, operands, operations, self._unit, self._choose)

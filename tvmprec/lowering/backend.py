@@ -68,7 +68,7 @@ class PackedConv:
 class Backend(Protocol):
     """Methods that give a launch have weights to pack or knobs to choose."""
 
-    store_lanes: int  # A product's writes start at multiples of it. 0 if they cannot be shuffled.
+    store_lanes: int  # A product's writes start at multiples of it. 0 if all results stand alone.
 
     def weighted(self, product: Weighted) -> Launch: ...
 

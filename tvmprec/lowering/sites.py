@@ -114,7 +114,7 @@ def _absorb_producer(graph: Graph, sites: dict[Var, Site], var: Var) -> None:
 def _place_parts(graph: Graph, sites: dict[Var, Site], var: Var, backend: Backend) -> None:
     """Producers write straight into a concatenation, which then copies only the other parts."""
     whole = sites[var]
-    if whole.launch.template != backend.concatenate:
+    if whole.launch.template != backend.concatenate or not backend.store_lanes:
         return
     (rows, row_bytes), placed = whole.launch.settings, []
     for at, length in enumerate(row_bytes):

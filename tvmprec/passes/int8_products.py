@@ -61,7 +61,7 @@ def exact_product(call: ir.Call, operand: Callable[[], Expr], own: QuantizedWeig
     # A batch norm that was folded in may have made a scale negative, or zero.
     signs = np.sign(scales).astype("int16")
     weights = RoundedRows(weight_rows(own.centred()) * signs[:, None, None], np.abs(scales))
-    if _is_depthwise(call):  # Its kernel multiplies in float32.
+    if _is_depthwise(call):  # Its kernel can multiply in float32.
         return _product(call, operand(), weights)
     shifted = QuantizedWeight.in_int8(weights.steps, weights.scales, 0)
     assert shifted is not None
