@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 import tvmprec
-from tests.support import decoders
+from tests.support import decoders, emulation
 from tests.support.decoders import FedBack, compiled, decoder, feed, in_pieces, passage
 from tests.support.graphs import relative_error
+from tests.support.templates import wide_target
+from tvmprec.schedules.targets import find_target, runs_on_host
 
 CUTS = [67, 68, 69, 74, *range(75, 84)]
 
@@ -99,3 +101,18 @@ def test_a_file_from_genai(tmp_path, window):
             model.run({"ids": tokens[:, :3], "mask": [[1, 1, 0]]})
     assert "cached attention" in kernels(report) and "concat" not in kernels(report)
     assert kernels(report).count("grouped matmul") == (0 if exact else 2)
+
+
+@pytest.mark.parametrize("target", ["wide", "x86-sse2", "arm-dotprod"])
+def test_on_other_vector_units(tmp_path, monkeypatch, target):
+    source, tokens = decoder(layers=1), passage(84)
+    want, is_arm = in_pieces(FedBack(source), tokens, []), target.startswith("arm")
+    target = wide_target(monkeypatch) if target == "wide" else target
+    if not is_arm and not runs_on_host(find_target(target)):
+        pytest.skip(f"this CPU cannot run {target}")
+    library = compiled(source, tmp_path, target=target).library
+    if is_arm:
+        (got,) = emulation.results(library, "cortex-a76", feed(tokens), [want.shape])
+    else:
+        got = in_pieces(tvmprec.load(library), tokens, CUTS)
+    assert relative_error(got, want) < 1e-5

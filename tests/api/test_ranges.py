@@ -12,7 +12,7 @@ from tests.support.calls import normal
 from tests.support.graphs import model, reference, relative_error, weights
 from tvmprec import Dim
 from tvmprec.cli import main
-from tvmprec.runtime.loader import _Tensor
+from tvmprec.runtime.calls import CTensor
 
 TEXT = model(
     """g (float[batch,length,32] x, float[batch,length,1] mask) => (float[batch,length,24] y) {
@@ -201,9 +201,9 @@ def test_a_short_input_touches_little_of_the_arena(tmp_path):
     shapes = {"x": (Dim(1, 64), Dim(1, 20_000), 32)}
     report = tvmprec.compile(TEXT, tmp_path / "m.so", shapes=shapes)
     loaded, size = tvmprec.load(report.library), tvmprec.inspect(report.library)["arena_bytes"]
-    feed, inputs, outputs = text(1, 9), (_Tensor * 2)(), (_Tensor * 1)()
+    feed, inputs, outputs = text(1, 9), (CTensor * 2)(), (CTensor * 1)()
     for at, x in enumerate(feed.values()):
-        inputs[at] = _Tensor(x.ctypes.data, (ctypes.c_int64 * 3)(*x.shape), 3, 1)
+        inputs[at] = CTensor(x.ctypes.data, (ctypes.c_int64 * 3)(*x.shape), 3, 1)
     assert not loaded._calls["run"](loaded._handle, inputs, 2, outputs, 1)
     pages = (ctypes.c_uint8 * (size // mmap.PAGESIZE + 1))()
     assert not ctypes.CDLL(None).mincore(

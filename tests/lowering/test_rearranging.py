@@ -94,3 +94,13 @@ def test_a_convolution_stores_through_its_shuffle_and_into_a_skip(tmp_path, prec
     )
     assert not [x.name for x in report.layers if "generic" in x.kernel or "concat" in x.kernel]
     check(layers.model(), tmp_path, precision, tolerance=0.05 if precision == "int8" else 1e-5)
+
+
+def test_softmax_down_columns_and_attention_for_one_row(tmp_path):
+    layers = Layers()
+    layers.add((2, 5, 7, 11), "m@ = Mul(x@, big@) y@ = Softmax<axis=1>(m@)", big=60.0)
+    body = """q@ = Slice(x@, zero@, one@, one@) k@ = Transpose<perm=[0,2,1]>(x@)
+        s@ = MatMul(q@, k@) p@ = Softmax(s@) y@ = MatMul(p@, x@)"""
+    layers.add((3, 37, 32), body, zero=[0], one=[1])
+    kernels = " ".join(x.kernel for x in check(layers.model(), tmp_path, tolerance=1e-5).layers)
+    assert "columns" in kernels and "attention 1x" in kernels

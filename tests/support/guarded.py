@@ -15,7 +15,7 @@ import tvmprec
 from tvmprec.export import memory
 from tvmprec.ir.extents import most, symbols_in, value_of
 from tvmprec.pipeline import library
-from tvmprec.runtime.loader import _Tensor
+from tvmprec.runtime.calls import CTensor
 from tvmprec.runtime.tensors import DTYPE_CODES
 from tvmprec.schedules.kernel import OVERREAD_BYTES
 
@@ -116,11 +116,11 @@ class Guarded:
 
     def _find_arena(self, feed):
         model = self.model
-        inputs, outputs = (_Tensor * len(feed))(), (_Tensor * len(model.outputs))()
+        inputs, outputs = (CTensor * len(feed))(), (CTensor * len(model.outputs))()
         for at, port in enumerate(model.inputs):
             array = feed[port.name]
             shape = (ctypes.c_int64 * array.ndim)(*array.shape)
-            inputs[at] = _Tensor(array.ctypes.data, shape, array.ndim, DTYPE_CODES[port.dtype])
+            inputs[at] = CTensor(array.ctypes.data, shape, array.ndim, DTYPE_CODES[port.dtype])
         assert not model._calls["run"](model._handle, inputs, len(inputs), outputs, len(outputs))
         return outputs[0].data - self._plan.offset(self._routine.outputs[0])
 

@@ -23,7 +23,8 @@ from .zig import archived, cached_objects, zig_cc
 # Code reaches its data through 32-bit offsets, so weights of any size must come after both.
 _LAYOUT = f"SECTIONS {{ {WEIGHTS_SECTION} : {{ *({WEIGHTS_SECTION}) }} }} INSERT AFTER .bss;\n"
 _OLDEST_GLIBC = "2.17"
-_RUNTIME = ("interface.h", "program.h", "engine.h", "kept.h", "kept.c", "model.c")
+_HEADERS = ("interface.h", "program.h", "engine.h", "kept.h", "tensors.h")
+_RUNTIME = (*_HEADERS, "errors.c", "kept.c", "model.c", "tensors.c")
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,14 @@ def is_widening(graph: Graph, var: Expr) -> bool:
     return graph.op(var) in ("dequantize", "quantized_weight")
 
 
+def only_moves(graph: Graph, var: Expr) -> bool:
+    """It rearranges an activation's elements, or widens each of them alike."""
+    if graph.op(var) in ("permute_dims", "reshape"):
+        return True
+    is_activation = is_widening(graph, var) and graph.op(var) != "quantized_weight"
+    return is_activation and not any(map(shape_of, graph.operands(var)[1:]))
+
+
 def stored(graph: Graph, value: Expr) -> Expr:
     """What a kernel reads from memory to get this value."""
     return graph.operands(value)[0] if is_widening(graph, value) else value

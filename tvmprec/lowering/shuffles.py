@@ -92,11 +92,10 @@ def _traced(graph: Graph) -> tuple[Places, Shape, tuple[int, ...]] | None:
     """
     previous, rest = graph.params[0], list(graph.values)
     places: Places | None = Places.dense(shape_of(previous))
-    while rest and places and graph.operands(rest[0])[:1] == [previous]:
-        if graph.op(rest[0]) in ("permute_dims", "reshape"):
-            places = places.after(graph, rest[0])
-        elif not kinds.is_widening(graph, rest[0]):
-            break
+    while rest and places and kinds.only_moves(graph, rest[0]):
+        if graph.operands(rest[0])[0] != previous:
+            return None
+        places = places if kinds.is_widening(graph, rest[0]) else places.after(graph, rest[0])
         previous = rest.pop(0)
     whole = shape_of(previous)
     starts: tuple[int, ...] | None = (0,) * len(whole[2:])

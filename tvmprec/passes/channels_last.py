@@ -101,10 +101,11 @@ class _Converter(Rewriter):
     def _is_shuffle(self, var: Var) -> bool:
         """Of a map's channels, or between those and its pixels, that leaves it many channels."""
         graph, source, steps = self.graph, var, []
-        while source not in self._born_last and graph.op(source) in ("permute_dims", "reshape"):
-            steps.append(graph.op(source))
+        while source not in self._born_last and kinds.only_moves(graph, source):
+            steps += [] if kinds.is_widening(graph, source) else [graph.op(source)]
             source = graph.operands(source)[0]
-        if steps != ["reshape", "permute_dims", "reshape"] or source not in self._born_last:
+        is_shuffle = graph.op(var) == "reshape" and steps == ["reshape", "permute_dims", "reshape"]
+        if not is_shuffle or source not in self._born_last:
             return False
         old, new = shape_of(source), shape_of(var)
         is_map = len(old) == len(new) > 3 and old[0] == new[0] and is_fixed(new[1])

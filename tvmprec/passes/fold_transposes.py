@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from tvm import relax
+from tvm import ir, relax
 
 from ..ir import kinds
 from ..ir.extents import is_fixed
@@ -30,6 +30,11 @@ class _Folder(Rewriter):
         graph = self.graph
         if graph.op(var) == "permute_dims":
             source, steps = self._traced(var)
+            widening = None
+            if self._transposes(steps) and kinds.only_moves(graph, source):  # as within a shuffle
+                stored, earlier = self._traced(graph.operands(source)[0])
+                if earlier and graph.op(earlier[-1]) == "reshape" and self._transposes(earlier):
+                    source, steps, widening = stored, earlier + steps, graph.values[source]
             places: Places | None = Places.dense(shape_of(source))
             for step in steps:
                 places = places.after(graph, step) if places else None
@@ -38,7 +43,12 @@ class _Folder(Rewriter):
                 x = self.new(source)
                 if axes != sorted(axes):
                     x = relax.op.permute_dims(relax.op.reshape(x, shape), axes)
-                return relax.op.reshape(x, shape_of(var))
+                x = relax.op.reshape(x, shape_of(var))
+                return (
+                    ir.Call(widening.op, [x, *widening.args[1:]], widening.attrs)
+                    if widening is not None
+                    else x
+                )
         is_product = graph.op(var) == "matmul" and kinds.has_weights(graph, var)
         folded = self._with_reordered_weights(var) if is_product else None
         return super().rewrite(var) if folded is None else folded

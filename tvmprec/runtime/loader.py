@@ -18,9 +18,10 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from ..support.errors import Error
+from .calls import LATER_SIGNATURES, SIGNATURES, CTensor, describe
 from .dynamic import close_library, open_library
 from .elf import INFO_SECTION, is_elf, read_section
-from .tensors import CODES_OF_TYPES, DTYPES, as_input, check_destinations, check_known, check_names
+from .tensors import DTYPES, as_input, check_destinations, check_known, check_names
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -42,35 +43,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_unlock_models)
 
 
-class _Tensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("rank", ctypes.c_int32),
-        ("dtype", ctypes.c_int32),
-    )
-
-
-_HANDLE, _INT = ctypes.c_void_p, ctypes.c_int
-_SIGNATURES: dict[str, tuple[Any, ...]] = {
-    "create": (_HANDLE, _INT),
-    "run": (_INT, _HANDLE, ctypes.POINTER(_Tensor), _INT, ctypes.POINTER(_Tensor), _INT),
-    "destroy": (None, _HANDLE),
-    "info": (ctypes.c_char_p,),
-    "input": (ctypes.c_char_p, _INT, ctypes.POINTER(_Tensor)),
-    "output": (ctypes.c_char_p, _INT, ctypes.POINTER(_Tensor)),
-    "last_error": (ctypes.c_char_p,),
-    "layer_peak": (ctypes.c_double, _HANDLE, _INT),
-    "layer_seconds": (ctypes.c_double, _HANDLE, _INT),
-}
-# Older libraries lack these. They have neither random operators nor state.
-_LATER_SIGNATURES: dict[str, tuple[Any, ...]] = {
-    "bind": (_INT, _HANDLE, _INT, ctypes.POINTER(_Tensor)),
-    "reset": (_INT, _HANDLE),
-    "run_into": _SIGNATURES["run"],
-    "seed": (_INT, _HANDLE, ctypes.c_uint64),
-    "truncate": (_INT, _HANDLE, ctypes.c_int64),
-}
 _FEWEST_DIRECT_BYTES = 1 << 16
 
 _HEAD = rb'{"format_version": [123], "target": "([\w-]+)", [^{]*"prefix": "(\w+)"'
@@ -91,15 +63,6 @@ def _target_and_prefix(path: str | os.PathLike[str]) -> tuple[str, str]:
     return info.target, info.prefix
 
 
-def _describe(array: np.ndarray | None, slot: _Tensor, room: Any) -> None:
-    if array is None:
-        slot.data = None
-        return
-    room[: array.ndim] = array.shape
-    slot.data, slot.shape = array.ctypes.data, room
-    slot.rank, slot.dtype = array.ndim, CODES_OF_TYPES[array.dtype]
-
-
 def check_threads(threads: int) -> None:
     if not hasattr(threads, "__index__") or not 0 <= threads <= _MOST_THREADS:
         raise Error(
@@ -114,9 +77,9 @@ class Model:
         check_threads(threads)
         target, prefix = _target_and_prefix(path)
         library = open_library(Path(path), target)
-        later = {k: x for k, x in _LATER_SIGNATURES.items() if hasattr(library, f"{prefix}_{k}")}
-        self._calls = {name: library[f"{prefix}_{name}"] for name in _SIGNATURES | later}
-        for name, (result, *parameters) in (_SIGNATURES | later).items():
+        later = {k: x for k, x in LATER_SIGNATURES.items() if hasattr(library, f"{prefix}_{k}")}
+        self._calls = {name: library[f"{prefix}_{name}"] for name in SIGNATURES | later}
+        for name, (result, *parameters) in (SIGNATURES | later).items():
             self._calls[name].restype, self._calls[name].argtypes = result, parameters
         # The file may have been compiled anew since it was read.
         self._json, self._name = self._calls["info"](), repr(os.fspath(path))
@@ -133,7 +96,7 @@ class Model:
         self._bound: set[str] = set()
         # The large outputs that last had their largest shape. Kernels write into their arrays.
         self._direct: dict[str, Any] = {}
-        self._given, self._results = ((_Tensor * len(x))() for x in (self._inputs, self._outputs))
+        self._given, self._results = ((CTensor * len(x))() for x in (self._inputs, self._outputs))
         self._slots, self._result_slots = (
             [(slot, (ctypes.c_int64 * _MOST_AXES)()) for slot in side]
             for side in (self._given, self._results)
@@ -176,7 +139,7 @@ class Model:
 
     def _ports(self, side: str) -> list[Any]:
         ports: list[Any] = []
-        tensor = _Tensor()
+        tensor = CTensor()
         while (name := self._calls[side](len(ports), tensor)) is not None:
             shape, dtype = tuple(tensor.shape[: tensor.rank]), DTYPES[tensor.dtype]
             ports.append(SimpleNamespace(name=name.decode(), dtype=dtype, shape=shape))
@@ -200,11 +163,11 @@ class Model:
         given, results, outputs = self._given, self._results, {}
         with self._lock:
             for slot, array in zip(self._slots, arrays, strict=True):
-                _describe(array, *slot)
+                describe(array, *slot)
             own = {name: np.empty(x.shape, x.dtype) for name, x in self._direct.items()}
             if wanted := own | dict(out or {}):
                 for slot, tensor in zip(self._result_slots, self._outputs, strict=True):
-                    _describe(wanted.get(tensor.name), *slot)
+                    describe(wanted.get(tensor.name), *slot)
             self._call("run_into" if wanted else "run", given, len(given), results, len(results))
             for tensor, result in zip(self._outputs, results, strict=True):
                 shape, array = tuple(result.shape[: result.rank]), wanted.get(tensor.name)
@@ -233,7 +196,7 @@ class Model:
         }
         with self._lock:
             for at, array in arrays.items():
-                _describe(array, *self._slots[at])
+                describe(array, *self._slots[at])
                 self._call("bind", at, None if array is None else self._slots[at][0])
                 change = self._bound.discard if array is None else self._bound.add
                 change(self._inputs[at].name)

@@ -98,7 +98,8 @@ void rt_engine_stop(rt_engine *engine) {
 static char *address(const rt_engine *engine, const rt_argument *argument) {
   char *moved = engine->moved[argument->port];
   if (!moved) return engine->bases[argument->base] + argument->offset;
-  return moved + (argument->offset - rt_ports[engine->placed->first_port + argument->port - 1].offset);
+  const rt_port *port = rt_ports + engine->placed->first_port + argument->port - 1;
+  return moved + (argument->offset - port->offset);
 }
 
 static int is_skipped(const rt_engine *engine, const rt_call *call) {
@@ -216,7 +217,8 @@ void rt_engine_time_layers(rt_engine *engine, double *layer_seconds) {
 }
 
 void *rt_engine_output(rt_engine *engine, const rt_port *port) {
-  char *moved = port->is_movable ? engine->moved[port - rt_ports - engine->placed->first_port + 1] : 0;
+  ptrdiff_t number = port - rt_ports - engine->placed->first_port + 1;
+  char *moved = port->is_movable ? engine->moved[number] : NULL;
   return moved ? moved : engine->arena + port->offset;
 }
 

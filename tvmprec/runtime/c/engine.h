@@ -6,6 +6,8 @@
 
 typedef struct rt_engine rt_engine;
 
+enum { RT_MESSAGE_BYTES = 4096 };
+
 /* Records the cause for the last error, and returns 1. Whatever fails below has called it. */
 __attribute__((format(printf, 1, 2))) int rt_fail(const char *format, ...);
 

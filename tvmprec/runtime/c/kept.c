@@ -4,14 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { ALIGNMENT = 64 };
+#include "tensors.h"
 
-size_t rt_tensor_bytes(const tvmprec_tensor *tensor) {
-  static const char element_bytes[] = {0, 4, 1, 1, 2, 2, 4, 8, 0, 1, 2, 8, 4, 8};
-  size_t bytes = element_bytes[tensor->dtype];
-  for (int i = 0; i < tensor->rank; i++) bytes *= tensor->shape[i];
-  return bytes;
-}
+enum { ALIGNMENT = 64 };
 
 /* Of zeros. A cache's pages cost nothing until it grows into them. */
 static int allocate(rt_kept *kept, const tvmprec_tensor *like, size_t bytes) {

@@ -9,8 +9,6 @@ typedef struct {
   void *allocation;
 } rt_kept;
 
-size_t rt_tensor_bytes(const tvmprec_tensor *tensor);
-
 /* Replaces what is kept with a copy of `tensor`, or with nothing if that is NULL. */
 int rt_keep(rt_kept *kept, const tvmprec_tensor *tensor);
 
