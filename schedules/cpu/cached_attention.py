@@ -193,7 +193,9 @@ class _Template:
             x = builder.kept(elementwise.apply("exp_of_negative", shifted))
             builder.store(scores, vector * lanes, x)
             builder.assign(total, total.load(0) + x)
-        inverse = elementwise.apply("divide", 1, reduced(builder, tirx.Add, total.load(0)))
+        # The largest power is 1, unless there are no keys.
+        whole = elementwise.apply("at_least", reduced(builder, tirx.Add, total.load(0)), 0.5)
+        inverse = elementwise.apply("divide", 1, whole)
         builder.store(self.factors, row, inverse)
 
     def _mix(self, cache: Expr, rows: int, length: Expr) -> Iterator[tuple[Expr, int]]:

@@ -79,12 +79,14 @@ def test_a_failed_call_leaves_the_cache_as_it_was(built, style):
 
 
 def test_only_the_last_position_is_computed(tmp_path):
-    report, tokens = compiled(decoder(), tmp_path, last_position=["logits"]), passage(30)
+    shapes = {"ids": (1, tvmprec.Dim(1, 30)), "mask": (1, tvmprec.Dim(8, 150))}
+    report = compiled(decoder(), tmp_path, shapes=shapes, last_position=["logits"])
+    tokens = passage(30)
     want = in_pieces(FedBack(decoder()), tokens, [])[:, [19, 20, 29]]
     with tvmprec.load(report.library) as model:
         assert relative_error(in_pieces(model, tokens, [20, 21]), want) < 1e-5
         assert model.outputs[0].shape == (1, 1, decoders.WORDS)
-    assert tvmprec.bench(report.library, seconds=0).runs
+    assert kernels(report).count("cached attention") == 2
     assert tvmprec.compare(decoder(), report.library, [feed(tokens)]).outputs == {"logits": 0}
 
 
@@ -99,6 +101,7 @@ def test_a_file_from_genai(tmp_path, window):
         model.reset()
         with pytest.raises(tvmprec.Error, match="counts 2 tokens, but there are 3"):
             model.run({"ids": tokens[:, :3], "mask": [[1, 1, 0]]})
+    assert tvmprec.bench(report.library, seconds=0).runs
     assert "cached attention" in kernels(report) and "concat" not in kernels(report)
     assert kernels(report).count("grouped matmul") == (0 if exact else 2)
 

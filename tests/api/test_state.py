@@ -118,3 +118,22 @@ def test_a_gpu_refuses_a_cache_and_int4(tmp_path):
         decoders.compiled(decoders.decoder(), tmp_path, shapes=shapes, target="cuda-sm80")
     with pytest.raises(tvmprec.Error, match="no int4 kernels"):
         tvmprec.compile(lstm(), tmp_path / "m.so", precision="int4", target="cuda-sm80")
+
+
+@pytest.mark.parametrize("has_window", [False, True])
+def test_truncation_spares_what_is_replaced_and_refuses_a_window(tmp_path, has_window):
+    text = """g (float[n] x, float[a] log, float[b] last)
+        => (float[] y, float[c] more, float[d] new) {
+        all = Concat<axis=0>(log, x) more = Slice(all, start, end) new = Neg(x)
+        y = Concat<axis=0>(all, last) }"""
+    source = graphs.model(text, start=[-4 if has_window else 0], end=[2**62])
+    options = {"shapes": {"x": [tvmprec.Dim(1, 8)]}, "state": {"log": "more", "last": "new"}}
+    with tvmprec.load(tvmprec.compile(source, tmp_path / "m.so", **options).library) as model:
+        model.run({"x": np.arange(1.0, 7)})
+        if has_window:
+            with pytest.raises(tvmprec.Error, match="'log' may drop"):
+                model.truncate(2)
+        else:
+            model.truncate(2)
+        kept = [3, 4, 5, 6] if has_window else [1, 2]
+        assert model.run({"x": [9.0]})["y"].tolist() == [*kept, 9, *range(-1, -7, -1)]

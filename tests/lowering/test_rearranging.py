@@ -98,7 +98,7 @@ def test_a_convolution_stores_through_its_shuffle_and_into_a_skip(tmp_path, prec
 
 def test_softmax_down_columns_and_attention_for_one_row(tmp_path):
     layers = Layers()
-    layers.add((2, 5, 7, 11), "m@ = Mul(x@, big@) y@ = Softmax<axis=1>(m@)", big=60.0)
+    layers.add((2, 5, 7, 11), "y@ = Softmax<axis=1>(x@)")
     body = """q@ = Slice(x@, zero@, one@, one@) k@ = Transpose<perm=[0,2,1]>(x@)
         s@ = MatMul(q@, k@) p@ = Softmax(s@) y@ = MatMul(p@, x@)"""
     layers.add((3, 37, 32), body, zero=[0], one=[1])

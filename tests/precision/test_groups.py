@@ -91,6 +91,7 @@ def test_samples_cancel_the_error_of_int4(tmp_path):
     with pytest.warns(UserWarning, match="rounded to the nearest"):
         nearest, _ = error(plan=report.plan)
     assert compensated < nearest / 2 < 0.06
+    assert report.errors["y"] == pytest.approx(compensated, rel=0.1)
     assert error(plan=report.plan, calibration=samples[:2])[0] == compensated
     assert [x.precision for x in report.layers] == ["int4", "fp32"]
     assert "groups of 32" in report.layers[1].reason
@@ -125,3 +126,11 @@ def test_auto_lowers_a_decoder_to_int4_where_the_bound_allows(tmp_path):
     report = compiled(decoder(layers=1), tmp_path, **options)
     assert "int4" in {layer.precision for layer in report.layers}
     assert report.errors["logits"] < 0.3
+
+
+def test_a_few_samples_of_noise_do_no_harm(tmp_path):
+    model = graphs.model(
+        "g (float[1,256] x) => (float[] y) { y = MatMul(x, w) }", w=weights(256, 64)
+    )
+    samples = graphs.random_samples(model, 120)
+    graphs.check(model, tmp_path, "int4", samples[60:], 0.09, calibration=samples[:60])

@@ -141,7 +141,7 @@ def genai_decoder(window=-1):
 def compiled(model, folder, batch=1, **options):
     shapes = {"ids": (batch, tvmprec.Dim(1, 100)), "mask": (batch, tvmprec.Dim(1, 200))}
     options = {"shapes": shapes, "state": STATE, "max_length": 150} | options
-    return tvmprec.compile(model, folder / "decoder.so", **options)
+    return tvmprec.compile(model, folder / "model.so", **options)
 
 
 def passage(length, batch=1, seed=0):

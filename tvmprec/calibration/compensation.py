@@ -9,7 +9,7 @@ from ..ir.graph import Expr, shape_of
 from ..ir.weights import QuantizedWeight, weight_values
 from ..pipeline.model import LayeredModel
 from ..precision.grouped_layers import GroupedLayers
-from ..precision.groups import in_groups
+from ..precision.groups import in_groups, shrunk
 from ..precision.plan import Plan, TensorPlan, shortened
 from ..precision.statistics import TensorStatistics
 from .host import probing
@@ -96,10 +96,13 @@ def _moments(
 ) -> dict[str, np.ndarray]:
     """Of the tensors that some sample reached, and in which all stayed finite."""
     moments = {name: np.zeros((width, width), "float32") for name, width in widths.items()}
+    counts = dict.fromkeys(widths, 0)
     with probing(model, list(widths)) as probe, np.errstate(all="ignore"):
         for sample in model.progress.track(samples, "Running samples"):
             with probe.running(sample) as run:
                 for name, values in run:
                     rows = values.reshape(-1, widths[name])
                     moments[name] += rows.T @ rows
-    return {name: x for name, x in moments.items() if x.any() and np.isfinite(x).all()}
+                    counts[name] += len(rows)
+    usable = (name for name, x in moments.items() if x.any() and np.isfinite(x).all())
+    return {name: shrunk(moments[name], counts[name]) for name in usable}

@@ -31,7 +31,7 @@ from .references import Reference, References
 from .screening import Screen, screened, without_nan
 from .search import search
 
-_SAMPLES_FOR_TUNING = 16
+_SAMPLES_FOR_TUNING, _HELD_OUT_EVERY = 16, 8
 # To measure the result. Where calibration has not run them in fp32, fewer do, from near the start.
 _MOST_REFERENCES, _MOST_TO_RUN, _MOST_TO_READ = 64, 16, 256
 
@@ -82,8 +82,8 @@ def _compensated(model: LayeredModel, plan: Plan, evidence: "Evidence", is_saved
     if evidence.stream is None:
         if names:
             warnings.warn(
-                "With no samples, int4 weights are rounded to the nearest, which loses far more. "
-                "Pass samples as calibration=... or --calibration DATA.",
+                "With no samples, int4 weights are rounded to the nearest, which often loses far "
+                "more. Pass samples as calibration=... or --calibration DATA.",
                 stacklevel=4,
             )
         return plan
@@ -91,6 +91,11 @@ def _compensated(model: LayeredModel, plan: Plan, evidence: "Evidence", is_saved
     evidence.stream = itertools.chain(kept, evidence.stream)
     # Where the statistics have used the stream up, their references stand in for it.
     samples = kept or [x.sample for x in evidence.references()]
+    if names and samples[1:]:  # On the samples that it was fitted to, the error is far too low.
+        evidence.kept = References(_MOST_TO_RUN)
+        for sample in samples[1::_HELD_OUT_EVERY]:
+            evidence.kept.offer(sample)
+        del samples[1::_HELD_OUT_EVERY]
     centred = {} if is_saved else centred_inputs(model, plan, samples)
     rounded = compensated(model, names, samples) if names else plan.rounded
     return replace(plan, rounded=rounded, tensors=plan.tensors | centred)

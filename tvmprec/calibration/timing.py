@@ -102,8 +102,8 @@ def _following(tensor: TensorInfo, sizes: Mapping[int | None, int]) -> list[int]
 
 
 def made_up(tensor: TensorInfo, shape: Sequence[int] | None = None) -> np.ndarray:
-    """Zero is a valid index into anything."""
+    """Zero is a valid index into anything, but a mask of zeros would leave no token."""
     shape = tensor.typical_shape if shape is None else shape
     if np.dtype(tensor.dtype).kind != "f":
-        return np.zeros(shape, tensor.dtype)
+        return np.full(shape, "mask" in tensor.name.lower(), tensor.dtype)
     return np.random.default_rng(0).standard_normal(shape).astype(tensor.dtype)

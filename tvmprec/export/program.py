@@ -7,6 +7,7 @@ import numpy as np
 
 from ..ir.control import Requirement
 from ..ir.extents import Shape, Size, Symbol
+from ..ir.state import Growth
 from ..schedules.kernel import Stage
 from ..schedules.parameters import ParameterBlock
 
@@ -78,6 +79,7 @@ class StatePort:
     dtype: str
     shape: tuple[int, ...]
     axis: int | None
+    growth: Growth
     in_place: bool
     nbytes: int
 

@@ -68,7 +68,12 @@ def program_source(program: Program, memory: MemoryPlan, info: LibraryInfo) -> s
     rows["layers"] = list(map(c_string, tables.layers))
     state = program.routines[0].state
     rows["states"] = [
-        c_struct(axis=-1 if x.axis is None else x.axis, in_place=int(x.in_place), bytes=x.nbytes)
+        c_struct(
+            axis=-1 if x.axis is None else x.axis,
+            growth=f"RT_{x.growth}",
+            in_place=int(x.in_place),
+            bytes=x.nbytes,
+        )
         for x in state
     ]
     output_axes = max(sum(len(x.shape) for x in each.outputs) for each in info.variants)

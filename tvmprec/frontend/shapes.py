@@ -178,8 +178,9 @@ def resolve_variants(
         if not isinstance(each, Mapping):
             raise Error(f"`shapes` holds {each!r}. Give {{input: shape}}, or a list of them.")
         resolved = resolve_inputs(model, each, state)
+        if state and any(x.dims for x in state_inputs(model, state, resolved, each, max_length)):
+            resolved = for_steps(resolved)
         kept = state_inputs(model, state, resolved, each, max_length) if state else []
-        resolved = for_steps(resolved) if any(x.dims for x in kept) else resolved
         if examples and any(
             isinstance(n, Dim) and n.typical is None for x in resolved for n in x.axes
         ):

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import onnx
 
-from ..ir.extents import Shape, choose, is_fixed, maximum
-from ..ir.state import State
+from ..ir.extents import Shape, Size, Symbol, choose, is_fixed, maximum, symbols_in, value_of
+from ..ir.state import Growth, State
 from ..ir.tensor import Tensor
-from ..runtime.dims import Dim, ends
+from ..runtime.dims import Dim, ends, usual
 from ..runtime.info import TensorInfo
 from ..support.errors import Error, nearest, shape_text
 from .emitter import SizedEmitter
@@ -87,7 +87,12 @@ def state_inputs(
         if value.shape is None and name not in given:
             raise Error(f"The state {name!r} has no shape. Give it one in `shapes` or --shape.")
         axis = _growing_axis(value, outputs[output], axes)
-        settled = [Dim(0, max_length, 0) if at == axis else n or 0 for at, n in enumerate(axes)]
+        # Where a mask and the grown cache meet, the one that is typically longer gives the axis.
+        grown = known.get((outputs[output].shape or "?" * len(axes))[axis or 0], 1) if axes else 1
+        entries = min(max(usual(grown) - 1, 0), max_length)
+        settled = [
+            Dim(0, max_length, entries) if at == axis else n or 0 for at, n in enumerate(axes)
+        ]
         dtype = "float32" if value.dtype == "bfloat16" else value.dtype
         found.append(TensorInfo.of(name, dtype, settled))
     return found
@@ -153,7 +158,16 @@ def checked_state(
         "Reset or truncate it, or compile with a larger max_length (--max-length)."
     )
     emitter.require_in_words(after.shape[axis] - emitter.max_length, text, after.shape[axis])
-    return state
+    return replace(state, growth=_growth(before[axis].factor, after.shape[axis]))
+
+
+def _growth(before: Symbol, after: Size) -> Growth:
+    """It appends if, at its bound, it still adds as much as it does to an empty cache."""
+    if before not in symbols_in([after]):
+        return Growth.REPLACES
+    others = {x.number: min(max(x.low, 1), x.high) for x in after.symbols}
+    added = {value_of(after, others | {before.number: n}) - n for n in (0, before.high)}
+    return Growth.APPENDS if len(added) == 1 and min(added) > 0 else Growth.DROPS
 
 
 def check_masks(
@@ -177,6 +191,11 @@ def check_masks(
                     f"Input {value.name!r} has a length of {{}}. Make it {{}}, to cover the cache "
                     "and this run's own entries."
                 )
+                if is_fixed(size):
+                    raise Error(
+                        f"Input {value.name!r} grows with the cache, but has a fixed length. Give "
+                        f"it a range, such as tvmprec.Dim(1, {emitter.max_length})."
+                    )
                 excess = maximum(size - grown[name], grown[name] - size)
                 emitter.require_in_words(excess, text, size, grown[name])
 

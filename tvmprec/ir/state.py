@@ -7,6 +7,7 @@ attention appends to in place.
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 
 from tvm import relax
 
@@ -17,11 +18,20 @@ from .variables import from_json, to_json
 _ATTRIBUTE = "tvmprec.state"
 
 
+class Growth(StrEnum):
+    """`rt_growth` in runtime/c/program.h."""
+
+    APPENDS = "APPENDS"
+    REPLACES = "REPLACES"  # Its length does not follow from the one before, or is fixed.
+    DROPS = "DROPS"  # as a sliding window does
+
+
 @dataclass(frozen=True)
 class State:
     input: str
     output: str
     axis: int | None  # that grows
+    growth: Growth = Growth.REPLACES
     length: Size | None = None  # of that axis after a run, if it grows in place
 
     @property
@@ -30,14 +40,14 @@ class State:
 
 
 def with_state(func: relax.Function, state: Sequence[State]) -> relax.Function:
-    rows = [(x.input, x.output, x.axis, x.in_place and to_json(x.length)) for x in state]
+    rows = [(x.input, x.output, x.axis, x.growth, x.in_place and to_json(x.length)) for x in state]
     return func.with_attr(_ATTRIBUTE, json.dumps(rows)) if rows else func
 
 
 def state_of(graph: Graph) -> list[State]:
     return [
-        State(name, output, axis, None if length is False else from_json(length))
-        for name, output, axis, length in json.loads(graph.func.attrs.get(_ATTRIBUTE, "[]"))
+        State(name, output, axis, Growth(growth), None if length is False else from_json(length))
+        for name, output, axis, growth, length in json.loads(graph.func.attrs.get(_ATTRIBUTE, "[]"))
     ]
 
 

@@ -58,7 +58,9 @@ def _state_port(state: State, param: Var) -> StatePort:
     if state.in_place:
         room = (*largest[:-2], cache_capacity(largest[-2]), largest[-1])
     nbytes = Tensor(room, dtype_of(param)).nbytes
-    return StatePort(state.input, dtype_of(param), largest, state.axis, state.in_place, nbytes)
+    return StatePort(
+        state.input, dtype_of(param), largest, state.axis, state.growth, state.in_place, nbytes
+    )
 
 
 class _Writer:

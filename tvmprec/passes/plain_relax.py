@@ -8,7 +8,7 @@ from ..ir.attention import weighting_of
 from ..ir.graph import Expr, Graph, Var, constant, substitute
 from ..ir.passes import Pass, function_pass
 from ..ir.rewriting import Rewriter
-from ..ir.weights import channel_axis, quantized_weight
+from ..ir.weights import QuantizedWeight, channel_axis, quantized_weight
 
 
 def InlineAttention() -> Pass:
@@ -33,14 +33,21 @@ def inline_attention(graph: Graph, which: Container[Var]) -> relax.Function:
 
 
 def WeightsAsDequantize() -> Pass:
-    """For after LowerPrecision, whose weights have a scale for each channel and no zero points."""
+    """For after LowerPrecision. Relax has no groups, so weights in those become their values."""
     return function_pass("WeightsAsDequantize", lambda graph: _Dequantizer(graph).run())
 
 
 class _Dequantizer(Rewriter):
     def rewrite(self, var: Var) -> Expr:
+        if self.graph.op(var) == "quantized_rows":
+            call = self.graph.values[var]
+            return relax.op.take(
+                constant(QuantizedWeight.of(call).values().T), self.new(call.args[3]), 0
+            )
         if (weight := quantized_weight(self.graph, var)) is None:
             return super().rewrite(var)
+        if weight.is_in_groups:
+            return constant(weight.values())
         scales, zeros = constant(weight.scales.ravel()), constant(weight.zeros.ravel(), "int8")
         axis = channel_axis(self.graph, self.graph.users[var][0])
         return relax.op.dequantize(constant(weight.steps), scales, zeros, axis=axis)

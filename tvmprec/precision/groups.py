@@ -31,6 +31,17 @@ def in_groups(weights: np.ndarray, bits: int, moments: np.ndarray | None = None)
     return QuantizedWeight(steps.astype("int8"), scales, zeros, (GROUP, 1), bits)
 
 
+def shrunk(moments: np.ndarray, rows: int) -> np.ndarray:
+    """In place, without the share of its correlations that chance would give so few rows."""
+    energy = moments.diagonal().copy()
+    sizes, live = np.sqrt(np.maximum(energy, _SMALLEST_SCALE)), np.count_nonzero(energy)
+    squares = np.square(moments / sizes / sizes[:, None]).sum(dtype="float64") - live
+    by_chance = live * (live - 1) / rows
+    moments *= 1 - by_chance / squares if squares > by_chance else 0
+    np.fill_diagonal(moments, energy)
+    return moments
+
+
 def _stored(scales: np.ndarray) -> np.ndarray:
     scales = np.maximum(scales, np.float32(_SMALLEST_SCALE))
     return scales.astype(ml_dtypes.bfloat16).astype("float32")

@@ -103,7 +103,9 @@ class Planner:
             return self.decide(layer.name, "fp32")
         if layer.role is Role.TABLE:
             return self._decide(layer, "int8", "int8")
-        if layer.name in self._pinned and layer.operands:
+        if layer.product is None:
+            reason = self._unsuited(layer, "int4") or self._caution(layer) or "it has no weights"
+        elif layer.name in self._pinned:
             raise Error(
                 f"Node {layer.name!r} cannot run in int4: {reason}. Ask for another precision."
             )
@@ -264,6 +266,7 @@ class Planner:
                 or precision == "fp32"
                 or self.is_given(layer.name)
                 or decided[layer.name].scales_heads
+                or decided[layer.name].scales_groups
             ):
                 continue
             readers = [name for result in layer.results for name in layers.readers.get(result, [])]

@@ -7,7 +7,7 @@ from ..ir import kinds
 from ..ir.graph import dtype_of
 from .layers import GraphLayer, Layers, Role
 
-_QUANTIZED_OPERATOR = re.compile("[Qq]uantize|^QLinear|^QGemm|Integer")
+_QUANTIZED_OPERATOR = re.compile("[Qq]uantize|^QLinear|^QGemm|Integer|NBits")
 
 
 def is_quantized(layers: Layers) -> bool:

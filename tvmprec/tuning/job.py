@@ -51,7 +51,8 @@ class Job:
         self.tasks = find_tasks(sites)
         if not self.tasks:
             raise Error(
-                "There is nothing to tune: no layer is a convolution, pool or product with weights."
+                "There is nothing to tune: no layer is a convolution, pool or product with weights "
+                "that has knobs. Weights in groups have none."
             )
         self._kernels = len({site.launch.key for each in sites for site in each})
         constants = (

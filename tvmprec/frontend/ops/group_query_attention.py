@@ -101,6 +101,8 @@ def _rotated(node: Node, x: Expr, cosines: Expr, sines: Expr) -> Expr:
 
 def _causal_mask(node: Node, past: Size, rows: Size) -> Expr:
     window, dtype = node.attribute("local_window_size", -1), node.dtype()
+    if window == 0:
+        raise Unsupported("local_window_size=0")
 
     def element(row: Expr, column: Expr) -> Expr:
         allowed = [column <= row + past, *[column > row + past - window] * (window > 0)]

@@ -62,7 +62,10 @@ int rt_state_truncate(rt_kept *state, int64_t length) {
   int64_t entries = -1;
   for (int i = 0; i < rt_states_length; i++) {
     int axis = rt_states[i].axis;
-    if (axis >= 0 && (entries < 0 || state[i].shape[axis] < entries))
+    if (rt_states[i].growth == RT_DROPS)
+      return rt_fail("The cache '%.400s' may drop its first entries. Reset the model instead.",
+                     rt_ports[i].name);
+    if (rt_states[i].growth == RT_APPENDS && (entries < 0 || state[i].shape[axis] < entries))
       entries = state[i].shape[axis];
   }
   if (entries < 0) return rt_fail("The model has no cache to truncate. Reset it instead.");
@@ -71,7 +74,7 @@ int rt_state_truncate(rt_kept *state, int64_t length) {
                    " that the cache holds.",
                    length, entries);
   for (int i = 0; i < rt_states_length; i++)
-    if (rt_states[i].axis >= 0) shorten(&state[i], &rt_states[i], length);
+    if (rt_states[i].growth == RT_APPENDS) shorten(&state[i], &rt_states[i], length);
   return 0;
 }
 

@@ -55,9 +55,13 @@ typedef struct {
   const char *message;
 } rt_requirement;
 
+/* How a state's length follows from the one before. Only one that appends can be truncated. */
+typedef enum { RT_APPENDS, RT_REPLACES, RT_DROPS } rt_growth;
+
 /* An input that is fed from an output. These are the first inputs and the last outputs. */
 typedef struct {
   int32_t axis;     /* that grows, or negative */
+  rt_growth growth;
   int32_t in_place; /* Kernels append to it in a layout of their own. Its output is only a shape. */
   size_t bytes;
 } rt_state;
