@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+import tvmprec
 from tests.support import graphs
 from tests.support.graphs import check, weights
 from tests.support.templates import Layers
+from tvmprec import Dim
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
@@ -104,3 +106,23 @@ def test_softmax_down_columns_and_attention_for_one_row(tmp_path):
     layers.add((3, 37, 32), body, zero=[0], one=[1])
     kernels = " ".join(x.kernel for x in check(layers.model(), tmp_path, tolerance=1e-5).layers)
     assert "columns" in kernels and "attention 1x" in kernels
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_signal_of_any_length_is_stretched_and_cropped(tmp_path, precision):
+    text = """g (float[1,16,n] x) => (float[] y, float[] row) {
+        u = ConvTranspose<strides=[2], pads=[1,1]>(x, t) c = Conv(u, w) r = Relu(c)
+        s = Slice(r, one, back, two) y = Conv(s, w) y0 = ReduceMean(y)
+        n = Shape<start=2>(x) m = Sub(n, one) a = Add(table, y0) row = Slice(a, m, n, one) }"""
+    constants = {"t": weights(16, 16, 4), "w": weights(16, 16, 1), "table": weights(1, 40, 8)}
+    model = graphs.model(text, one=[1], two=[2], back=[-1], **constants)
+    samples = [{"x": weights(1, 16, n).astype("float32") * 9} for n in (5, 40)]
+    shapes, bound = {"x": (1, 16, Dim(5, 40))}, 0.05 if precision == "int8" else 1e-5
+    library = tvmprec.compile(
+        model, tmp_path / "m.so", precision=precision, calibration=samples, shapes=shapes
+    ).library
+    for sample in samples:
+        pairs = zip(
+            graphs.results(library, [sample]), graphs.reference(model, [sample]), strict=True
+        )
+        assert all(graphs.relative_error(*pair) < bound for pair in pairs)

@@ -98,6 +98,8 @@ class _Writer:
         op, operands = graph.op(var), graph.operands(var)
         if isinstance(value, ir.TupleGetItem):
             buffers[var] = self._results[value.tuple_value][value.index]
+        elif op == "reshape" and self._is_absorbed(graph.viewed(var)):
+            return
         elif op in ("final", "reshape"):
             buffers[var] = self.buffer_of(operands[-1])
         elif op == "checked":
@@ -119,6 +121,10 @@ class _Writer:
             with naming_node(site.layer):
                 self._assembler.add(site.launch, bound, site.layer, guards, self._results_of(var))
             buffers[var] = self._results[var][0]
+
+    def _is_absorbed(self, value: Expr) -> bool:
+        """Whether it exists only within its reader's kernel."""
+        return value in self._graph.values and value not in self._buffers
 
     def guards(self, value: Expr) -> tuple[Guard, ...]:
         return tuple((self._buffers[x], taken) for x, taken in self._conditions.get(value, ()))

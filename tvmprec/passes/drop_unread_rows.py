@@ -105,6 +105,6 @@ class _Dropper(Rewriter):
         if part is None or old in self._parts:
             return self.new(old)
         axis, start, stop = part
-        if is_constant(old):
+        if is_constant(old) and is_fixed(start):
             return constant(array_of(old).take(range(start, stop), axis))
         return sliced(self.new(old), axis, start, stop)

@@ -10,6 +10,7 @@ import numpy as np
 from ..ir import kinds
 from ..ir.extents import is_fixed
 from ..ir.graph import Expr, Graph, Var, array_of, dtype_of, is_constant, shape_of
+from ..ir.variables import size_of
 from ..support.errors import Error
 from .layers import Layers, Role
 from .plan import Plan
@@ -79,7 +80,9 @@ def _links(graph: Graph, var: Var, axis: int) -> list[_Link] | None:
             return [(parts[0], every, every)]
         return [(parts[0], every, array_of(call.args[1]))] if is_constant(call.args[1]) else None
     if op == "strided_slice":
-        for at, *bounds in zip(*(map(int, part.fields) for part in call.args[1:]), strict=True):
+        for at, *bounds in zip(*(map(size_of, x.fields) for x in call.args[1:]), strict=True):
+            if at % len(shape) == axis and not is_fixed(*bounds):
+                return None
             own = own[slice(*bounds)] if at % len(shape) == axis else own
         return [(parts[0], every, own)] if len(own) == len(every) else None
     return None

@@ -175,7 +175,7 @@ class Model:
                     array = np.empty(shape, tensor.dtype)
                     ctypes.memmove(array.ctypes.data, result.data, array.nbytes)
                 elif array.shape != shape:
-                    array = array.reshape(-1)[: math.prod(shape)].reshape(shape)
+                    array = np.ravel(array)[: math.prod(shape)].reshape(shape)
                 outputs[tensor.name] = array
                 is_large = self._takes_arrays and array.nbytes >= _FEWEST_DIRECT_BYTES
                 if is_large and shape == tensor.shape:

@@ -27,7 +27,8 @@ int tvmprec_run(tvmprec_model *model, const tvmprec_tensor *inputs, int input_co
                 tvmprec_tensor *outputs, int output_count);
 
 /* As `run`, but an output whose `data` is not NULL is written there. Give its type and its shape,
-   or one that is larger: it is written densely, and gets its real shape. */
+   or one that is larger: it is written densely, and gets its real shape. So set every entry again
+   before each call. */
 int tvmprec_run_into(tvmprec_model *model, const tvmprec_tensor *inputs, int input_count,
                      tvmprec_tensor *outputs, int output_count);
 
