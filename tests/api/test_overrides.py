@@ -70,7 +70,7 @@ def test_patterns_match_pytorch_module_paths_in_metadata(tmp_path):
     [
         (
             {"precision": "int3"},
-            "'int4', which is unknown. Choose from 'fp32'.*'int8', 'int4', 'auto'",
+            "'int3', which is unknown. Choose from 'fp32'.*'int8', 'int4', 'auto'",
         ),
         ({"overrides": {"conv1": "auto"}}, "for 'conv1' is 'auto', which is unknown"),
         ({"overrides": {"op:LSTM": "half"}}, "'half', which is unknown"),
