@@ -23,6 +23,7 @@ Index: TypeAlias = Expr | int | Extent
 
 OPAQUE = "tvmprec_opaque"  # an identity that code generation defines
 FENCE = "tvmprec_fence"  # likewise, an instruction that does nothing
+PINNED = "tvmprec_pinned"  # likewise, an identity on a whole register of int32
 _UNBOUNDED = 1 << 40
 _SIZE_FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "choose": lambda test, a, b: tirx.Select(test >= 0, a, b),
@@ -261,6 +262,10 @@ class Builder:
     def opaque(self, value: Index) -> Expr:
         """Hides how an index was computed. LLVM would compute a `min` anew in the inner loops."""
         return self.let(tirx.call_pure_extern("int64", OPAQUE, index(value)))
+
+    def pinned(self, vector: Expr) -> Expr:
+        """Keeps its turn among the pinned. LLVM would reorder integer sums until they spill."""
+        return self.kept(tirx.call_extern(str(vector.ty.dtype), PINNED, vector))
 
     def fence(self) -> None:
         """No load and no vector register crosses it, so what follows has all the registers."""

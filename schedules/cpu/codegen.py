@@ -7,7 +7,7 @@ import tvm
 from tvm import ir, tirx
 
 from .. import elementwise
-from ..builder import FENCE, OPAQUE
+from ..builder import FENCE, OPAQUE, PINNED
 from ..kernel import Stage
 from .instructions import VectorUnit
 
@@ -19,13 +19,18 @@ define i64 @{OPAQUE}(i64 %x) alwaysinline nounwind willreturn memory(none) {{
 """
 
 
-def _fence(unit: VectorUnit, triple: object) -> str:
-    name = "xmm" if str(triple).startswith("x86") else "v"
+def _barriers(unit: VectorUnit, triple: object) -> str:
+    name, kind = ("xmm", "x") if str(triple).startswith("x86") else ("v", "w")
+    vector = f"<{unit.lanes} x i32>"
     spoilt = ["memory", *(f"{name}{number}" for number in range(unit.registers))]
     return f"""
 define i32 @{FENCE}() alwaysinline nounwind {{
   call void asm sideeffect "", "{",".join(f"~{{{x}}}" for x in spoilt)}"() nounwind
   ret i32 0
+}}
+define {vector} @{PINNED}({vector} %x) alwaysinline nounwind {{
+  %y = call {vector} asm sideeffect "", "={kind},0"({vector} %x) nounwind
+  ret {vector} %y
 }}
 """
 
@@ -35,7 +40,7 @@ def write_object(
 ) -> None:
     """Each stage becomes a plain C function of its name, which needs no TVM runtime."""
     target = tvm.target.Target({"kind": "llvm", **llvm_target})
-    functions, helpers = {}, unit.llvm_helpers + _OPAQUE + _fence(unit, llvm_target["mtriple"])
+    functions, helpers = {}, unit.llvm_helpers + _OPAQUE + _barriers(unit, llvm_target["mtriple"])
     for name, stage in stages.items():
         body = elementwise.expand(stage.func.body, unit.native)
         if helpers:

@@ -17,6 +17,8 @@ class GroupDot:
     is_signed: bool = False  # Otherwise it reads the weights as unsigned.
     # It keeps two int16 in each lane, which hold a group's sums. This adds them at its end.
     finish: Callable[[Expr], Expr] | None = None
+    # It adds two neighbouring products in an int16, so their activations may add up to only 128.
+    limits_pairs: bool = False
 
 
 def as_type(x: Expr, dtype: str, bits: int) -> Expr:

@@ -4,6 +4,7 @@ A first stage rounds each group of a row to signed bytes, with a scale of its ow
 multiplies a group in integers, and adds it to float32 sums. 4-bit steps are unpacked in registers.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -120,6 +121,7 @@ class _Template:
         *leading, self.columns = spec.epilogue.output.shape
         self.rows, self.groups = math.prod(leading), self.weights.groups
         self.height = 6 if unit.registers > 16 and unit.lanes > 4 else 4
+        self.in_order = builder.pinned if unit.registers <= 16 else builder.kept
         # For each group of a row: its bytes, and its scale beside what its sum asks for.
         self.scratch = tuple(Tensor((self.rows, self.groups, n), "int32") for n in (_STEPS, 2))
         self.words, self.notes = (builder.argument("int32") for _ in self.scratch)
@@ -129,10 +131,7 @@ class _Template:
         stop = tirx.min(builder.end * _TASK_GROUPS, index(count))
         with builder.loop(builder.begin * _TASK_GROUPS, stop) as group:
             x = builder.let(self.source.load(group * GROUP, GROUP))
-            # Compared as integers, NaN is the largest. The scale then passes it on.
-            sizes = bitcast(x, "int32") & splat(tirx.const(0x7FFFFFFF, "int32"), GROUP)
-            largest = bitcast(reduced(builder, tirx.Max, sizes), "float32")
-            largest = builder.let(elementwise.apply("at_least", largest, 1e-35))
+            largest = builder.let(elementwise.apply("at_least", self._reach(x), 1e-35))
             inverse = elementwise.apply("divide", 127, largest)
             whole = builder.let(rounded(elementwise.apply("multiply", x, inverse)))
             builder.store(self.words, group * _STEPS, as_type(cast(whole, "int8"), "int32", 32))
@@ -143,6 +142,16 @@ class _Template:
                 asked = total * -zero if zero else bitcast(cast(-total, "float32") * scale, "int32")
                 builder.store(self.notes, 2 * group + 1, asked)
         return builder.finish(ceil_div(count, _TASK_GROUPS))
+
+    def _reach(self, x: Expr) -> Expr:
+        """The magnitude that becomes 127. Rounding a pair adds at most 1 to its sum."""
+        parts = [x]
+        if self.dot.limits_pairs:
+            parts.append(x + tirx.Shuffle([x], [at ^ 1 for at in range(GROUP)]))
+        # Compared as integers, NaN is the largest. The scale then passes it on.
+        unsigned = splat(tirx.const(0x7FFFFFFF, "int32"), GROUP)
+        sizes = functools.reduce(tirx.Max, (bitcast(part, "int32") & unsigned for part in parts))
+        return bitcast(reduced(self.builder, tirx.Max, sizes), "float32")
 
     def multiply(self) -> Stage:
         """A task is one block of columns, for as many rows as stay in the cache."""
@@ -217,9 +226,8 @@ class _Template:
                 columns = [builder.let(self._unpacked(x, half)) for x in loaded]
                 for row, sums in zip(own, totals, strict=True):
                     x = builder.let(splat(self.words.load(row * _STEPS + step), lanes))
-                    sums[:] = [
-                        builder.kept(dot.apply(a, x, w)) for a, w in zip(sums, columns, strict=True)
-                    ]
+                    pairs = zip(sums, columns, strict=True)
+                    sums[:] = [self.in_order(dot.apply(total, x, w)) for total, w in pairs]
         if dot.finish is None:
             return totals
         return [

@@ -70,15 +70,8 @@ def _added(pairs: Expr) -> Expr:
     return _pairs(pairs, constant_like(pairs, 1))
 
 
-def _signed_bytes(total: Expr, x: Expr, w: Expr) -> Expr:
-    """The weights' signs move to the activations, so that no pair can saturate."""
-    x, w = (retyped(each, "int8", 4) for each in (x, w))
-    sizes = intrinsic(str(w.ty.dtype), "llvm.abs", w, tirx.const(0, "bool"))
-    if lanes_of(total) == 8:
-        x = intrinsic("int8x32", "llvm.x86.avx2.psign.b", x, w)
-    else:
-        x = tirx.Select(w < constant_like(w, 0), constant_like(x, 0) - x, x)
-    return total + _added(_unsigned_pairs(*(as_type(each, "int32", 32) for each in (x, sizes))))
+def _vpmaddubsw_in_groups(total: Expr, x: Expr, w: Expr) -> Expr:
+    return total + _added(_unsigned_pairs(x, w))
 
 
 def _vpdpbusd_in_groups(total: Expr, x: Expr, w: Expr) -> Expr:
@@ -87,7 +80,7 @@ def _vpdpbusd_in_groups(total: Expr, x: Expr, w: Expr) -> Expr:
 
 _GROUPS_IN_INT16 = {
     4: in_int16("vpmaddubsw", _unsigned_pairs, _added),
-    8: GroupDot("vpmaddubsw", _signed_bytes, is_signed=True),
+    8: GroupDot("vpmaddubsw", _vpmaddubsw_in_groups, limits_pairs=True),
 }
 _GROUPS_BY_VNNI = dict.fromkeys((4, 8), GroupDot("vpdpbusd", _vpdpbusd_in_groups))
 

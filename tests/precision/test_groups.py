@@ -22,17 +22,20 @@ def in_every_form():
     for at, (bits, block, has_zeros) in enumerate(FORMS):
         constants |= (own := in_blocks(f"w{at}", 128, 37 + at, bits, block, has_zeros))
         sizes = f"K=128, N={37 + at}, bits={bits}, block_size={block}"
-        lines.append(f"y{at} = com.microsoft.MatMulNBits<{sizes}>(x, {', '.join(own)})")
+        operands = ", ".join(["z" if bits == 8 else "x", *own])
+        lines.append(f"y{at} = com.microsoft.MatMulNBits<{sizes}>({operands})")
     outputs = ", ".join(f"float[] y{at}" for at in range(len(FORMS)))
-    text = f"g (float[7,128] x) => ({outputs}) {{ {' '.join(lines)} }}"
+    text = f"g (float[7,128] x, float[7,128] z) => ({outputs}) {{ {' '.join(lines)} }}"
     return decoders.with_microsoft(graphs.model(text, **constants))
 
 
-def whole_steps(shape):
+def whole_steps(shape, in_pairs=False):
     """Each group reaches 127, so rounding it loses nothing. Some are all at the limit."""
     rng = np.random.default_rng(0)
     x = rng.integers(-127, 128, shape).reshape(-1, 32)
     x[:, 0], x[1], x[2] = 127, 127, -127
+    if in_pairs:  # Neighbours add up to at most 127.
+        x[:, 1::2] = np.clip(x[:, ::2] + x[:, 1::2], -127, 127) - x[:, ::2]
     return (x * 2.0 ** rng.integers(-6, 3, (len(x), 1))).reshape(shape).astype("float32")
 
 
@@ -41,7 +44,8 @@ def test_a_files_own_blocks_are_multiplied_exactly(tmp_path, monkeypatch, target
     target = wide_target(monkeypatch) if target == "wide" else target
     if target not in CPUS and not runs_on_host(find_target(target)):
         pytest.skip(f"this CPU cannot run {target}")
-    model, sample = in_every_form(), {"x": whole_steps((7, 128))}
+    model = in_every_form()
+    sample = {"x": whole_steps((7, 128)), "z": whole_steps((7, 128), in_pairs=True)}
     report = tvmprec.compile(model, tmp_path / "model.so", target=target)
     if target in CPUS:
         got = emulation.results(report.library, CPUS[target], sample)
@@ -50,6 +54,19 @@ def test_a_files_own_blocks_are_multiplied_exactly(tmp_path, monkeypatch, target
     for ours, want in zip(got, graphs.reference(model, [sample]), strict=True):
         assert relative_error(ours, want) < 2e-6
     assert [x.precision for x in report.layers] == [f"int{max(4, bits)}" for bits, *_ in FORMS]
+
+
+def test_the_largest_weights_and_activations_do_not_saturate(tmp_path):
+    text = """g (float[4,32] x) => (float[] y) {
+        w = DequantizeLinear<axis=0, block_size=32>(steps, scales) y = MatMul(x, w) }"""
+    model = graphs.model(text, 21, scales=np.ones((1, 2)))
+    steps = np.tile([127, -128], 32)
+    model.graph.initializer.append(helper.make_tensor("steps", TensorProto.INT8, (32, 2), steps))
+    x = np.tile(np.float32([[1, 1], [-1, -1], [1, 0.9], [-0.7, -1]]), 16)
+    report = tvmprec.compile(model, tmp_path / "model.so")
+    assert report.layers[0].kernel.startswith("grouped matmul")
+    ((y,),) = graphs.results(report.library, [{"x": x}])
+    np.testing.assert_allclose(y, x @ steps.reshape(32, 2), rtol=0.01)
 
 
 def test_blocked_dequantize_keeps_its_bits_and_passes_nan_on(tmp_path):
