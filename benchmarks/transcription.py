@@ -60,7 +60,10 @@ def main() -> None:
 
 def _quantized(model: Path) -> Path:
     path, extra = model.with_suffix(".int8.onnx"), {"EnableSubgraph": True}
-    quantize_dynamic(model, path, ["MatMul"], per_channel=True, extra_options=extra)
+    # With all 8 bits its sums saturate on a CPU without VNNI, and the words are lost.
+    quantize_dynamic(
+        model, path, ["MatMul"], per_channel=True, reduce_range=True, extra_options=extra
+    )
     return path
 
 

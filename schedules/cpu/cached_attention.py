@@ -1,8 +1,8 @@
 """Attention over caches that grow in place. One stage appends to them, and the next attends.
 
 The caches lie as the tiles read them: keys as [head, vector of tokens, channel, lane], and values
-as [head, token, channel]. Whatever lies past their length is never used, so a failed run or a
-truncation has nothing to undo.
+as [head, block of channels, token, channel]. Whatever lies past their length is never used, so a
+failed run or a truncation has nothing to undo.
 """
 
 import math
@@ -73,9 +73,16 @@ class _Template:
             start = builder.let(vector * (self.depth * lanes) + lane)
             with builder.loop(0, self.depth) as channel:
                 builder.store(self.key_cache, start + channel * lanes, rotated.load(channel))
-            for at, x in self._rotated(self.values, [], spec.values, head, token):
-                builder.store(self.value_cache, place * self.width + at, x)
+            values = _row(self.values, spec.values.where, head, token)
+            for column, count, block in self._value_blocks(number * spec.capacity):
+                builder.store(block, (spec.past + token) * count, values.load(column, count))
         return builder.finish(ceil_div(rows, _TOKENS_PER_TASK))
+
+    def _value_blocks(self, cache: Expr) -> Iterator[tuple[Expr, int, Memory]]:
+        """Each block's first channel, its width, and where one head's part of it starts."""
+        for column, count in self.builder.pieces(self.width, self.vectors * self.lanes):
+            start = self.builder.let(cache * self.width + column * self.spec.capacity)
+            yield column, count, self.value_cache.after(start)
 
     def _rotated(
         self, source: Memory, tables: list[Memory], heads: Heads, head: list[Expr], token: Expr
@@ -201,13 +208,12 @@ class _Template:
     def _mix(self, cache: Expr, rows: int, length: Expr) -> Iterator[tuple[Expr, int]]:
         """Leaves each block of channels in `sums`, and yields its start and its width."""
         builder, lanes = self.builder, self.lanes
-        for column, count in builder.pieces(self.width, self.vectors * lanes):
+        for column, count, block in self._value_blocks(cache):
             builder.fence()
             zero, starts = splat(tirx.const(0, "float32"), lanes), range(0, count, lanes)
             sums = [[builder.register(zero) for _ in starts] for _ in range(rows)]
             with builder.loop(0, length) as token:
-                values = self.value_cache.after((cache + token) * self.width + column)
-                loaded = [builder.let(values.load(at, lanes)) for at in starts]
+                loaded = [builder.let(block.load(token * count + at, lanes)) for at in starts]
                 for row, totals in enumerate(sums):
                     weight = builder.let(splat(self.scores.load(row * self.line + token), lanes))
                     for total, x in zip(totals, loaded, strict=True):
