@@ -110,13 +110,14 @@ def main() -> None:
                     (prompt, step, divergence, bandwidth(sizes[name], arguments.threads))
                 )
     print(f"\n{processor()}, threads: {arguments.threads}\n")
-    print_heads("Engine", "Prompt", "Step", "KL", "MB", "A plain read of as many, GB/s")
+    print_heads("Engine", "Prompt", "Step", "KL", "MB", "Plain read, GB/s", "Step's share of it")
     for name, figures in seen.items():
         prompts, steps, divergences, rates = zip(*figures, strict=True)
         print_row(
             name, *(f"{statistics.median(x):.0f}" for x in (prompts, steps)),
             f"{statistics.mean(divergences):.4f}", f"{sizes[name] / 1e6:.0f}",
             f"{statistics.median(rates) / 1e9:.0f}",
+            f"{statistics.median(np.divide(steps, rates)) * sizes[name]:.0%}",
         )  # fmt: skip
 
 
