@@ -1,8 +1,6 @@
 """The models that are measured, and the options that every benchmark shares."""
 
 import argparse
-import platform
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import tvmprec
+from tvmprec.tuning.machine import cpu_model
 
 Feed = dict[str, np.ndarray]
 
@@ -90,8 +89,7 @@ def signal_to_noise(got: np.ndarray, want: np.ndarray) -> float:
 
 
 def processor() -> str:
-    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return found[1] if found else platform.machine()
+    return cpu_model(Path("/proc/cpuinfo").read_text())
 
 
 def print_row(*cells: object) -> None:
