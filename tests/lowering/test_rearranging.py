@@ -98,6 +98,18 @@ def test_a_convolution_stores_through_its_shuffle_and_into_a_skip(tmp_path, prec
     check(layers.model(), tmp_path, precision, tolerance=0.05 if precision == "int8" else 1e-5)
 
 
+@pytest.mark.parametrize("height", [9, Dim(1, 12)])
+def test_a_bare_shuffle_is_stored_straight_into_a_concatenation(tmp_path, height):
+    text = """g (float[2,16,h,7] x) => (float[] y) {
+        u = ConvTranspose<strides=[2,3]>(x, t, b) p = Conv(u, k) j = Concat<axis=1>(p, u)
+        y = Conv(j, v) }"""
+    sizes = {"t": (16, 24, 2, 3), "b": (24,), "k": (24, 24, 1, 1), "v": (16, 48, 1, 1)}
+    model = graphs.model(text, **{name: weights(*shape) for name, shape in sizes.items()})
+    samples, shapes = [{"x": weights(2, 16, 9, 7).astype("float32")}], {"x": (2, 16, height, 7)}
+    report = check(model, tmp_path, samples=samples, shapes=shapes, tolerance=1e-5)
+    assert not [x.name for x in report.layers if "generic" in x.kernel or "concat" in x.kernel]
+
+
 def test_softmax_down_columns_and_attention_for_one_row(tmp_path):
     layers = Layers()
     layers.add((2, 5, 7, 11), "y@ = Softmax<axis=1>(x@)")

@@ -5,6 +5,7 @@ the convolution's epilogue.
 """
 
 import math
+import operator
 from dataclasses import replace
 
 import numpy as np
@@ -44,9 +45,15 @@ def absorbing_convolution(alone: Launch, graph: Graph, backend: Backend) -> Laun
 def _shuffled(product: Weighted, graph: Graph, lanes: int) -> Weighted | None:
     source, result = product.epilogue.output, tensor_of(graph.outputs[0])
     traced = _traced(graph)
-    if traced is None or len(result.shape) != len(source.shape) or not product.window.size:
+    if traced is None or not product.window.size:
         return None
     moved, whole, starts = traced
+    if result.shape == whole and len(whole) == 2 * len(source.shape) - 2:
+        # The reshape that ends a shuffle is a view, which lies outside the function.
+        whole = (whole[0], *map(operator.mul, whole[1:-1:2], whole[2:-1:2]), whole[-1])
+        result, starts = Tensor(whole, result.dtype), (0,) * len(whole[2:])
+    if len(result.shape) != len(source.shape):
+        return None
     blocks: list[Size] = list(map(exact_quotient, whole[1:-1], source.shape[1:-1]))
     if None in blocks or not is_fixed(*blocks, *starts, whole[-1]) or whole[0] != source.shape[0]:
         return None
