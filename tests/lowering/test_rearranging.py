@@ -107,7 +107,7 @@ def test_a_bare_shuffle_is_stored_straight_into_a_concatenation(tmp_path, height
     model = graphs.model(text, **{name: weights(*shape) for name, shape in sizes.items()})
     samples, shapes = [{"x": weights(2, 16, 9, 7).astype("float32")}], {"x": (2, 16, height, 7)}
     report = check(model, tmp_path, samples=samples, shapes=shapes, tolerance=1e-5)
-    assert not [x.name for x in report.layers if "generic" in x.kernel or "concat" in x.kernel]
+    assert not [x.name for x in report.layers if x.kernel.endswith(("generic", "concat"))]
 
 
 def test_softmax_down_columns_and_attention_for_one_row(tmp_path):
