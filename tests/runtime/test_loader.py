@@ -98,9 +98,10 @@ def test_threads_share_a_model(loaded):
         assert all(pool.map(lambda at: is_right(loaded, X + at / 50), range(100)))
 
 
-def test_other_threads_run_meanwhile(loaded):
+@pytest.mark.parametrize("name", ["run", "run_into"])
+def test_other_threads_run_meanwhile(loaded, name):
     """With forced switches off, the watcher can only run when the library's call lets it."""
-    call, seen, inside, done = loaded._calls["run"], threading.Event(), [], threading.Event()
+    call, seen, inside, done = loaded._calls[name], threading.Event(), [], threading.Event()
 
     def marked(*arguments):
         inside.append(True)
@@ -114,7 +115,8 @@ def test_other_threads_run_meanwhile(loaded):
             if inside:
                 seen.set()
 
-    loaded._calls["run"], interval = marked, sys.getswitchinterval()
+    loaded._takes_arrays = name == "run_into"  # Else only the first run would call `run`.
+    loaded._calls[name], interval = marked, sys.getswitchinterval()
     sys.setswitchinterval(1000)
     (watcher := threading.Thread(target=watch)).start()
     try:
