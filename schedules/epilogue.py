@@ -14,6 +14,7 @@ from .builder import (
     Memory,
     constant_like,
     element_type,
+    first_lanes,
     index,
     lane_range,
     lanes_of,
@@ -33,6 +34,14 @@ class Operand:
     """A tensor that is broadcast against the output. Each is an argument of the kernel."""
 
     position: int
+
+
+@dataclass(frozen=True)
+class MapOperand(Operand):
+    """One that is broadcast against the map that a pixel shuffle makes of the output."""
+
+    # An axis of it, and the position of the operand that has an index for each place along that.
+    taken: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +75,10 @@ class Epilogue:
     pitches: tuple[int, ...] = (0,)
     shuffle: PixelShuffle | None = None
 
+    @property
+    def stored(self) -> Tensor:
+        return Tensor(self.shuffle.shape, self.output.dtype) if self.shuffle else self.output
+
     def summary(self) -> str:
         """What it costs, without the numbers in which equal layers differ."""
         whole = [
@@ -90,10 +103,22 @@ class BroadcastOperand:
     def load(self, row: Expr, column: Index, lanes: int) -> Expr:
         if math.prod(self._leading) != math.prod(self._shape[:-1]):
             row = ravel_broadcast(unravel(row, self._shape[:-1]), self._leading)
+        return self._typed(self._run(row, column, lanes))
+
+    def gather(self, places: Sequence[Sequence[Expr]], lanes: int) -> Expr:
+        """Runs of `lanes` end to end, each from its own coordinates."""
+        runs = [self._run(ravel_broadcast(x[:-1], self._leading), x[-1], lanes) for x in places]
+        return self._typed(first_lanes(runs, len(runs) * lanes))
+
+    def address(self, place: Sequence[Expr]) -> Expr:
+        return self._memory.address(ravel_broadcast(place, (*self._leading, self.columns)))
+
+    def _run(self, row: Expr, column: Index, lanes: int) -> Expr:
         if self.columns == 1:
-            value = splat(self._memory.load(row), lanes)
-        else:
-            value = self._memory.load(row * self.columns + column, lanes)
+            return splat(self._memory.load(row), lanes)
+        return self._memory.load(row * self.columns + column, lanes)
+
+    def _typed(self, value: Expr) -> Expr:
         return value > constant_like(value, 0) if self._is_bool else value
 
 
@@ -144,6 +169,8 @@ class EpilogueWriter:
         results = [builder.let(self.prepare(row, index(column), accumulator))]
 
         def evaluate(value: Value) -> Expr:
+            if isinstance(value, MapOperand):
+                return self._from_map(value, row, column, lanes)
             if isinstance(value, Operand):
                 return self._operands[value.position].load(row, column, lanes)
             return results[value.steps] if isinstance(value, Result) else builder.scalar(value)
@@ -152,3 +179,16 @@ class EpilogueWriter:
             result = elementwise.apply(step.operation, *map(evaluate, step.arguments))
             results.append(builder.kept(result))
         return results[-1]
+
+    def _from_map(self, operand: MapOperand, row: Expr, column: Index, lanes: int) -> Expr:
+        shuffle = self._epilogue.shuffle
+        assert shuffle is not None
+        places = list(map(shuffle.clamped, shuffle.places(self._builder, row, column, lanes)))
+        if operand.taken:
+            axis, indices = operand.taken
+            for place in places:
+                place[axis] = self._operands[indices].gather([[place[axis]]], 1).astype("int64")
+        source = self._operands[operand.position]
+        for place in places if source.columns != 1 else ():
+            shuffle.fetch_ahead(self._builder, source.address(place))
+        return source.gather(places, shuffle.lanes)

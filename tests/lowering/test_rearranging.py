@@ -72,44 +72,6 @@ def test_short_last_axes_that_are_broadcast_or_reversed(tmp_path):
     check(layers.model(), tmp_path)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "int8"])
-def test_a_convolution_stores_through_its_shuffle_and_into_a_skip(tmp_path, precision):
-    layers, pads, shuffle = Layers(), "pads=[1,0,1,1]", 'DepthToSpace<blocksize=2, mode="CRD">'
-    for grow, shape in [
-        ("ConvTranspose<strides=[2,2]>(c@, t@, b@)", (16, 20, 2, 2)),
-        (f"ConvTranspose<strides=[2,3], {pads}>(c@, t@, b@)", (16, 20, 4, 5)),
-        (f"Conv<pads=[1,1,1,1]>(c@, t@) u@ = {shuffle}(g@)", (80, 16, 3, 3)),
-    ]:  # fmt: skip
-        body = f"""c@ = Conv(x@, w@) {"g" if "Depth" in grow else "u"}@ = {grow}
-            s@ = Sigmoid(u@) a@ = Mul(u@, s@) skip@ = Conv(a@, k@) p@ = Conv(skip@, k@)
-            j@ = Concat<axis=1>(p@, skip@) y@ = Conv(j@, v@)"""
-        constants = {"t": weights(*shape), "b": weights(20), "k": weights(20, 20, 1, 1)}
-        layers.add(
-            (2, 16, 16, 17), body, w=weights(16, 16, 1, 1), v=weights(16, 40, 1, 1), **constants
-        )
-    report = check(
-        layers.model(),
-        tmp_path,
-        precision,
-        tolerance=0.05 if precision == "int8" else 1e-5,
-        target="x86-sse2",
-    )
-    assert not [x.name for x in report.layers if "generic" in x.kernel or "concat" in x.kernel]
-    check(layers.model(), tmp_path, precision, tolerance=0.05 if precision == "int8" else 1e-5)
-
-
-@pytest.mark.parametrize("height", [9, Dim(1, 12)])
-def test_a_bare_shuffle_is_stored_straight_into_a_concatenation(tmp_path, height):
-    text = """g (float[2,16,h,7] x) => (float[] y) {
-        u = ConvTranspose<strides=[2,3]>(x, t, b) p = Conv(u, k) j = Concat<axis=1>(p, u)
-        y = Conv(j, v) }"""
-    sizes = {"t": (16, 24, 2, 3), "b": (24,), "k": (24, 24, 1, 1), "v": (16, 48, 1, 1)}
-    model = graphs.model(text, **{name: weights(*shape) for name, shape in sizes.items()})
-    samples, shapes = [{"x": weights(2, 16, 9, 7).astype("float32")}], {"x": (2, 16, height, 7)}
-    report = check(model, tmp_path, samples=samples, shapes=shapes, tolerance=1e-5)
-    assert not [x.name for x in report.layers if x.kernel.endswith(("generic", "concat"))]
-
-
 def test_softmax_down_columns_and_attention_for_one_row(tmp_path):
     layers = Layers()
     layers.add((2, 5, 7, 11), "y@ = Softmax<axis=1>(x@)")

@@ -46,7 +46,7 @@ def launch_product(
         spec, operands = with_operands(product, spec, pick.choice, unit)
         template = winograd if pick.choice.winograd else convolution
     alone = launch(
-        template, (spec, pick.choice, unit), operands, asked.epilogue.output,
+        template, (spec, pick.choice, unit), operands, asked.epilogue.stored,
         operations=product.operations, pick=pick, takes_pitch=product is asked,
     )  # fmt: skip
     return replace(alone, work=asked)

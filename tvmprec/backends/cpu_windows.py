@@ -18,8 +18,8 @@ def launch_window(
 ) -> Launch:
     pick, result = choose(window_space(spec, unit)), spec.epilogue.output
 
-    def absorb(writer: Launch) -> Launch | None:
-        product = writer.work
+    def absorb(position: int, writer: Launch) -> Launch | None:
+        product = writer.work if position == 0 else None
         # One layer of the report stands for both, so they must have one precision.
         if not isinstance(product, Weighted) or dtype_of(product.source) != spec.source.dtype:
             return None

@@ -1,7 +1,7 @@
 """Which Relax operations play which role. Every pass asks here."""
 
-from .extents import is_fixed, most
-from .graph import Expr, Graph, Var, dtype_of, is_constant, shape_of
+from .extents import is_fixed, least, most
+from .graph import Expr, Graph, Var, array_of, dtype_of, is_constant, shape_of
 from .operators import INSIDE
 from .windows import channels_first
 
@@ -140,6 +140,17 @@ def is_branch(graph: Graph, var: Var) -> bool:
     return shape_of(condition) == () and all(
         shape_of(side) == shape_of(var) != () for side in sides
     )
+
+
+def takes_inside(graph: Graph, var: Expr) -> bool:
+    """It is a `take` with one index for each place along its axis, which needs no check."""
+    if graph.op(var) != "take" or len(shape_of(indices := graph.operands(var)[1])) != 1:
+        return False
+    attributes = graph.values[var].attrs
+    if not is_constant(indices):
+        return attributes.mode == INSIDE
+    places, extent = array_of(indices), shape_of(graph.operands(var)[0])[attributes.axis]
+    return bool(((places >= 0) & (places < least(extent))).all())
 
 
 def is_anchor(graph: Graph, var: Var) -> bool:

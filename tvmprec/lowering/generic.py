@@ -9,7 +9,7 @@ from tvm import ir, relax, te, tirx, topi
 from ..ir import kinds
 from ..ir.extents import is_fixed
 from ..ir.graph import Expr, Graph, array_of, dtype_of, is_constant, shape_of, substitute, tensor_of
-from ..ir.operators import INSIDE, Element, values_in
+from ..ir.operators import Element, values_in
 from ..ir.tensor import stored_as
 from ..ir.variables import as_expr, extents_in, size_of
 from ..schedules import elementwise
@@ -100,7 +100,7 @@ def _emit_elements(
 def _own_element(graph: Graph, var: Expr) -> Element | None:
     """Of the operators that TVM has no fitting definition for."""
     call = graph.values[var]
-    if graph.op(var) == "take" and call.attrs.mode == INSIDE:
+    if kinds.takes_inside(graph, var):
         axis = call.attrs.axis
         return lambda x, places, *at: x(*at[:axis], places(at[axis]), *at[axis + 1 :])
     if graph.op(var) == "strided_slice" and call.attrs.assume_inbound:

@@ -29,8 +29,8 @@ class Launch:
     # Its first setting has an epilogue, whose `pitches` it heeds.
     takes_pitch: bool = False
     work: object = None  # what the back end was asked for, if a reader may absorb it
-    # Given the launch that writes its first operand: one that does both, if that is faster.
-    absorb: "Callable[[Launch], Launch | None] | None" = None
+    # Given an operand's position and the launch that writes it: one that does both, if faster.
+    absorb: "Callable[[int, Launch], Launch | None] | None" = None
     parameters: ParameterBlock = ()  # the values of the slots in its settings
 
     def variables(self) -> list[Var]:

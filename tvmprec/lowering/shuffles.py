@@ -1,90 +1,110 @@
 """Lets a convolution store its result straight through the pixel shuffle that follows it.
 
-A transposed convolution is such a pair too, with a crop. Elementwise work on the shuffled map joins
-the convolution's epilogue.
+A transposed convolution is such a pair too, with a crop. Elementwise work on the shuffled map, such
+as adding an enlarged image, joins the convolution's epilogue.
 """
 
 import math
 import operator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..ir import kinds
-from ..ir.extents import Shape, Size, exact_quotient, is_fixed
-from ..ir.graph import Graph, Var, array_of, is_constant, shape_of, tensor_of
+from ..ir.extents import Shape, Size, is_fixed
+from ..ir.graph import Expr, Graph, Var, array_of, is_constant, shape_of, tensor_of
+from ..ir.rewriting import Rewriter
 from ..ir.strides import Places
 from ..ir.tensor import Tensor
 from ..ir.variables import size_of
-from ..schedules.epilogue import Result
+from ..schedules.epilogue import Epilogue, MapOperand, Result, Value
 from ..schedules.stores import PixelShuffle
 from .backend import Backend, Weighted
-from .launch import Launch
+from .generic import lower_generic
+from .launch import Argument, Launch, as_argument
 from .steps import StepReader
 
-_FEWEST_LANES = 4
+# Many short runs would keep more lines of the cache open than a transposition does.
+_SHORT_RUN, _MOST_SHORT_RUNS = 4, 32
+
+
+@dataclass(frozen=True)
+class _Path:
+    """From a parameter to the map that the rest of its function works on, element by element."""
+
+    param: Var
+    moves: list[Var]  # with any widening among them
+    crops: list[Var]
+
+    @property
+    def map(self) -> Var:
+        return [self.param, *self.moves, *self.crops][-1]
 
 
 def absorbing_convolution(alone: Launch, graph: Graph, backend: Backend) -> Launch:
     """`alone` runs the function by itself."""
-    moves = any(graph.op(var) in ("permute_dims", "strided_slice") for var in graph.values)
-    if not moves or len(graph.params) != 1 or not backend.store_lanes:
-        return alone
 
-    def absorb(writer: Launch) -> Launch | None:
-        product = writer.work
-        if not isinstance(product, Weighted) or product.groups > 1 or product.epilogue.shuffle:
+    def absorb(position: int, writer: Launch) -> Launch | None:
+        product = writer.work if writer.takes_pitch else None  # Else it joins its pixels.
+        if not isinstance(product, Weighted) or product.groups > 1 or not product.window.size:
             return None
-        both = _shuffled(product, graph, backend.store_lanes)
-        return None if both is None else replace(backend.weighted(both), results=alone.results)
+        path = _path_from(graph, alone.operands[position])
+        if path is None or not _can_follow(product.epilogue, graph, path):
+            return None
+        both = _shuffled(product, graph, path, backend)
+        return None if both is None else backend.weighted(both)
 
-    first = alone.operands[0] if alone.operands else None
-    return replace(alone, absorb=absorb) if first is graph.params[0] else alone
+    return replace(alone, absorb=absorb) if backend.store_lanes else alone
 
 
-def _shuffled(product: Weighted, graph: Graph, lanes: int) -> Weighted | None:
+def _can_follow(epilogue: Epilogue, graph: Graph, path: _Path) -> bool:
+    """Where sizes vary, a shuffle and the work on its map are two functions, absorbed in turn."""
+    if epilogue.shuffle is None:
+        return any(graph.op(var) == "permute_dims" for var in path.moves)
+    reads_map = any(isinstance(x, MapOperand) for step in epilogue.steps for x in step.arguments)
+    return not (reads_map or epilogue.shuffle.cropped_axes)
+
+
+def _path_from(graph: Graph, param: Var) -> _Path | None:
+    last, moves, crops = param, list[Var](), list[Var]()
+    while (user := graph.sole_user(last)) is not None and kinds.only_moves(graph, user):
+        moves.append(last := user)
+    while (user := graph.sole_user(last)) is not None and graph.op(user) == "strided_slice":
+        crops.append(last := user)
+    following = {last}
+    for var in graph.values:
+        if following.intersection(graph.operands(var)):
+            if not _is_step(graph, var, shape_of(last)):
+                return None
+            following.add(var)
+    return _Path(param, moves, crops)
+
+
+def _is_step(graph: Graph, value: Expr, shape: Shape) -> bool:
+    return value in graph.values and kinds.is_vectorized(graph, value) and shape_of(value) == shape
+
+
+def _shuffled(product: Weighted, graph: Graph, path: _Path, backend: Backend) -> Weighted | None:
     source, result = product.epilogue.output, tensor_of(graph.outputs[0])
-    traced = _traced(graph)
-    if traced is None or not product.window.size:
+    if (found := _shuffle_of(graph, path, product.epilogue, backend.store_lanes)) is None:
         return None
-    moved, whole, starts = traced
-    if result.shape == whole and len(whole) == 2 * len(source.shape) - 2:
-        # The reshape that ends a shuffle is a view, which lies outside the function.
-        whole = (whole[0], *map(operator.mul, whole[1:-1:2], whole[2:-1:2]), whole[-1])
-        result, starts = Tensor(whole, result.dtype), (0,) * len(whole[2:])
-    if len(result.shape) != len(source.shape):
-        return None
-    blocks: list[Size] = list(map(exact_quotient, whole[1:-1], source.shape[1:-1]))
-    if None in blocks or not is_fixed(*blocks, *starts, whole[-1]) or whole[0] != source.shape[0]:
-        return None
-    order = _filter_order(moved, source.shape, blocks, whole[-1])
-    lanes = math.gcd(whole[-1], lanes)
-    if order is None or lanes < _FEWEST_LANES:
-        return None
-    reader = StepReader(graph)
-    reader.steps = list(product.epilogue.steps)
+    shuffle, order = found
+    reader = _MapReader(graph, shuffle, backend)
+    reader.steps, reader.types = list(product.epilogue.steps), list(product.epilogue.operands)
     for tensor, operand in zip(product.epilogue.operands, product.epilogue_operands, strict=True):
         if tensor.shape[-1:] not in ((), (1,)):
             if not isinstance(operand, np.ndarray):
                 return None
             operand = operand[..., order]
-        reader.types.append(tensor)
         reader.operands.append(operand)
-    reader.values[graph.params[0]] = Result(len(reader.steps))
-    for var in graph.values:
-        if not kinds.is_vectorized(graph, var):
-            reader.values[var] = reader.value(graph.operands(var)[0])
-            continue
-        for x in filter(is_constant, graph.operands(var)):
-            if array_of(x).size > 1 and x not in reader.values:
-                reader.values[x] = reader.constant(np.tile(array_of(x).ravel(), math.prod(blocks)))
-        reader.value(var)
+    reader.follow(path)
+    reader.value(graph.outputs[0])
     epilogue = replace(
         product.epilogue,
         output=Tensor(source.shape, result.dtype),
         operands=tuple(reader.types),
         steps=tuple(reader.steps),
-        shuffle=PixelShuffle(tuple(blocks), starts, result.shape, lanes),
+        shuffle=shuffle,
     )
     weights = product.weights[order]
     return replace(
@@ -92,56 +112,99 @@ def _shuffled(product: Weighted, graph: Graph, lanes: int) -> Weighted | None:
     )
 
 
-def _traced(graph: Graph) -> tuple[Places, Shape, tuple[int, ...]] | None:
-    """The places and the shape of the map before any crop, and where the crop starts.
-
-    The function must rearrange, then at most crop, then work on each element and its channel.
-    """
-    previous, rest = graph.params[0], list(graph.values)
-    places: Places | None = Places.dense(shape_of(previous))
-    while rest and places and kinds.only_moves(graph, rest[0]):
-        if graph.operands(rest[0])[0] != previous:
-            return None
-        places = places if kinds.is_widening(graph, rest[0]) else places.after(graph, rest[0])
-        previous = rest.pop(0)
-    whole = shape_of(previous)
-    starts: tuple[int, ...] | None = (0,) * len(whole[2:])
-    if rest and graph.op(rest[0]) == "strided_slice" and graph.operands(rest[0]) == [previous]:
-        starts, previous = _crop(graph, rest[0]), rest.pop(0)
-    known = {previous, *rest}
-    for var in rest:
-        if not kinds.is_vectorized(graph, var) or shape_of(var) != shape_of(previous):
-            return None
-        for x in graph.operands(var):
-            by_channel = is_constant(x) and tensor_of(x).size == math.prod(shape_of(x)[-1:])
-            if x not in known and not by_channel:
-                return None
-    return None if places is None or starts is None else (places, whole, starts)
-
-
-def _crop(graph: Graph, var: Var) -> tuple[int, ...] | None:
-    """Its start along each spatial axis, if it is a plain one of only those."""
-    axes, firsts, _, *steps = (list(map(size_of, x.fields)) for x in graph.values[var].args[1:])
-    spatial = range(1, len(shape_of(var)) - 1)
-    if not set(axes) <= set(spatial) or not is_fixed(*firsts) or min(firsts) < 0:
+def _shuffle_of(
+    graph: Graph, path: _Path, epilogue: Epilogue, lanes: int
+) -> tuple[PixelShuffle, np.ndarray] | None:
+    """With the filter behind each element of a block. None unless the pixels keep their order."""
+    pixels, filters = math.prod(epilogue.output.shape[:-1]), epilogue.output.shape[-1]
+    earlier = epilogue.shuffle
+    start = _spaced(earlier.grid, earlier.block) if earlier else _spaced((pixels, 1), (1, filters))
+    places = start.reshaped(shape_of(path.param))
+    for var in path.moves:
+        places = (
+            places.after(graph, var) if places and not kinds.is_widening(graph, var) else places
+        )
+    starts = _starts(graph, path)
+    if places is None or starts is None:
         return None
-    starts = dict(zip(axes, firsts, strict=True))
-    is_plain = all(step == 1 for each in steps for step in each)
-    return tuple(starts.get(axis, 0) for axis in spatial) if is_plain else None
-
-
-def _filter_order(
-    moved: Places, source: Shape, blocks: list[int], channels: int
-) -> np.ndarray | None:
-    """The filter behind each channel of each pixel of a block, if each pixel becomes a block."""
-    split = [source[0], *(n for pair in zip(source[1:], blocks, strict=False) for n in pair)]
-    places = moved.reshaped((*split, channels))
-    if places is None or math.prod(blocks) * channels != source[-1]:
-        return None
-    if (places.axes[0], *places.axes[1:-1:2]) != Places.dense(source).axes[:-1]:
-        return None
-    order = np.zeros(1, "int64")
-    for runs in (*places.axes[2:-1:2], places.axes[-1]):
-        for extent, stride in runs:
+    outer, block, order = [], [], np.zeros(1, "int64")
+    for runs in places.axes:
+        inner = tuple(run for run in runs if is_fixed(run[1]) and run[1] < filters)
+        outer.append(runs[: len(runs) - len(inner)])
+        block.append(math.prod(extent for extent, _ in inner))
+        for extent, stride in inner:
             order = (order[:, None] + np.arange(extent) * stride).ravel()
-    return order
+    grid: Shape = tuple(math.prod(extent for extent, _ in runs) for runs in outer)
+    if tuple(outer) != Places.dense((*grid, 2 * filters)).axes[:-1]:
+        return None
+    shape = shape_of(path.map)
+    dropped: Size = grid[-1] * block[-1] - shape[-1]
+    lanes = math.gcd(lanes, block[-1], starts[-1], dropped if is_fixed(dropped) else 1)
+    if lanes < _SHORT_RUN and filters > _MOST_SHORT_RUNS * lanes:
+        return None
+    return PixelShuffle(grid, tuple(block), starts, shape, lanes), order
+
+
+def _spaced(grid: Shape, block: Shape) -> Places:
+    """With a gap after each pixel, so that no run of pixels joins one of filters."""
+    cells = Places.dense((*grid, 2 * math.prod(block))).axes
+    return Places(0, tuple(map(operator.add, cells, Places.dense(block).axes)))
+
+
+def _starts(graph: Graph, path: _Path) -> tuple[int, ...] | None:
+    """Of the crop along each axis, if it is a plain one."""
+    starts = [0] * len(shape_of(path.map))
+    for crop in path.crops:
+        parts = graph.values[crop].args[1:]
+        axes, firsts, _, *steps = (list(map(size_of, x.fields)) for x in parts)
+        if not is_fixed(*firsts) or min(firsts) < 0 or any(n != 1 for x in steps for n in x):
+            return None
+        for axis, first in zip(axes, firsts, strict=True):
+            starts[axis] += first
+    return tuple(starts)
+
+
+class _MapReader(StepReader):
+    """What is no step on the whole map becomes an operand, with its own kernel if need be."""
+
+    def __init__(self, graph: Graph, shuffle: PixelShuffle, backend: Backend) -> None:
+        super().__init__(graph)
+        self._shuffle, self._backend = shuffle, backend
+        self._positions: dict[Expr, int] = {}
+
+    def follow(self, path: _Path) -> None:
+        """The latest result is the parameter's value. The store does the moving."""
+        latest: Value = Result(len(self.steps))
+        self.values[path.param] = latest
+        for var in path.moves:
+            is_widening = kinds.is_widening(self.graph, var)
+            latest = self.values[var] = self.evaluate(var) if is_widening else latest
+        self.values[path.map] = latest
+
+    def value(self, value: Expr) -> Value:
+        if value not in self.values and not _is_step(self.graph, value, self._shuffle.shape):
+            self.values[value] = self._read(value)
+        return super().value(value)
+
+    def _read(self, value: Expr) -> Value:
+        graph, shuffle, shape = self.graph, self._shuffle, shape_of(value)
+        wide = [axis - len(shape) for axis, n in enumerate(shape) if n != 1]
+        is_by_filter = all(shuffle.grid[a] == 1 and shape[a] == shuffle.block[a] for a in wide)
+        if is_constant(value) and is_by_filter:
+            return self.constant(np.broadcast_to(array_of(value), shuffle.block).ravel())
+        if (
+            kinds.takes_inside(graph, value) and shape == shuffle.shape
+        ):  # as a Resize takes its rows
+            source, indices = graph.operands(value)
+            axis = graph.values[value].attrs.axis % len(shape)
+            if axis < len(shape) - 1:
+                return MapOperand(self._position(source), (axis, self._position(indices)))
+        return MapOperand(self._position(value))
+
+    def _position(self, value: Expr) -> int:
+        if value not in self._positions:
+            operand: Argument = as_argument(value)
+            if value in self.graph.values:
+                operand = lower_generic(Graph(Rewriter(self.graph).run(value)), self._backend)
+            self._positions[value] = self._operand(operand, tensor_of(value)).position
+        return self._positions[value]

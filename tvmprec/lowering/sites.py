@@ -59,7 +59,9 @@ def lower_sites(module: tvm.IRModule, backend: Backend, progress: Progress) -> d
         with naming_node(layer):
             relower = partial(lower, func)
             sites[var] = Site(relower(backend), relower, arguments, layer, conditions[var])
-            _absorb_producer(graph, sites, var)
+            for at in range(len(sites[var].launch.operands)):
+                if _absorb_producer(graph, sites, var, at):
+                    break
             _place_parts(graph, sites, var, backend)
         if sites[var].layer != layer:
             hosts[layer] = sites[var].layer
@@ -86,22 +88,23 @@ def _behind(graph: Graph, site: Site, at: int) -> tuple[Expr | None, bool]:
     return value, is_private and graph.sole_user(value) is not None
 
 
-def _absorb_producer(graph: Graph, sites: dict[Var, Site], var: Var) -> None:
+def _absorb_producer(graph: Graph, sites: dict[Var, Site], var: Var, at: int) -> bool:
+    """Of the operand at this position."""
     reader = sites[var]
     if reader.launch.absorb is None:
-        return
-    source, is_private = _behind(graph, reader, 0)
+        return False
+    source, is_private = _behind(graph, reader, at)
     if not is_private or source not in sites:
-        return
+        return False
     writer = sites[source]
     if writer.conditions != reader.conditions or writer.layer is None:
-        return
-    if (both := reader.launch.absorb(writer.launch)) is None:
-        return
+        return False
+    if (both := reader.launch.absorb(at, writer.launch)) is None:
+        return False
 
     def relower(backend: Backend) -> Launch:
         absorb = reader.relower(backend).absorb
-        again = absorb(writer.launch) if absorb else None
+        again = absorb(at, writer.launch) if absorb else None
         assert again is not None
         return again
 
@@ -109,6 +112,7 @@ def _absorb_producer(graph: Graph, sites: dict[Var, Site], var: Var) -> None:
     arguments = writer.arguments | others
     sites[var] = Site(both, relower, arguments, writer.layer, reader.conditions)
     del sites[source]
+    return True
 
 
 def _place_parts(graph: Graph, sites: dict[Var, Site], var: Var, backend: Backend) -> None:

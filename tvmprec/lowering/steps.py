@@ -79,7 +79,7 @@ class StepReader:
         self.steps.append(step_of(operation, *arguments))
         return Result(len(self.steps))
 
-    def _operand(self, operand: Argument, tensor: Tensor) -> Value:
+    def _operand(self, operand: Argument, tensor: Tensor) -> epilogue.Operand:
         self.operands.append(operand)
         self.types.append(tensor)
         return epilogue.Operand(len(self.types) - 1)

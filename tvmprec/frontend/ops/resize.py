@@ -8,10 +8,7 @@ import numpy as np
 from tvm import ir, te
 from tvm.relax import op
 
-from ...ir.extents import (
-    is_fixed,
-    minimum,
-)
+from ...ir.extents import is_fixed, minimum, typical
 from ...ir.graph import Expr, constant, shape_of
 from ...schedules.builder import index
 from ..node import Node, converts, take
@@ -64,9 +61,7 @@ def _resize(node: Node) -> Expr:
     regions = roi.astype("float32").reshape(2, -1).T
     outside = {}
     steps = zip(axes, scales, sizes.tolist(), regions, strict=True)
-    # The last axis is gathered element by element, so its turn is when the tensor is smallest.
-    in_turn = sorted(steps, key=lambda x: (1, -x[0]) if x[1] > 1 else (0, x[0]))
-    for axis, scale, size, (start, end) in in_turn:
+    for axis, scale, size, (start, end) in sorted(steps, key=lambda x: _turn(x[0], x[1] > 1)):
         if (scale, start, end) == (1, 0, 1):
             continue
         if size < 1:
@@ -87,13 +82,19 @@ def _resize(node: Node) -> Expr:
     return x
 
 
+def _turn(axis: int, grows: bool) -> tuple[bool, int]:
+    """The last axis is gathered element by element, so its turn is when the tensor is smallest."""
+    return grows, -axis if grows else axis
+
+
 def _with_varying_axes(node: Node, axes: list[int]) -> Expr:
     node.require("keep_aspect_ratio_policy", "stretch")
     if node.attribute("coordinate_transformation_mode") == _CROP:
         raise Unsupported("cropping where a size varies")
-    x = node.tensor()
-    for axis, (size, scale) in zip(axes, sizes_and_scales(node, axes), strict=True):
-        extent = node.shape()[axis]
+    x, shape = node.tensor(), node.shape()
+    sizes = dict(zip(axes, sizes_and_scales(node, axes), strict=True))
+    for axis in sorted(sizes, key=lambda a: _turn(a, typical(sizes[a][0]) > typical(shape[a]))):
+        extent, (size, scale) = shape[axis], sizes[axis]
         if size == extent and (scale is None or (isinstance(scale, np.floating) and scale == 1)):
             continue
         node.emitter.require(
