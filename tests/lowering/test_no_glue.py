@@ -97,6 +97,19 @@ def test_a_depthwise_layer_makes_its_source_row_by_row(tmp_path, precision, firs
     np.testing.assert_array_equal(*(results(report.library, samples, n) for n in (1, 2)))
 
 
+def test_the_rows_between_them_are_not_rounded_to_16_bits(tmp_path):
+    """The depthwise layer takes off a bias of 1,024, beside which bf16 would lose the image."""
+    net = model(
+        """g (float[1,3,96,96] x) => (float[1,64,96,95] y) {
+            a = Conv(x, w, bias)  y = Conv<group=64>(a, d)
+        }""",
+        w=weights(64, 3, 1, 1),
+        bias=np.full(64, 1024.0),
+        d=np.tile([1.0, -1.0], (64, 1, 1, 1)),
+    )
+    assert {layer.precision for layer in check(net, tmp_path, "bf16").layers} == {"bf16"}
+
+
 def test_layers_in_two_precisions_stay_apart(tmp_path):
     net = model(
         """g (float[1,3,96,96] x) => (float[1,64,94,94] y) {

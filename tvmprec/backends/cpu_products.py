@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from ..ir.extents import typical
 from ..ir.graph import tensor_of
 from ..ir.tensor import Tensor
 from ..lowering.backend import PackedConv, Weighted
@@ -11,6 +12,7 @@ from ..schedules.cpu.convolution import (
     convolution,
     pack_weights,
     padding_row,
+    product_of,
     widened,
     widens_its_rows,
     without_saturation,
@@ -23,6 +25,9 @@ from ..schedules.cpu.winograd import winograd
 from ..schedules.epilogue import Epilogue
 from ..schedules.space import Chooser
 from .cpu_pixels import with_pixels_joined
+
+# So few 16-bit weights are stored in fp32, if so many rows would each widen them again.
+_FEW_WEIGHTS, _MANY_ROWS = 8192, 256
 
 
 def launch_product(
@@ -90,5 +95,8 @@ def with_operands(
             spec = replace(spec, source=stored)
         else:
             source = product.widened_source()
-    weights = pack_weights(product.weights, spec, unit)
-    return spec, [source, weights, padding, *product.epilogue_operands]
+    weights = product.weights
+    is_hot = weights.size <= _FEW_WEIGHTS and typical(product_of(spec).rows) >= _MANY_ROWS
+    if is_hot and spec.dot.activation == "float32" and not knobs.winograd:
+        spec, weights = replace(spec, dot=replace(spec.dot, weight="float32")), weights.astype("f4")
+    return spec, [source, pack_weights(weights, spec, unit), padding, *product.epilogue_operands]

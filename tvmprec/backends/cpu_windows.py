@@ -5,9 +5,11 @@ from dataclasses import replace
 from ..ir.graph import dtype_of
 from ..lowering.backend import Weighted
 from ..lowering.launch import Argument, Launch, launch
+from ..lowering.steps import NARROWINGS
 from ..schedules.cpu.chain import chain, chain_space, pays
 from ..schedules.cpu.channelwise import channelwise, window_space
 from ..schedules.cpu.instructions import VectorUnit
+from ..schedules.epilogue import Result, Step
 from ..schedules.space import Chooser, by_rule
 from ..schedules.specs import Channelwise
 from .cpu_products import convolution_of, launch_product, with_operands
@@ -26,17 +28,18 @@ def launch_window(
         # Whether it is absorbed must not depend on the tuning logs.
         if product.epilogue.shuffle or (writer.pick and writer.pick.space.default.winograd):
             return None
-        if not pays(first := convolution_of(product, unit), spec, unit):
+        product, second = _with_fp32_between(product, spec)
+        if not pays(first := convolution_of(product, unit), second, unit):
             return None
-        own = choose(chain_space(first, spec, unit))
+        own = choose(chain_space(first, second, unit))
         if own.choice.apart:  # They remain one layer, whatever the logs say.
             written = replace(launch_product(product, unit, by_rule, may_round=False), pick=own)
             return launch(
-                channelwise, (spec, pick.space.default, unit), [written, *operands[1:]], result,
+                channelwise, (second, pick.space.default, unit), [written, *operands[1:]], result,
                 operations=operations, pick=own, takes_pitch=True,
             )  # fmt: skip
         first, read = with_operands(product, first, own.choice, unit)
-        settings = spec, pick.space.default, first, own.choice, unit
+        settings = second, pick.space.default, first, own.choice, unit
         return launch(
             chain, settings, [*read, *operands[1:]], result,
             operations=product.operations + operations, pick=own, takes_pitch=True,
@@ -47,3 +50,14 @@ def launch_window(
         operations=operations, pick=pick, takes_pitch=True,
     )  # fmt: skip
     return replace(alone, absorb=absorb)
+
+
+def _with_fp32_between(product: Weighted, spec: Channelwise) -> tuple[Weighted, Channelwise]:
+    """Rows that stay in the cache gain nothing from 16 bits, and each tap would widen them."""
+    steps = product.epilogue.steps
+    narrowings = [Step(name, (Result(len(steps) - 1),)) for name in NARROWINGS.values()]
+    if not steps or steps[-1] not in narrowings:
+        return product, spec
+    output, source = (replace(x, dtype="float32") for x in (product.epilogue.output, spec.source))
+    epilogue = replace(product.epilogue, output=output, steps=steps[:-1])
+    return replace(product, epilogue=epilogue), replace(spec, source=source)
