@@ -229,7 +229,7 @@ class _Template:
                 self.transformed.after(start + (first + at) * self.pitch) for at in range(rows)
             ]
             prefetch = None
-            if self.knobs.prefetch and self.plan.is_one_stage:
+            if self.knobs.prefetch and self.plan.streams:
                 self._fetch_source((chunk + 1) * self.chunk + first, rows, y, block * IN + x)
             elif self.knobs.prefetch:
                 prefetch = self._next_weights(block, position, tile)

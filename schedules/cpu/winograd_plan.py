@@ -21,7 +21,8 @@ _THREADS = 4  # that each transform the weights which they keep
 
 @dataclass(frozen=True)
 class Plan:
-    is_one_stage: bool  # Each task transforms its own patches, which then never leave the cache.
+    is_one_stage: bool  # Each thread transforms the patches that it reads.
+    streams: bool  # There are many chunks, and the patches of each stay in L2.
     keeps_weights: bool  # Each thread transforms all of the weights once.
 
 
@@ -52,7 +53,10 @@ def plan_of(spec: Convolution, knobs: Knobs, unit: VectorUnit) -> Plan:
     shape = POSITIONS, spec.channels, round_up(filters, knobs.vectors * unit.lanes)
     weights = Tensor(shape, dot_of(spec, unit).weight).nbytes
     patches = knobs.chunk * _patch_bytes(spec, knobs, unit)
-    return Plan(is_large and patches <= room, is_large and patches + weights <= room)
+    # Transforming a chunk again is no slower than fetching it from another core, and far quicker
+    # than from another chiplet. A large one is shared, or the threads' copies would fill L3.
+    is_one_stage = patches <= 2 * unit.cache_bytes
+    return Plan(is_one_stage, is_large and patches <= room, is_large and patches + weights <= room)
 
 
 def _patch_bytes(spec: Convolution, knobs: Knobs, unit: VectorUnit) -> int:
@@ -69,7 +73,7 @@ def winograd_knobs(spec: Convolution, unit: VectorUnit) -> Knobs:
     cached = unit.cache_bytes * 3 // 4 // _patch_bytes(spec, knobs, unit)
     if _FEWEST_PATCHES <= cached < knobs.chunk:
         smaller = _for_chunk(spec, even_chunk(spec, cached // knobs.rows * knobs.rows), unit)
-        return smaller if plan_of(spec, smaller, unit).is_one_stage else knobs
+        return smaller if plan_of(spec, smaller, unit).streams else knobs
     return knobs
 
 

@@ -9,10 +9,13 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import tvmprec
-from tests.support import graphs
+from tests.support import graphs, ranged
+from tests.support.calls import normal
 from tests.support.graphs import check, weights
 from tests.support.templates import PRECISIONS, Layers, every_template, wide_target
+from tvmprec.backends import cpu_products
 from tvmprec.schedules import targets
+from tvmprec.schedules.cpu.winograd import winograd
 
 seeded = settings(
     max_examples=4,
@@ -55,7 +58,7 @@ def test_avx512_tiles_on_any_cpu(tmp_path, monkeypatch, precision):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
 def test_large_maps_of_few_channels(tmp_path, precision):
-    """Tiles away from the borders have code of their own, and Winograd has one stage."""
+    """Tiles away from the borders have code of their own, and Winograd keeps its weights."""
     layers, same = Layers(), {"pads": (1, 1, 1, 1)}
     layers.conv((2, 32, 70, 67), 40, (3, 3), **same)
     layers.conv((1, 16, 9, 75), 16, (3, 3), strides=(1, 2), pads=(0, 2, 1, 0))
@@ -124,6 +127,19 @@ def test_winograd_with_every_remainder(tmp_path, precision):
         layers.model(), tmp_path, precision, tolerance=max(5e-6, graphs.TOLERANCE[precision])
     )
     assert all("winograd" in layer.kernel for layer in report.layers)
+
+
+@pytest.mark.parametrize("height", [30, tvmprec.Dim(1, 40, 30)])
+@pytest.mark.parametrize(("channels", "stages"), [(48, 1), (512, 2)])
+def test_winograd_shares_only_large_patches(tmp_path, monkeypatch, channels, stages, height):
+    monkeypatch.setattr(
+        cpu_products, "winograd", lambda *x: kernels.append(winograd(*x)) or kernels[-1]
+    )
+    text = f"g (float[1,{channels},h,30] x) => (float[] y) {{ y = Conv<pads=[1,1,1,1]>(x, w) }}"
+    model, kernels = graphs.model(text, w=weights(96, channels, 3, 3)), []
+    feeds = [{"x": normal(1, channels, h, 30)} for h in ([30] if height == 30 else [1, 13, 40])]
+    ranged.check(model, feeds, tmp_path, shapes={"x": (1, channels, height, 30)}, cache=False)
+    assert {len(kernel.stages) for kernel in kernels} == {stages}
 
 
 @pytest.mark.parametrize("full_range", [False, True])
