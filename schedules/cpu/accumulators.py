@@ -7,7 +7,16 @@ import numpy as np
 from tvm import tirx
 
 from ...ir.extents import Size, is_fixed
-from ..builder import Builder, Expr, Index, Memory, constant_like, first_lanes, lane_range, splat
+from ..builder import (
+    Builder,
+    Expr,
+    Index,
+    Memory,
+    constant_like,
+    first_lanes,
+    lane_range,
+    splat,
+)
 from ..elementwise import widen
 from ..kernel import ceil_div
 from .instructions import Dot
@@ -97,6 +106,39 @@ class Accumulators:
         for first in range(0, len(rest), together):
             self._step(rows, weights, rest[first : first + together], length)
 
+    def add_groups(
+        self, rows: Sequence[Memory], weights: Weights, channels: int, filters: int
+    ) -> None:
+        """The columns are groups of so many `filters`, each with `channels` of its own in a row."""
+        dot, span = self._dot, self._lanes // filters * channels
+        steps = range(ceil_div(channels, dot.depth))
+        for v in range(len(self._sums[0])):
+            for first in steps[:: dot.steps]:
+                some = steps[first : first + dot.steps]
+                columns = self._weights(weights, some, [v])
+                for memory, sums in zip(rows, self._sums, strict=True):
+                    own = memory.after(v * span)
+                    words = [self._spread(own, step, channels, filters) for step in some]
+                    self._multiply([sums[v]], words, columns)
+
+    def _spread(self, memory: Memory, step: int, channels: int, filters: int) -> Expr:
+        """In each lane, one step's word from its own group. Past the channels, it holds zeros."""
+        depth, zero = self._dot.depth, self._lanes // filters * channels
+        x = memory.load(0, zero)
+        places = range(step * depth, step * depth + self._word_length)
+        order = [
+            lane // filters * channels + at if at < channels else zero
+            for lane in range(self._lanes)
+            for at in places
+        ]
+        # TVM wants no more lanes to come out of a shuffle than go in.
+        words = tirx.Shuffle([x, *[constant_like(x, 0)] * ceil_div(len(order), zero)], order)
+        return words if depth == 1 else tirx.reinterpret(f"int32x{self._lanes}", words)
+
+    @property
+    def _word_length(self) -> int:
+        return 4 if self._dot.activation == "uint8" else self._dot.depth
+
     def rows(self) -> list[Expr]:
         rows = [first_lanes([total.load(0) for total in row], self._columns) for row in self._sums]
         return (
@@ -157,7 +199,9 @@ class Accumulators:
                 )
                 builder.assign(total, total.load(0) + wide)
 
-    def _weights(self, weights: Weights, steps: Sequence[Index]) -> list[list[Expr]]:
+    def _weights(
+        self, weights: Weights, steps: Sequence[Index], vectors: Sequence[int] = ()
+    ) -> list[list[Expr]]:
         """For each vector of columns, those of each step."""
         size = self._lanes * self._dot.depth
         starts = [weights.start + step * weights.step_stride for step in steps]
@@ -166,7 +210,7 @@ class Accumulators:
                 self._builder.let(weights.memory.load(at + v * weights.vector_stride, size))
                 for at in starts
             ]
-            for v in range(len(self._sums[0]))
+            for v in vectors or range(len(self._sums[0]))
         ]
 
     def _multiply(self, sums: list[Memory], words: list[Expr], columns: list[list[Expr]]) -> None:
@@ -189,8 +233,7 @@ class Accumulators:
         dot = self._dot
         if dot.depth == 1:
             return memory.load(step)
-        count = 4 if dot.activation == "uint8" else 2
-        word = tirx.reinterpret("int32", memory.load(step * dot.depth, count))
+        word = tirx.reinterpret("int32", memory.load(step * dot.depth, self._word_length))
         if (
             isinstance(step, int)
             and (step + 1) * dot.depth > length

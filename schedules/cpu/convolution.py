@@ -36,6 +36,16 @@ class Convolution:
     groups: int
     epilogue: Epilogue
     has_large_sums: bool = False  # for Winograd on integers
+    joins_groups: bool = False  # Several share each vector, so all make one product.
+
+    @property
+    def products(self) -> int:
+        return 1 if self.joins_groups else self.groups
+
+    @property
+    def filters(self) -> int:
+        """Of one group."""
+        return self.epilogue.output.shape[-1] // self.groups
 
     @property
     def channels(self) -> int:
@@ -70,7 +80,7 @@ class Convolution:
 
 def weight_packing(spec: Convolution, unit: VectorUnit) -> Packing:
     """From [filters, *window, channels] to [group, vector, run, step, lane, depth]."""
-    groups, lanes, depth, length = spec.groups, unit.lanes, spec.dot.depth, spec.run_length
+    groups, lanes, depth, length = spec.products, unit.lanes, spec.dot.depth, spec.run_length
     filters, runs = spec.epilogue.output.shape[-1] // groups, spec.window.taps // spec.taps_per_run
     return Packing(
         shape=(groups, filters, runs, length),
@@ -95,6 +105,18 @@ def without_saturation(weights: np.ndarray, spec: Convolution) -> Convolution:
     return replace(spec, dot=dot, source=Tensor(spec.source.shape, dot.activation))
 
 
+def with_groups_joined(spec: Convolution, unit: VectorUnit) -> Convolution:
+    """If one alone would leave most of a vector idle. Each step then takes a shuffle."""
+    dot, filters = spec.dot, spec.filters
+    is_narrow = spec.groups > 1 and filters < unit.lanes and unit.lanes % filters == 0
+    # A shuffle reads two vectors at most, and Arm's instructions take single lanes instead.
+    if not is_narrow or spec.channels > 2 * filters or dot.steps_per_load > 1:
+        return spec
+    temporaries = dot.temporaries + unit.registers // 4  # for the activations before their shuffles
+    dot = replace(dot, name=f"{dot.name} across groups", temporaries=temporaries)
+    return replace(spec, dot=dot, joins_groups=True)
+
+
 def widened(spec: Convolution, unit: VectorUnit) -> Convolution:
     """With its 16-bit operands multiplied in fp32."""
     dot = widening(unit.dots["float32"], spec.dot.weight)
@@ -104,16 +126,17 @@ def widened(spec: Convolution, unit: VectorUnit) -> Convolution:
 def padding_row(spec: Convolution, zero_point: int) -> np.ndarray:
     """What a tap that falls outside the source reads."""
     dtype = stored_as(spec.source.dtype)
-    return np.full(1 if spec.is_pointwise else spec.run_length, zero_point, dtype)
+    length = spec.source.shape[-1] if spec.joins_groups else spec.run_length
+    return np.full(1 if spec.is_pointwise else length, zero_point, dtype)
 
 
 def product_of(spec: Convolution) -> Product:
     output, is_scattered = spec.epilogue.output, not (spec.is_pointwise or spec.rounds_rows)
     return Product(
         rows=math.prod(output.shape[:-1]),
-        columns=output.shape[-1] // spec.groups,
+        columns=output.shape[-1] // spec.products,
         reduction=spec.window.taps * spec.channels,
-        groups=spec.groups,
+        groups=spec.products,
         scattered_rows=is_scattered,
         is_mostly_plain=has_plain_tiles(spec, MOST_ROWS) and spec.channels >= _FEWEST_CHANNELS,
         has_epilogue=True,
@@ -221,6 +244,9 @@ class ConvolutionTiles:
         def add(rows: list[Memory], run: Expr, runs: int = 1) -> None:
             start = builder.let(block + run * (self.steps * self.step_size))
             weights = Weights(self.weights, start, self.step_size, self.vector_size)
+            if self.spec.joins_groups:
+                sums.add_groups(rows, weights, self.spec.channels, self.spec.filters)
+                return
             prefetch = self._prefetch(block, tile, run) if self.knobs.prefetch else None
             sums.add(rows, weights, runs * self.spec.run_length, self.knobs.unroll, prefetch)
 
@@ -280,7 +306,8 @@ class ConvolutionTiles:
     ) -> tuple[Expr, list[Expr]]:
         """The offset and the spatial coordinates of an output pixel's first tap."""
         spec, window, let = self.spec, self.spec.window, self.builder.let
-        row, group = tile.row + offset, tile.group
+        row = tile.row + offset
+        group = tirx.truncdiv(tile.column, spec.filters) if spec.joins_groups else tile.group
         if spec.is_pointwise:
             return row * spec.source.shape[-1] + group * spec.channels, []
         image, *pixel = (

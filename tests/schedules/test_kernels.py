@@ -78,6 +78,40 @@ def test_few_filters_share_a_vector_among_pixels(tmp_path, precision):
     check(layers.model(), tmp_path, precision)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
+@pytest.mark.parametrize("target", ["x86-sse2", "x86-avx2", "wide", "native"])
+def test_narrow_groups_share_a_vector(tmp_path, monkeypatch, precision, target):
+    wide_target(monkeypatch)
+    if not targets.runs_on_host(targets.find_target(target)):
+        pytest.skip(f"this CPU cannot run {target}")
+    layers, same = Layers(), {"pads": (1, 1, 1, 1)}
+    layers.conv((2, 13 * 2, 6, 53), 13 * 2, (3, 3), group=13, **same)
+    layers.conv((1, 11, 9, 7), 11 * 2, (3, 3), group=11, strides=(2, 2), **same)
+    layers.conv((1, 21 * 3, 5, 5), 21 * 2, (1, 1), group=21)
+    layers.conv((1, 70 * 2, 19), 70, (4,), group=70, dilations=(2,), pads=(3, 0))
+    layers.conv((1, 7 * 8, 5, 6), 7 * 8, (3, 3), group=7, pads=(1, 1, 1, 1))
+    report = check(layers.model(), tmp_path, precision, target=target)
+    if report.target.startswith("x86"):
+        assert sum("across groups" in layer.kernel for layer in report.layers) >= 4
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_nan_stays_in_its_group(tmp_path, precision):
+    model = Layers().conv((1, 9 * 3, 4, 4), 9 * 4, (2, 2), group=9, then="Identity(c@)").model()
+    x = np.ones((1, 9 * 3, 4, 4), "float32")
+    x[:, 3] = np.nan
+    report = tvmprec.compile(model, tmp_path / "m.so", precision=precision)
+    (got,) = graphs.results(report.library, [{"x0": x}])
+    assert np.flatnonzero(np.isnan(got).any((0, 1, 3, 4))).tolist() == [4, 5, 6, 7]
+
+
+def test_narrow_groups_at_any_size(tmp_path):
+    text = "g (float[1,20,h,w] x) => (float[] y) { y = Conv<group=5, pads=[1,1,1,1]>(x, k) }"
+    feeds = [{"x": normal(1, 20, *size)} for size in [(1, 1), (7, 3), (9, 60)]]
+    shapes = {"x": (1, 20, tvmprec.Dim(1, 9), tvmprec.Dim(1, 60))}
+    ranged.check(graphs.model(text, k=weights(10, 4, 3, 3)), feeds, tmp_path, shapes=shapes)
+
+
 def test_channels_move_first_in_squares(tmp_path):
     layers = Layers().conv((2, 17, 9, 9), 70, (1, 1)).conv((1, 16, 4, 4), 16, (1, 1))
     body = """a@ = Conv(x@, w@) b@ = Conv<strides=[2,2]>(x@, w@)

@@ -15,6 +15,7 @@ from ..schedules.cpu.convolution import (
     product_of,
     widened,
     widens_its_rows,
+    with_groups_joined,
     without_saturation,
 )
 from ..schedules.cpu.instructions import VectorUnit
@@ -81,7 +82,7 @@ def convolution_of(product: Weighted, unit: VectorUnit) -> Convolution:
     spec = Convolution(
         Tensor(stored.shape, dot.activation), dot, product.window, product.groups, product.epilogue
     )
-    return without_saturation(product.weights, spec)
+    return with_groups_joined(without_saturation(product.weights, spec), unit)
 
 
 def with_operands(
