@@ -29,7 +29,7 @@ def by_runs(body: tirx.Stmt, nest: tirx.For) -> tirx.Stmt:
 
     def load(node: ir.TensorLoad) -> Expr:
         if not (found := _offsets(analyzer, node.indices[0])):
-            return node
+            return _by_table(node)
         first, offsets = found
         runs = _runs(offsets)
         loaded = [offset for run in runs for offset in run]
@@ -48,6 +48,21 @@ def by_runs(body: tirx.Stmt, nest: tirx.For) -> tirx.Stmt:
 
     loading = tvm_ffi.structural_map(body, (ir.TensorLoad, load))
     return tvm_ffi.structural_map(loading, (tirx.BufferStore, store))
+
+
+def _by_table(node: ir.TensorLoad) -> Expr:
+    """Loading each index alone is quicker than taking a vector of them apart."""
+    places, tables = node.indices[0], list[ir.TensorLoad]()
+    tvm_ffi.structural_walk(places, (ir.TensorLoad, tables.append))
+    if all(lanes_of(table) == 1 for table in tables):
+        return node
+    try:
+        lanes = [
+            tirx.BufferLoad(node.source, [_lane(places, at)]) for at in range(lanes_of(places))
+        ]
+    except _Irregular:
+        return node
+    return tirx.Shuffle(lanes, list(range(len(lanes))))
 
 
 def _offsets(analyzer: sym.Analyzer, places: Expr) -> tuple[Expr, list[int]] | None:
@@ -74,6 +89,8 @@ def _lane(vector: Expr, at: int) -> Expr:
         return vector.base + vector.stride * at
     if isinstance(vector, _ARITHMETIC):
         return type(vector)(_lane(vector.a, at), _lane(vector.b, at))
+    if isinstance(vector, ir.TensorLoad):
+        return tirx.BufferLoad(vector.source, [_lane(vector.indices[0], at)])
     raise _Irregular
 
 

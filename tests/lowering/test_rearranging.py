@@ -100,3 +100,14 @@ def test_a_signal_of_any_length_is_stretched_and_cropped(tmp_path, precision):
             graphs.results(library, [sample]), graphs.reference(model, [sample]), strict=True
         )
         assert all(graphs.relative_error(*pair) < bound for pair in pairs)
+
+
+@pytest.mark.parametrize("kind", ["float", "float16", "uint8", "int64", "bool"])
+def test_a_table_picks_along_the_last_axis(tmp_path, kind):
+    text = f"g ({kind}[3,50] x) => ({kind}[] y) {{ y = Gather<axis=1>(x, places) }}"
+    rng = np.random.default_rng(0)
+    model = graphs.model(text, places=(places := rng.integers(-50, 50, 64)))
+    x = rng.integers(0, 2 if kind == "bool" else 200, (3, 50))
+    x = x.astype("float32" if kind == "float" else kind)
+    report = tvmprec.compile(model, tmp_path / "m.so")
+    np.testing.assert_array_equal(graphs.results(report.library, [{"x": x}])[0][0], x[:, places])
