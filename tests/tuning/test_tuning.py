@@ -248,3 +248,20 @@ def test_trials_stay_out_of_the_kernel_cache(tmp_path, monkeypatch, few_choices,
     entries = [path.read_bytes() for path in tmp_path.glob("tvmprec/kernels/*")]
     assert bool(entries) == cache
     assert not any(b'"label": "sweep"' in entry for entry in entries)  # Only trials have these.
+
+
+def test_made_up_indices_stay_inside_their_tensor(tmp_path, few_choices):
+    """With ranges, the rows that a Resize takes are an input of the convolution's kernel."""
+    few_choices(2)
+    net = model(
+        """g (float[1,3,h,w] x) => (float[] y) {
+            c = Conv(x, k)  d = DepthToSpace<blocksize=4, mode="CRD">(c)
+            u = Resize<mode="linear">(x, , scales)  y = Add(d, u)
+        }""",
+        k=weights(48, 3, 1, 1),
+        scales=[1.0, 1.0, 4.0, 4.0],
+    )
+    shapes = {"x": (1, 3, tvmprec.Dim(1, 4, 4), tvmprec.Dim(1, 8000, 8000))}
+    tuned = tvmprec.tune(net, tmp_path, minutes=2, threads=1, shapes=shapes)
+    assert tuned.trials
+    assert not tuned.failed

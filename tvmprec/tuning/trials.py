@@ -166,6 +166,8 @@ def _at_typical(tensor: Tensor, symbols: Sequence[Symbol]) -> Tensor:
 
 def _made_up(tensor: Tensor) -> np.ndarray:
     generator = np.random.default_rng(tensor.shape)
+    if tensor.dtype == "int64":  # These are indices, which a kernel may follow unchecked.
+        return np.zeros(tensor.shape, "int64")
     if "float" not in tensor.dtype:
         return generator.integers(
             0, 2 if tensor.dtype == "bool" else 128, tensor.shape, tensor.dtype
