@@ -123,8 +123,8 @@ class Accumulators:
 
     def _spread(self, memory: Memory, step: int, channels: int, filters: int) -> Expr:
         """In each lane, one step's word from its own group. Past the channels, it holds zeros."""
-        depth, zero = self._dot.depth, self._lanes // filters * channels
-        x = memory.load(0, zero)
+        depth, span = self._dot.depth, self._lanes // filters * channels
+        x, zero = memory.load(0, span), span  # The shuffle's zeros follow the lanes of `x`.
         places = range(step * depth, step * depth + self._word_length)
         order = [
             lane // filters * channels + at if at < channels else zero
@@ -132,11 +132,12 @@ class Accumulators:
             for at in places
         ]
         # TVM wants no more lanes to come out of a shuffle than go in.
-        words = tirx.Shuffle([x, *[constant_like(x, 0)] * ceil_div(len(order), zero)], order)
+        words = tirx.Shuffle([x, *[constant_like(x, 0)] * ceil_div(len(order), span)], order)
         return words if depth == 1 else tirx.reinterpret(f"int32x{self._lanes}", words)
 
     @property
     def _word_length(self) -> int:
+        """Bytes always fill 32 bits, even for an instruction that takes only the first two."""
         return 4 if self._dot.activation == "uint8" else self._dot.depth
 
     def rows(self) -> list[Expr]:

@@ -40,11 +40,11 @@ class Convolution:
 
     @property
     def products(self) -> int:
+        """How many matrix products it is."""
         return 1 if self.joins_groups else self.groups
 
     @property
-    def filters(self) -> int:
-        """Of one group."""
+    def group_filters(self) -> int:
         return self.epilogue.output.shape[-1] // self.groups
 
     @property
@@ -106,8 +106,8 @@ def without_saturation(weights: np.ndarray, spec: Convolution) -> Convolution:
 
 
 def with_groups_joined(spec: Convolution, unit: VectorUnit) -> Convolution:
-    """If one alone would leave most of a vector idle. Each step then takes a shuffle."""
-    dot, filters = spec.dot, spec.filters
+    """If one group alone would leave most of a vector idle. Each step then takes a shuffle."""
+    dot, filters = spec.dot, spec.group_filters
     is_narrow = spec.groups > 1 and filters < unit.lanes and unit.lanes % filters == 0
     # A shuffle reads two vectors at most, and Arm's instructions take single lanes instead.
     if not is_narrow or spec.channels > 2 * filters or dot.steps_per_load > 1:
@@ -120,7 +120,8 @@ def with_groups_joined(spec: Convolution, unit: VectorUnit) -> Convolution:
 def widened(spec: Convolution, unit: VectorUnit) -> Convolution:
     """With its 16-bit operands multiplied in fp32."""
     dot = widening(unit.dots["float32"], spec.dot.weight)
-    return replace(spec, dot=dot, source=Tensor(spec.source.shape, dot.activation))
+    wide = replace(spec, dot=dot, source=Tensor(spec.source.shape, dot.activation))
+    return with_groups_joined(wide, unit)
 
 
 def padding_row(spec: Convolution, zero_point: int) -> np.ndarray:
@@ -245,7 +246,7 @@ class ConvolutionTiles:
             start = builder.let(block + run * (self.steps * self.step_size))
             weights = Weights(self.weights, start, self.step_size, self.vector_size)
             if self.spec.joins_groups:
-                sums.add_groups(rows, weights, self.spec.channels, self.spec.filters)
+                sums.add_groups(rows, weights, self.spec.channels, self.spec.group_filters)
                 return
             prefetch = self._prefetch(block, tile, run) if self.knobs.prefetch else None
             sums.add(rows, weights, runs * self.spec.run_length, self.knobs.unroll, prefetch)
@@ -307,7 +308,7 @@ class ConvolutionTiles:
         """The offset and the spatial coordinates of an output pixel's first tap."""
         spec, window, let = self.spec, self.spec.window, self.builder.let
         row = tile.row + offset
-        group = tirx.truncdiv(tile.column, spec.filters) if spec.joins_groups else tile.group
+        group = tirx.truncdiv(tile.column, spec.group_filters) if spec.joins_groups else tile.group
         if spec.is_pointwise:
             return row * spec.source.shape[-1] + group * spec.channels, []
         image, *pixel = (

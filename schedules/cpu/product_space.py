@@ -75,6 +75,8 @@ def tile_choices(product: Product, dot: Dot, unit: VectorUnit) -> list[Knobs]:
 def _direct(spec: Convolution, unit: VectorUnit) -> Iterator[Knobs]:
     product = product_of(spec)
     for tile in tile_choices(product, spec.dot, unit):
+        if spec.joins_groups and (tile.prefetch or tile.unroll > spec.dot.steps):
+            continue  # It has no inner loop for these to change.
         count = ceil_div(product.rows, tile.rows)
         blocks = ceil_div(product.columns, tile.vectors * unit.lanes)
         mosts = (*_CHUNKS, count) if blocks * product.groups > 1 else (1,)

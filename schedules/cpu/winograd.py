@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
-from ...ir.extents import Size, is_fixed, maximum, minimum, typical
+from ...ir.extents import Size, is_fixed, maximum, minimum
 from ...ir.tensor import Tensor
 from ..builder import (
     Builder,
@@ -30,7 +30,7 @@ from .convolution import Convolution
 from .instructions import VectorUnit
 from .tiling import Cover, Knobs, block_widths
 from .winograd_arithmetic import WEIGHT_ROWS, arithmetic_for, source_line, weight_line
-from .winograd_plan import IN, MOST_PATCHES, OUT, POSITIONS, patch_count, plan_of
+from .winograd_plan import IN, OUT, POSITIONS, largest_chunk, patch_count, plan_of
 
 Transform = Callable[[Sequence[Expr]], list[Expr]]
 
@@ -59,9 +59,7 @@ class _Template:
         self.dot, self.plan = self.arithmetic.dot, plan_of(spec, knobs, unit)
         images, height, width, self.filters = spec.epilogue.output.shape
         self.grid = (images, ceil_div(height, OUT), ceil_div(width, OUT))
-        self.patches, self.knobs, self.chunk = patch_count(spec), knobs, knobs.chunk
-        if not is_fixed(self.patches) and self.chunk >= typical(self.patches):
-            self.chunk = max(self.chunk, MOST_PATCHES)  # It may grow with the image.
+        self.patches, self.knobs, self.chunk = patch_count(spec), knobs, largest_chunk(spec, knobs)
         self.most_chunk, self.chunks = self.chunk, ceil_div(self.patches, self.chunk)
         if not is_fixed(self.patches) and not self.plan.keeps_weights:
             self.chunk = minimum(maximum(ceil_div(self.patches, self.chunks), 1), self.chunk)

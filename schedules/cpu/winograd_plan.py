@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from ...ir.extents import Size, typical
+from ...ir.extents import Size, is_fixed, typical
 from ...ir.tensor import Tensor
 from ..kernel import ceil_div, round_up
 from .convolution import Convolution
@@ -13,7 +13,7 @@ from .winograd_arithmetic import arithmetic_for
 
 OUT, IN = 4, 6  # The sides of a patch of the output and of the source.
 POSITIONS = IN * IN
-MOST_PATCHES, _FEWEST_PATCHES, _FEWEST_TASKS = 64, 24, 8
+_MOST_PATCHES, _FEWEST_PATCHES, _FEWEST_TASKS = 64, 24, 8
 # For one vector of channels, with the traffic that each causes.
 _SOURCE_CYCLES, _WEIGHT_CYCLES, _OUTPUT_CYCLES = 200, 110, 150
 _THREADS = 4  # that each transform the weights which they keep
@@ -22,7 +22,7 @@ _THREADS = 4  # that each transform the weights which they keep
 @dataclass(frozen=True)
 class Plan:
     is_one_stage: bool  # Each thread transforms the patches that it reads.
-    streams: bool  # There are many chunks, and the patches of each stay in L2.
+    streams: bool  # Many chunks pass through L2, so it prefetches the source, not the weights.
     keeps_weights: bool  # Each thread transforms all of the weights once.
 
 
@@ -47,12 +47,19 @@ def even_chunk(spec: Convolution, most: int) -> int:
     return ceil_div(patch_count(spec), ceil_div(patch_count(spec), most))
 
 
+def largest_chunk(spec: Convolution, knobs: Knobs) -> int:
+    """A chunk that holds all of the typical patches may grow with the image."""
+    patches = patch_count(spec)
+    grows = not is_fixed(patches) and knobs.chunk >= typical(patches)
+    return max(knobs.chunk, _MOST_PATCHES) if grows else knobs.chunk
+
+
 def plan_of(spec: Convolution, knobs: Knobs, unit: VectorUnit) -> Plan:
     is_large = typical(patch_count(spec)) >= _FEWEST_TASKS * knobs.chunk
     room, filters = unit.cache_bytes * 3 // 4, spec.epilogue.output.shape[-1]
     shape = POSITIONS, spec.channels, round_up(filters, knobs.vectors * unit.lanes)
     weights = Tensor(shape, dot_of(spec, unit).weight).nbytes
-    patches = knobs.chunk * _patch_bytes(spec, knobs, unit)
+    patches = largest_chunk(spec, knobs) * _patch_bytes(spec, knobs, unit)
     # Transforming a chunk again is no slower than fetching it from another core, and far quicker
     # than from another chiplet. A large one is shared, or the threads' copies would fill L3.
     is_one_stage = patches <= 2 * unit.cache_bytes
@@ -69,7 +76,7 @@ def winograd_knobs(spec: Convolution, unit: VectorUnit) -> Knobs:
     tile = _for_product(spec, patch_count(spec), spec.epilogue.output.shape[-1], unit)
     if plan_of(spec, tile := replace(tile, chunk=tile.rows), unit).keeps_weights:
         return tile
-    knobs = _for_chunk(spec, even_chunk(spec, MOST_PATCHES), unit)
+    knobs = _for_chunk(spec, even_chunk(spec, _MOST_PATCHES), unit)
     cached = unit.cache_bytes * 3 // 4 // _patch_bytes(spec, knobs, unit)
     if _FEWEST_PATCHES <= cached < knobs.chunk:
         smaller = _for_chunk(spec, even_chunk(spec, cached // knobs.rows * knobs.rows), unit)

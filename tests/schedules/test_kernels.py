@@ -163,7 +163,7 @@ def test_winograd_with_every_remainder(tmp_path, precision):
     assert all("winograd" in layer.kernel for layer in report.layers)
 
 
-@pytest.mark.parametrize("height", [30, tvmprec.Dim(1, 40, 30)])
+@pytest.mark.parametrize("height", [30, tvmprec.Dim(1, 40, 8)])
 @pytest.mark.parametrize(("channels", "stages"), [(48, 1), (512, 2)])
 def test_winograd_shares_only_large_patches(tmp_path, monkeypatch, channels, stages, height):
     monkeypatch.setattr(

@@ -27,7 +27,7 @@ from ..schedules.epilogue import Epilogue
 from ..schedules.space import Chooser
 from .cpu_pixels import with_pixels_joined
 
-# So few 16-bit weights are stored in fp32, if so many rows would each widen them again.
+# A few 16-bit weights that many rows would each widen again are stored in fp32.
 _FEW_WEIGHTS, _MANY_ROWS = 8192, 256
 
 
@@ -88,7 +88,7 @@ def convolution_of(product: Weighted, unit: VectorUnit) -> Convolution:
 def with_operands(
     product: Weighted, spec: Convolution, knobs: Knobs, unit: VectorUnit
 ) -> tuple[Convolution, list[Argument]]:
-    """A 16-bit source is widened by the kernel, or else ahead of it."""
+    """A 16-bit source is widened by the kernel, or else ahead of it. A few weights are too."""
     stored, padding = tensor_of(product.source), padding_row(spec, product.zero_point)
     source: Argument = product.source
     if spec.source != stored:
@@ -97,7 +97,7 @@ def with_operands(
         else:
             source = product.widened_source()
     weights = product.weights
-    is_hot = weights.size <= _FEW_WEIGHTS and typical(product_of(spec).rows) >= _MANY_ROWS
-    if is_hot and spec.dot.activation == "float32" and not knobs.winograd:
+    is_reused = weights.size <= _FEW_WEIGHTS and typical(product_of(spec).rows) >= _MANY_ROWS
+    if is_reused and spec.dot.activation == "float32" and not knobs.winograd:
         spec, weights = replace(spec, dot=replace(spec.dot, weight="float32")), weights.astype("f4")
     return spec, [source, pack_weights(weights, spec, unit), padding, *product.epilogue_operands]
