@@ -1,4 +1,4 @@
-"""`precision="auto"`. Which mix is fastest depends on timing, so these check only its bound."""
+"""`precision="auto"`. The fastest mix depends on timing, so most of these check only its bound."""
 
 import numpy as np
 import pytest
@@ -14,6 +14,7 @@ from tests.support.architectures import (
     with_culprit,
 )
 from tests.support.graphs import TOLERANCE, random_samples, reference, relative_error, results
+from tvmprec.calibration.switchboard import Switchboard
 
 MODEL = with_culprit()
 SAMPLES, UNSEEN = random_samples(MODEL, 30), random_samples(MODEL, 10, seed=2)
@@ -28,7 +29,14 @@ def unseen_error(report):
     return relative_error(results(report.library, UNSEEN)[0], reference(MODEL, UNSEEN)[0])
 
 
-def test_the_layer_that_breaks_the_bound_is_raised(tmp_path):
+@pytest.fixture
+def steady_times(monkeypatch):
+    """On such small layers, a busy CPU may time bf16 below int8."""
+    timed, seconds = Switchboard.seconds, {"fp32": 4e-3, "bf16": 2e-3, "int8": 1e-3}
+    monkeypatch.setattr(Switchboard, "seconds", lambda *x: {v: seconds[v[1]] for v in timed(*x)})
+
+
+def test_the_layer_that_breaks_the_bound_is_raised(tmp_path, steady_times):
     report = auto(tmp_path, max_error=0.04)
     assert unseen_error(report) <= 0.04
     assert layer_of(report, "fc2").precision != "int8"
@@ -43,7 +51,7 @@ def test_the_bound_holds_where_layers_share_tensors(tmp_path):
     assert set(precisions(report).values()) != {"fp32"}
 
 
-def test_a_metric_replaces_the_error(tmp_path):
+def test_a_metric_replaces_the_error(tmp_path, steady_times):
     labels = reference(MODEL, SAMPLES)[0].argmax(-1)
 
     def accuracy(model):
