@@ -15,7 +15,7 @@ from tvm import ir, tirx
 from ..ir.extents import Extent, Size, Symbol, computed, is_fixed, most
 from ..ir.tensor import Tensor, stored_as
 from ..ir.variables import as_expr, extent_named
-from .kernel import CACHE_LINE, Stage, round_up
+from .kernel import CACHE_LINE, Stage, ceil_div, round_up
 from .parameters import Parameter, Scalar, Slot
 
 Expr: TypeAlias = ir.Expr
@@ -77,6 +77,13 @@ def first_lanes(vectors: Sequence[Expr], count: int) -> Expr:
     if len(vectors) == 1 and lanes_of(vectors[0]) == count:
         return vectors[0]
     return tirx.Shuffle(list(vectors), list(range(count)))
+
+
+def picked(vectors: Sequence[Expr], order: Sequence[int]) -> Expr:
+    """These lanes of vectors laid end to end. They may repeat."""
+    # TVM refuses a result with more lanes than its sources have.
+    copies = ceil_div(len(order), sum(map(lanes_of, vectors)))
+    return tirx.Shuffle(list(vectors) * copies, list(order))
 
 
 def interleave(vectors: Sequence[Expr]) -> Expr:

@@ -15,6 +15,8 @@ from ..builder import (
     constant_like,
     first_lanes,
     lane_range,
+    lanes_of,
+    picked,
     splat,
 )
 from ..elementwise import widen
@@ -117,22 +119,20 @@ class Accumulators:
                 some = steps[first : first + dot.steps]
                 columns = self._weights(weights, some, [v])
                 for memory, sums in zip(rows, self._sums, strict=True):
-                    own = memory.after(v * span)
-                    words = [self._spread(own, step, channels, filters) for step in some]
+                    x = memory.load(v * span, span)
+                    words = [self._spread(x, step, channels, filters) for step in some]
                     self._multiply([sums[v]], words, columns)
 
-    def _spread(self, memory: Memory, step: int, channels: int, filters: int) -> Expr:
+    def _spread(self, x: Expr, step: int, channels: int, filters: int) -> Expr:
         """In each lane, one step's word from its own group. Past the channels, it holds zeros."""
-        depth, span = self._dot.depth, self._lanes // filters * channels
-        x, zero = memory.load(0, span), span  # The shuffle's zeros follow the lanes of `x`.
+        depth, zero = self._dot.depth, lanes_of(x)  # The zeros follow the lanes of `x`.
         places = range(step * depth, step * depth + self._word_length)
         order = [
             lane // filters * channels + at if at < channels else zero
             for lane in range(self._lanes)
             for at in places
         ]
-        # TVM wants no more lanes to come out of a shuffle than go in.
-        words = tirx.Shuffle([x, *[constant_like(x, 0)] * ceil_div(len(order), span)], order)
+        words = picked([x, constant_like(x, 0)], order)
         return words if depth == 1 else tirx.reinterpret(f"int32x{self._lanes}", words)
 
     @property

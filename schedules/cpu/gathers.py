@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import tvm_ffi
 from tvm import ir, sym, tirx
 
-from ..builder import Expr, lanes_of
-from ..kernel import ceil_div
+from ..builder import Expr, first_lanes, lanes_of, picked
 
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv, tirx.FloorMod)
 _WIDEST_GAP = 4  # Loading what lies between two lanes is cheaper than a second load.
@@ -36,9 +35,7 @@ def by_runs(body: tirx.Stmt, nest: tirx.For) -> tirx.Stmt:
         parts = [tirx.BufferLoad(node.source, [_span(first, run)]) for run in runs]
         if len(runs) == 1 and loaded == offsets:
             return parts[0]
-        # TVM refuses a result with more lanes than its sources have, as a broadcast's may.
-        parts *= ceil_div(len(offsets), len(loaded))
-        return tirx.Shuffle(parts, list(map(loaded.index, offsets)))
+        return picked(parts, list(map(loaded.index, offsets)))
 
     def store(node: tirx.BufferStore) -> tirx.Stmt:
         found, run = _offsets(analyzer, node.indices[0]), range(lanes_of(node.value))
@@ -62,7 +59,7 @@ def _by_table(node: ir.TensorLoad) -> Expr:
         ]
     except _Irregular:
         return node
-    return tirx.Shuffle(lanes, list(range(len(lanes))))
+    return first_lanes(lanes, len(lanes))
 
 
 def _offsets(analyzer: sym.Analyzer, places: Expr) -> tuple[Expr, list[int]] | None:

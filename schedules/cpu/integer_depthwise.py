@@ -9,7 +9,7 @@ import math
 import numpy as np
 from tvm import tirx
 
-from ..builder import Expr, Index, Memory, first_lanes, index, ravel, splat, unravel, within
+from ..builder import Expr, Index, Memory, first_lanes, index, picked, ravel, splat, unravel, within
 from ..kernel import ceil_div
 from ..window import Window
 from .channelwise_rows import Stretch, WindowRows, is_unrolled
@@ -100,7 +100,7 @@ class IntegerRows(WindowRows):
         spread = []
         for line in lines:
             x = line.load(place * self.channels + channel, vectors * _LANES)
-            x = _picked(tirx.reinterpret(f"int32x{4 * vectors}", x), order)
+            x = picked([tirx.reinterpret(f"int32x{4 * vectors}", x)], order)
             x = tirx.Select(exists, x, fill) if read in stretch.doubtful else x
             spread.append(let(x))
         a, b, c, d = (spread[min(at, len(spread) - 1)] for at in range(_DEPTH))
@@ -108,11 +108,6 @@ class IntegerRows(WindowRows):
         return [
             let(_unpacked(halves[v // 2][0], halves[v // 2][1], 16, v % 2)) for v in range(vectors)
         ]
-
-
-def _picked(x: Expr, order: list[int]) -> Expr:
-    """TVM refuses a result with more lanes than its sources have."""
-    return tirx.Shuffle([x] * 4, order)
 
 
 def _unpacked(x: Expr, y: Expr, bits: int, high: int) -> Expr:
